@@ -1,0 +1,109 @@
+"""A flow's function and settings, and finding them again in another process."""
+
+import asyncio
+import importlib.util
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from kitaru_adk.errors import KitaruStateError
+from kitaru_adk.runtime.arguments import Signature
+from kitaru_adk.runtime.config import Cache, Retries
+from kitaru_adk.runtime.pace import BLOCKING, LOOPING, complete, in_thread, on_new_loop
+from kitaru_adk.settings import StoreLocation
+from kitaru_adk.values.classes import module_name
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """None is "not chosen here"."""
+
+    exec_id: str | None = None
+    store: StoreLocation | None = None
+    cache: Cache | None = None
+    retries: Retries | None = None
+    tags: tuple[str, ...] | None = None
+
+    def over(self, others: "Options") -> "Options":
+        return Options(**vars(others) | {name: value for name, value in vars(self).items() if value is not None})
+
+
+class Definition:
+    def __init__(self, function: Callable[..., Any], name: str, aliases: tuple[str, ...], options: Options) -> None:
+        self.function, self.name, self.names, self.options = function, name, (name, *aliases), options
+        self.label = f"flow {name}()"
+        self.signature = Signature(function, self.label)
+        self.pace = LOOPING if inspect.iscoroutinefunction(function) else BLOCKING
+        file = getattr(sys.modules.get(function.__module__), "__file__", None)
+        self.reference = {"module": module_name(function.__module__), "file": file and str(Path(file).resolve())}
+        for known_as in self.names:
+            _loaded.setdefault(known_as, {})[self.reference["file"]] = self
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run work that goes at this flow's pace, from sync code."""
+        return complete(work) if self.pace.blocking else on_new_loop(work)
+
+    async def run_async(self, work: Coroutine[Any, Any, T]) -> T:
+        return await (asyncio.wrap_future(in_thread(lambda: complete(work))) if self.pace.blocking else work)
+
+
+_loaded: dict[str, dict[str | None, Definition]] = {}
+"""By name or alias, then by file: two modules may each have a flow called `main`."""
+_importing = threading.local()
+
+
+class _ScriptStartsAFlow(BaseException):
+    """Ends the import of a script that has no `if __name__ == "__main__"`, before it starts another execution."""
+
+
+def stop_if_importing() -> None:
+    if getattr(_importing, "active", False):
+        raise _ScriptStartsAFlow
+
+
+def find(name: str, reference: dict[str, Any], exec_id: str) -> Definition:
+    """The flow of this name among those loaded, else in the module that defined it when the execution started."""
+    if name not in _loaded and reference["file"]:
+        try:
+            _import(reference["module"], Path(reference["file"]))
+        except (Exception, SystemExit) as error:
+            raise KitaruStateError(
+                f"Execution {exec_id} runs flow {name!r}, and importing it from {reference['file']} failed: "
+                f"{type(error).__name__}: {error}. Mend that, or import the flow yourself before continuing it."
+            ) from error
+    if namesakes := _loaded.get(name):
+        return namesakes.get(reference["file"]) or next(reversed(namesakes.values()))
+    raise KitaruStateError(
+        f"Execution {exec_id} runs flow {name!r}, which is not loaded and is not defined at the top level of "
+        f"{reference['file'] or 'any file'}. Define it first; if it was renamed, add @flow(aliases=[{name!r}])."
+    )
+
+
+def _import(module: str, file: Path) -> None:
+    # The folder that holds its top package goes on the path, as it was when the execution started.
+    depth = min(module.count(".") + (file.name == "__init__.py"), len(file.parents) - 1)
+    root = file.parents[depth] if file.exists() else Path.cwd()
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    spec = importlib.util.spec_from_file_location(module, file) if file.exists() else importlib.util.find_spec(module)
+    if spec is None or spec.loader is None:
+        raise FileNotFoundError(f"the file is gone, and no module {module!r} can be imported from here")
+    loaded = importlib.util.module_from_spec(spec)
+    is_registered = sys.modules.setdefault(module, loaded) is loaded
+    _importing.active = True
+    try:
+        spec.loader.exec_module(loaded)
+    except _ScriptStartsAFlow:
+        pass
+    except BaseException:
+        if is_registered:
+            del sys.modules[module]
+        raise
+    finally:
+        _importing.active = False

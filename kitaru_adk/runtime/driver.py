@@ -1,0 +1,183 @@
+"""Running a flow body for an execution that this process owns, and leaving the execution in the right state."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from kitaru_adk import values
+from kitaru_adk.errors import KitaruBackendError, KitaruExecutionError, KitaruStateError
+from kitaru_adk.runtime import failures, hints, lease, strands, views
+from kitaru_adk.runtime.attempt import POLL_SECONDS, Attempt, superseded
+from kitaru_adk.runtime.definition import Definition, Options
+from kitaru_adk.runtime.interruptions import Abandoned, Cancelled, DryRunOver, Interruption, Parked, Refused
+from kitaru_adk.runtime.pace import Pace
+from kitaru_adk.runtime.recording import Recording
+from kitaru_adk.runtime.replay import Plan, Source
+from kitaru_adk.runtime.retries import with_retries
+from kitaru_adk.runtime.scope import Scope
+from kitaru_adk.store import Store
+from kitaru_adk.store.attempts import Superseded
+from kitaru_adk.store.records import Batch, Ending, ExecutionRecord, ExecutionStatus, Lease, Value
+
+logger = logging.getLogger("kitaru_adk")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    execution: ExecutionRecord
+    error: BaseException | None = None
+    """What failed the execution, if that happened in this process."""
+
+
+class Driver:
+    def __init__(
+        self,
+        definition: Definition,
+        options: Options,
+        store: Store,
+        execution: ExecutionRecord,
+        listener: Callable[[Any], None] | None,
+    ) -> None:
+        self._definition, self._options, self._store, self._execution = definition, options, store, execution
+        self._listener = listener
+        self._pace: Pace = definition.pace
+        self._lease = Lease(execution.number, execution.exec_id, execution.epoch)
+        self._attempt: Attempt | None = None
+        self._plan: Plan | None = None
+
+    async def drive(self) -> Outcome:
+        if not self._pace.blocking:
+            strands.watch(asyncio.get_running_loop())
+        with lease.renewed(self._store, self._lease):
+            try:
+                ending, error = await self._conclusion()
+                execution = await self._end(ending)
+            except BaseException:
+                # A full disk, Ctrl-C, a cancelled task: as after a crash, but the next owner need not wait.
+                with contextlib.suppress(KitaruBackendError, KitaruStateError):
+                    await self._end(Ending(ExecutionStatus.RUNNING))
+                raise
+        self._say_what_next(execution, error)
+        return Outcome(execution, error)
+
+    async def _conclusion(self) -> tuple[Ending, BaseException | None]:
+        error: BaseException
+        try:
+            stored = await self._pace.run(self._store.database, self._store.load, self._execution.options)
+            self._options = self._options.over(Options(cache=stored["cache"], retries=stored["retries"]))
+            self._options = self._options.over(self._definition.options)
+            self._plan = Plan(**stored["plan"]) if stored["plan"] else None
+            result = await with_retries(self._make_attempt, self._options.retries or 0, self._pace)
+            return Ending(ExecutionStatus.COMPLETED, result=result), None
+        except Parked:
+            assert self._attempt is not None
+            return Ending(ExecutionStatus.WAITING, open_waits=frozenset(self._attempt.waits.open)), None
+        except Cancelled:
+            return Ending(ExecutionStatus.CANCELLED), None
+        except DryRunOver as over:
+            stop = KitaruExecutionError(f"The dry run stopped where {over}.")
+            return Ending(ExecutionStatus.CANCELLED, failure=self._described(stop)), None
+        except Abandoned as abandoned:
+            raise abandoned.error from None
+        except Refused as refused:
+            error = refused.error
+        except Exception as raised:
+            if self._attempt is None:  # the body never began
+                raise
+            error = raised
+        return Ending(ExecutionStatus.FAILED, failure=self._described(error)), error
+
+    def _described(self, error: BaseException) -> Value:
+        assert self._attempt is not None
+        return self._attempt.journal.pack(failures.describe(error))
+
+    async def _make_attempt(self) -> Value:
+        pace, store = self._pace, self._store
+        if last := self._attempt:
+            await last.commit(pace)
+            last.closed = True
+        with last.guarded() if last else contextlib.nullcontext():
+            attempt = await pace.run(store.database, self._read_attempt, last is None)
+            _ = self._definition.signature.annotations
+            inputs = await pace.run(store.database, store.load, self._execution.inputs)
+        args, kwargs = self._definition.signature.unbind(inputs)
+        self._attempt, scope = attempt, Scope(attempt)
+        await attempt.sync(pace)
+        try:
+            with scope.entered():
+                result = self._definition.function(*args, **kwargs)
+                if not pace.blocking:
+                    result = await result
+        except (Exception, Interruption, BaseExceptionGroup) as error:
+            await self._land(attempt)
+            scope.fail(error)
+            raise
+        await self._land(attempt)
+        with attempt.guarded():
+            return attempt.journal.keep(values.pack(result, store.sealer, f"The result of {self._definition.label}"))
+
+    def _read_attempt(self, is_first_try: bool) -> Attempt:
+        store, execution = self._store, self._execution
+        is_new = is_first_try and execution.epoch == 1
+        recording = Recording(execution) if is_new else Recording.read(store, execution)
+        source = None
+        if self._plan is not None and execution.source_id is not None:
+            original = store.executions.get(execution.source_id)
+            if original is None:
+                raise KitaruStateError(
+                    f"Execution {execution.exec_id} is a replay of {execution.source_id}, which has been deleted, "
+                    "so it cannot tell which calls have already run. Start a new execution."
+                )
+            source = Source(Recording.read(store, original), self._plan, recording)
+        attempt = Attempt(store, recording, source, self._options.cache or False)
+        attempt.listener = self._listener
+        if not is_new or source is not None:
+            attempt.distrust_disk()
+        return attempt
+
+    async def _land(self, attempt: Attempt) -> None:
+        """Let the calls in flight finish and be recorded. Then raise what interrupted the body, even if it caught it."""
+        attempt.over = not attempt.parking  # while parking, other branches may still come to their own waits
+        while attempt.in_flight and not isinstance(attempt.interruption, Abandoned):
+            await self._pace.sleep(POLL_SECONDS)
+        for _ in range(0 if self._pace.blocking else 5):
+            await asyncio.sleep(0)  # for the tasks that awaited those calls to take their results
+        attempt.over = True
+        if attempt.interruption is not None:
+            raise attempt.interruption
+
+    async def _end(self, ending: Ending) -> ExecutionRecord:
+        database = self._store.database
+        try:
+            if self._attempt is None:
+                execution = await self._pace.run(database, self._store.attempts.end, self._lease, Batch(), ending)
+            else:
+                self._attempt.closed = True
+                execution = await self._pace.run(database, self._attempt.journal.end, ending)
+        except Superseded:
+            raise superseded(self._execution.exec_id) from None
+        await self._pace.sync(database, database.commits)
+        return execution
+
+    def _say_what_next(self, execution: ExecutionRecord, error: BaseException | None) -> None:
+        exec_id, store = execution.exec_id, self._store
+        if execution.status == ExecutionStatus.FAILED:
+            cause = hints.printable(f"{type(error).__name__}: {error}")
+            retry = hints.command(store, "retry", exec_id)
+            logger.warning("Execution %s failed: %s\nOnce that is put right: %s", exec_id, cause, retry)
+        if execution.status != ExecutionStatus.WAITING or self._attempt is None:
+            return
+        for wait in self._attempt.waits.open.values():
+            if wait.timer and wait.expires_at is not None:
+                until = views.moment(wait.expires_at).isoformat(" ", "seconds")
+                resume = hints.command(store, "resume", exec_id)
+                logger.warning("Execution %s sleeps until %s. After that: %s", exec_id, until, resume)
+            else:
+                content = store.load(wait.question, values.View.JSON)
+                example = "true" if (content["schema"] or {}).get("type") == "boolean" else "JSON"
+                answer = hints.command(store, "input", exec_id, "--wait", wait.wait_id, "--value", example, "--resume")
+                question = hints.printable(content["question"] or wait.name)
+                logger.warning("Execution %s is waiting: %s\nTo answer: %s", exec_id, question, answer)

@@ -1,0 +1,171 @@
+"""Really running a call: its start, its retries and timeout, and the commit of its result or error."""
+
+import asyncio
+import concurrent.futures
+import time
+from collections.abc import Coroutine
+from typing import Any, NoReturn
+
+from kitaru_adk import probes
+from kitaru_adk.errors import KitaruTimeoutError
+from kitaru_adk.runtime import failures
+from kitaru_adk.runtime.attempt import Attempt
+from kitaru_adk.runtime.call import Call, Given
+from kitaru_adk.runtime.pace import Pace, complete, in_thread
+from kitaru_adk.runtime.retries import with_retries
+from kitaru_adk.runtime.scope import Scope
+from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
+from kitaru_adk.values import UnstorableError
+
+
+class Flight:
+    def __init__(
+        self, outer: Scope, call: Call, record: CheckpointRecord, pace: Pace, cache_key: str | None = None
+    ) -> None:
+        self.outer, self.call, self.record, self.pace, self.cache_key = outer, call, record, pace, cache_key
+        self.attempt = outer.attempt
+        self.scope = Scope(self.attempt, outer, call, record)
+
+    async def run(self) -> Any:
+        if self.pace.blocking or self.outer.parent is not None:
+            return await self._run()
+        return await _shielded(self.attempt, self._run())
+
+    async def finish_with(self, given: Given) -> Any:
+        with self.scope.entered():
+            result = await self.call.substitute(given.value)
+        self.record.reused, self.record.reason, self.cache_key = True, given.reason, None
+        return await self._finish(result)
+
+    async def _run(self) -> Any:
+        if not self.outer.admits_calls:
+            raise await self.outer.park_after_others(self.pace)
+        attempt = self.attempt
+        attempt.in_flight.add(self.scope)
+        try:
+            try:
+                result = await with_retries(self._try, self.call.config.get("retries", 0), self.pace, self._may_repeat)
+            except Exception as error:
+                self._refuse_if_interrupted()
+                await self._fail(error, CheckpointStatus.IN_DOUBT if self.scope.timed_out else CheckpointStatus.FAILED)
+            self._refuse_if_interrupted()
+            return await self._finish(result)
+        finally:
+            attempt.in_flight.discard(self.scope)
+
+    def _refuse_if_interrupted(self) -> None:
+        """A call that swallowed an interruption did only part of its work, so its outcome is not recorded."""
+        if self.scope.was_interrupted and self.attempt.interruption is not None:
+            raise self.attempt.interruption from None
+
+    def _may_repeat(self) -> bool:
+        return not (self.scope.was_interrupted or (self.scope.timed_out and self.record.asks))
+
+    async def _try(self) -> Any:
+        attempt, record = self.attempt, self.record
+        if self.scope.was_entered:  # the calls that the last try finished are history to this one
+            last, self.scope = self.scope, Scope(attempt, self.outer, self.call, record)
+            attempt.in_flight.add(self.scope)
+            attempt.in_flight.discard(last)
+        await self._start()
+        try:
+            with self.scope.entered():
+                timeout = self.call.config.get("timeout")
+                return await (self.call.run() if timeout is None else self._within(timeout))
+        except Exception as error:
+            self.scope.fail(error)
+            raise
+
+    async def _start(self) -> None:
+        attempt, record = self.attempt, self.record
+        # The epoch is checked after the sync, which may be slow, so that the check is as fresh as it can be.
+        await attempt.sync(self.pace)
+        attempt.check()
+        record.status, record.rerun, record.attempts = CheckpointStatus.RUNNING, False, record.attempts + 1
+        record.failure = record.result = record.effects = record.ended_at = None
+        await attempt.commit(self.pace, starting=record, durable=bool(record.asks))
+        attempt.ran.add(record.slot)
+        if record.asks:
+            await attempt.sync(self.pace)
+        if not self.call.is_container:
+            probes.reach(f"start of {self.call.label}")
+
+    async def _within(self, seconds: float) -> Any:
+        if self.pace.blocking:
+            # A thread cannot be stopped. It is left to finish, and may start no further call.
+            running = in_thread(lambda: complete(self.call.run()))
+            if concurrent.futures.wait([running], seconds).done:
+                return running.result()
+        else:
+            try:
+                async with asyncio.timeout(seconds) as timer:
+                    return await self.call.run()
+            except TimeoutError:
+                if not timer.expired():
+                    raise
+        self.scope.timed_out = True
+        raise KitaruTimeoutError(
+            f"{self.call.label} did not finish within its timeout of {seconds:g} s, and may yet have taken effect. "
+            "Raise its timeout, or retry the execution."
+        )
+
+    async def _finish(self, result: Any) -> Any:
+        attempt, record, call = self.attempt, self.record, self.call
+        try:
+            with attempt.guarded():
+                packed, result = call.pack(result, attempt.store.sealer)
+            self._note_effects()
+        except UnstorableError as error:
+            await self._fail(error, CheckpointStatus.IN_DOUBT)
+        record.result, record.failure, record.ended_at = attempt.journal.keep(packed), None, time.time()
+        record.status = CheckpointStatus.COMPLETED if call.repeatable else CheckpointStatus.UNTRACKED
+        record.cache_key = self.cache_key if call.repeatable else None
+        if usage := call.usage(result):
+            record.usage = attempt.journal.pack(usage)
+        await self._commit()
+        return result
+
+    async def _fail(self, error: Exception, status: CheckpointStatus) -> NoReturn:
+        record = self.record
+        record.status, record.ended_at, record.rerun = status, time.time(), not self.call.repeatable
+        with self.attempt.guarded():
+            record.failure = self.attempt.journal.pack(failures.describe(error))
+        if not isinstance(error, UnstorableError):
+            self._note_effects()
+        await self._commit()
+        raise error
+
+    def _note_effects(self) -> None:
+        with self.attempt.guarded():
+            effects = self.call.effects()
+            self.record.effects = None if effects is None else self.attempt.journal.pack(effects)
+
+    async def _commit(self) -> None:
+        self.attempt.journal.put(self.record)
+        await self.attempt.commit(self.pace)
+
+
+async def _shielded(attempt: Attempt, flight: Coroutine[Any, Any, Any]) -> Any:
+    """Let a call outlive the cancellation that a `TaskGroup` or `asyncio.run` sends it when the flow parks."""
+    task = _FlightTask(flight)
+    task.attempt = attempt
+    attempt.in_flight.add(task)
+    task.add_done_callback(attempt.in_flight.discard)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        if not attempt.parking:
+            task.cancel()
+            await asyncio.wait([task])
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # it is recorded, so do not log it
+        raise
+
+
+class _FlightTask(asyncio.Task[Any]):
+    attempt: Attempt
+
+    def cancel(self, msg: Any = None) -> bool:
+        # On its way out, asyncio.run() stops the loop, cancels every task and then runs the loop until they end.
+        if self.attempt.parking and not self.get_loop().is_running():
+            return False
+        return super().cancel(msg)

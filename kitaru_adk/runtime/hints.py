@@ -1,0 +1,20 @@
+"""The command to type next."""
+
+import shlex
+from pathlib import Path
+
+from kitaru_adk import settings
+from kitaru_adk.store import Store
+
+
+def command(store: Store, verb: str, exec_id: str, *options: str) -> str:
+    location = store.database.location
+    is_default = location == str(Path(settings.DEFAULT_STORE).resolve())
+    words = [*options, *(() if is_default else ("--store", location))]
+    words = [*words, "--", exec_id] if exec_id.startswith("-") else [exec_id, *words]
+    return shlex.join(["kitaru-adk", "executions", verb, *words])
+
+
+def printable(text: str) -> str:
+    """Text from an execution with its control characters spelled out, so that a terminal shows them as text."""
+    return "".join(letter if letter.isprintable() or letter in "\n\t" else repr(letter)[1:-1] for letter in text)

@@ -1,0 +1,114 @@
+"""An attempt's pen: it gathers what there is to write, and commits it under the attempt's lease."""
+
+import dataclasses
+import threading
+from typing import Any
+
+from kitaru_adk import values
+from kitaru_adk.runtime.recording import Recording
+from kitaru_adk.store import Store
+from kitaru_adk.store.records import (
+    Batch,
+    CheckpointRecord,
+    Ending,
+    EntryRecord,
+    ExecutionRecord,
+    Lease,
+    Value,
+    WaitRecord,
+)
+from kitaru_adk.values import Packed, hash_of
+
+
+class Journal:
+    def __init__(self, store: Store, recording: Recording) -> None:
+        execution = recording.execution
+        self.lease = Lease(execution.number, execution.exec_id, execution.epoch)
+        self._store, self._recording = store, recording
+        self._batch = Batch()
+        self._stored: set[str] = set()
+        self._lock = threading.RLock()
+
+    def keep(self, packed: Packed) -> Value:
+        """The text to put in a row. Its blobs go out with the next commit."""
+        self.keep_blobs(packed.blobs)
+        return packed.text
+
+    def keep_blobs(self, blobs: dict[str, bytes]) -> None:
+        if blobs:
+            with self._lock:
+                self._batch.blobs.update({name: data for name, data in blobs.items() if name not in self._stored})
+
+    def pack(self, envelope: Any, what: str = "A record") -> Value:
+        return self.keep(values.pack(envelope, self._store.sealer, what, envelope=True))
+
+    def next_position(self) -> int:
+        with self._lock:
+            self._recording.next_checkpoint += 1
+            return self._recording.next_checkpoint - 1
+
+    def put(self, checkpoint: CheckpointRecord) -> None:
+        with self._lock:
+            self._recording.add(checkpoint)
+            self._batch.checkpoints[checkpoint.position] = checkpoint
+
+    def add_entry(self, slot: str, kind: str, data: Value, event_id: str | None = None) -> EntryRecord:
+        with self._lock:
+            entry = EntryRecord(position=self._recording.next_entry, slot=slot, kind=kind, event_id=event_id, data=data)
+            self._recording.add_entry(entry)
+            self.put_entry(entry)
+            return entry
+
+    def put_entry(self, entry: EntryRecord) -> None:
+        with self._lock:
+            self._batch.entries[entry.position] = entry
+
+    def put_wait(self, wait: WaitRecord) -> None:
+        with self._lock:
+            self._batch.waits[wait.position] = wait
+
+    def put_metadata(self, metadata: Value) -> None:
+        with self._lock:
+            self._batch.metadata = metadata
+
+    def put_copy(self, source: Recording, original: CheckpointRecord, copy: CheckpointRecord) -> None:
+        """Put a reused checkpoint, with the nested checkpoints and the entries of its original."""
+        slots = {original.slot: copy.slot}
+        nested = sorted(source.descendants(original.slot), key=lambda checkpoint: checkpoint.position)
+        with self._lock:
+            self.put(copy)
+            for checkpoint in nested:
+                assert checkpoint.parent is not None
+                slot = checkpoint.slot if copy.slot == original.slot else hash_of(copy.slot, checkpoint.slot)[:16]
+                slots[checkpoint.slot] = slot
+                self.put(
+                    dataclasses.replace(
+                        checkpoint,
+                        position=self.next_position(),
+                        slot=slot,
+                        parent=slots[checkpoint.parent],
+                        idempotency_key=source.idempotency_key(checkpoint),
+                        origin=checkpoint.slot if copy.origin else None,
+                        reused=True,
+                        reason=f"part of {copy.name}",
+                        attempts=0,
+                        cache_key=None,
+                        started_at=copy.started_at,
+                        ended_at=copy.started_at,
+                    )
+                )
+            entries = [entry for slot in slots for entry in source.entries.get(slot, ())]
+            for entry in sorted(entries, key=lambda entry: entry.position):
+                self.add_entry(slots[entry.slot], entry.kind, entry.data, entry.event_id)
+
+    def commit(self, starting: CheckpointRecord | None = None) -> None:
+        with self._lock:
+            self._store.attempts.write(self.lease, self._batch, starting)
+            if starting is not None:
+                self._recording.add(starting)
+            self._stored.update(self._batch.blobs)
+            self._batch = Batch()
+
+    def end(self, ending: Ending) -> ExecutionRecord:
+        with self._lock:
+            return self._store.attempts.end(self.lease, self._batch, ending)

@@ -1,0 +1,150 @@
+"""Starting, continuing and replaying executions of one flow in one store."""
+
+import dataclasses
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from kitaru_adk import settings, values
+from kitaru_adk.errors import KitaruStateError, KitaruUsageError
+from kitaru_adk.runtime.definition import Definition, Options, stop_if_importing
+from kitaru_adk.runtime.driver import Driver, Outcome
+from kitaru_adk.runtime.recording import Recording
+from kitaru_adk.runtime.replay import Plan
+from kitaru_adk.store import Store
+from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
+from kitaru_adk.values import Packed
+
+
+@dataclasses.dataclass
+class Launcher:
+    """Its coroutines go at the flow's pace: run them through `Definition.run` or `run_async`."""
+
+    definition: Definition
+    store: Store
+    options: Options = dataclasses.field(default_factory=Options)
+    listener: Callable[[Any], None] | None = None
+
+    async def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
+        try:
+            arguments = self.definition.signature.bind(args, kwargs)
+        except TypeError as error:
+            raise KitaruUsageError(f"{self.definition.label} cannot take these arguments: {error}.") from None
+        return await self._launch(self._frozen(arguments))
+
+    async def replay(
+        self,
+        source: ExecutionRecord,
+        at: str | None,
+        flow_overrides: dict[str, Any] | None,
+        outputs: dict[str, Any] | None,
+        dry_run: bool,
+    ) -> Outcome:
+        for name, given in (("flow_overrides", flow_overrides), ("outputs", outputs)):
+            if not isinstance(given, dict | None):
+                raise KitaruUsageError(f"{name} must map names to values; got {given!r}.")
+        if source.flow not in self.definition.names:
+            raise KitaruUsageError(
+                f"Execution {source.exec_id} ran flow {source.flow!r}, not {self.definition.name!r}. "
+                f"If the flow was renamed, add @flow(aliases=[{source.flow!r}])."
+            )
+        if self.store.executions.has_live_owner(source):
+            raise KitaruStateError(
+                f"Execution {source.exec_id} is still running, so a replay could repeat its calls. "
+                "Let it finish, or cancel it first."
+            )
+        signature = self.definition.signature
+        overrides = {name: signature.typed(name, value) for name, value in (flow_overrides or {}).items()}
+        arguments = await self._ask(self._inputs_of, source) | overrides
+        signature.unbind(arguments)
+        plan = Plan.make(await self._ask(Recording.read, self.store, source), at, outputs or {}, dry_run)
+        return await self._launch(self._frozen(arguments), source.exec_id, plan)
+
+    async def carry_on(self, execution: ExecutionRecord) -> Outcome | None:
+        """Make a new attempt. None if someone else has the execution, or has moved it on since it was read."""
+        stop_if_importing()
+        outcome = None
+        while owned := await self._ask(self.store.attempts.claim, execution, settings.lease_seconds()):
+            outcome = await self._drive(owned)
+            execution = outcome.execution
+            if not self._is_ready_again(execution):
+                break
+        return outcome
+
+    async def _launch(
+        self, inputs: dict[str, Packed], source_id: str | None = None, plan: Plan | None = None
+    ) -> Outcome:
+        stop_if_importing()
+        options, blobs = self.options, dict[str, bytes]()
+
+        def pack(value: Any, what: str = "A flow's option") -> str:
+            packed = values.pack(value, self.store.sealer, what, envelope=True)
+            blobs.update(packed.blobs)
+            return packed.text
+
+        retries = options.retries if isinstance(options.retries, int) else None  # a policy is code
+        execution = ExecutionRecord(
+            exec_id=options.exec_id or secrets.token_hex(8),
+            chosen=options.exec_id is not None,
+            flow=self.definition.name,
+            status=ExecutionStatus.RUNNING,
+            started_at=self.store.database.now(),
+            source_id=source_id,
+            tags=pack(list(options.tags or ())),
+            reference=pack(self.definition.reference),
+            options=pack({"cache": options.cache, "retries": retries, "plan": plan and vars(plan)}, "An output"),
+            inputs=pack(inputs),
+        )
+        create, seconds = self.store.attempts.create, settings.lease_seconds()
+        while True:
+            if owned := await self._ask(create, execution, blobs, options.tags or (), seconds):
+                outcome = await self._drive(owned)
+                again = await self.carry_on(outcome.execution) if self._is_ready_again(outcome.execution) else None
+                return again or outcome
+            if existing := await self._ask(self.store.executions.get, execution.exec_id):
+                await self._ask(self._refuse_other_inputs, existing, execution, inputs)
+                is_over = existing.status in (ExecutionStatus.COMPLETED, ExecutionStatus.CANCELLED)
+                if is_over or self.store.executions.has_live_owner(existing):
+                    return Outcome(existing)
+                if continued := await self.carry_on(existing):
+                    return continued
+
+    def _refuse_other_inputs(self, existing: ExecutionRecord, new: ExecutionRecord, inputs: dict[str, Packed]) -> None:
+        if existing.flow not in self.definition.names:
+            difference = f"belongs to flow {existing.flow!r}"
+        elif existing.source_id != new.source_id:
+            difference = f"is {f'a replay of {existing.source_id}' if existing.source_id else 'not a replay'}"
+        elif new.source_id and self._plan_of(existing) != self._plan_of(new):
+            difference = "is a replay with other options"
+        else:
+            old = self._frozen(self._inputs_of(existing))
+            changed = [n for n in old | inputs if n not in old or n not in inputs or old[n].digest != inputs[n].digest]
+            if not changed:
+                return
+            difference = f"was started with another value for {changed[0]!r}"
+        raise KitaruStateError(
+            f"Execution {existing.exec_id} already exists and {difference}. "
+            "Repeat the original call to continue it, or choose another exec_id."
+        )
+
+    def _plan_of(self, execution: ExecutionRecord) -> str:
+        return execution.options.partition('"plan":')[2]
+
+    def _inputs_of(self, execution: ExecutionRecord) -> dict[str, Any]:
+        _ = self.definition.signature.annotations  # the stored values may need its classes
+        inputs: dict[str, Any] = self.store.load(execution.inputs)
+        return inputs
+
+    def _frozen(self, arguments: dict[str, Any]) -> dict[str, Packed]:
+        signature, sealer = self.definition.signature, self.store.sealer
+        return signature.with_defaults(signature.freeze(arguments, sealer), sealer)
+
+    def _is_ready_again(self, execution: ExecutionRecord) -> bool:
+        """Whether it parked on a wait that was settled while the attempt ran."""
+        return execution.status == ExecutionStatus.WAITING and self.store.executions.can_continue(execution)
+
+    async def _drive(self, owned: ExecutionRecord) -> Outcome:
+        return await Driver(self.definition, self.options, self.store, owned, self.listener).drive()
+
+    async def _ask(self, operation: Callable[..., Any], *arguments: Any) -> Any:
+        return await self.definition.pace.run(self.store.database, operation, *arguments)

@@ -1,0 +1,103 @@
+"""One body of logic for sync and async callers.
+
+The runtime is written as coroutines that wait only through a `Pace`. At the `BLOCKING` pace nothing ever suspends,
+so `complete` can run them without an event loop.
+"""
+
+import asyncio
+import contextvars
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Final, TypeVar
+
+from kitaru_adk.store.database import LOCK_TIMEOUT_SECONDS, Busy, Database, this_thread
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Pace:
+    blocking: bool
+
+    async def sleep(self, seconds: float) -> None:
+        if self.blocking:
+            time.sleep(seconds)
+        else:
+            await asyncio.sleep(seconds)
+
+    async def run(self, database: Database, operation: Callable[..., T], *arguments: Any) -> T:
+        """Run a store operation. On an event loop it is tried until the store is free, and never waits for it."""
+        if self.blocking:
+            return operation(*arguments)
+        deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
+        pause = 0.0005
+        while time.monotonic() < deadline:
+            this_thread.must_not_wait = True
+            try:
+                return operation(*arguments)
+            except Busy:
+                pause = min(pause * 1.5, 0.01)
+            finally:
+                this_thread.must_not_wait = False
+            await asyncio.sleep(pause)
+        raise database.locked_error()
+
+    async def sync(self, database: Database, commits: int) -> None:
+        """Return once this many of the process's commits are on disk."""
+        if database.synced >= commits:
+            return
+        if self.blocking:
+            database.sync()
+        else:
+            await asyncio.wrap_future(database.sync_soon())
+
+
+BLOCKING: Final = Pace(blocking=True)
+LOOPING: Final = Pace(blocking=False)
+
+
+def complete(coroutine: Coroutine[Any, Any, T]) -> T:
+    """The result of a coroutine that runs at the blocking pace."""
+    try:
+        coroutine.send(None)
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
+    raise AssertionError("a coroutine at the blocking pace was suspended")
+
+
+def in_thread(function: Callable[[], T]) -> Future[T]:
+    """Start a function on a thread of its own, in this context. A pool would queue it behind long flows."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    return outcome
+
+
+def on_new_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, also from a thread that already runs a loop, as a notebook's does."""
+    if running_loop() is None:
+        return asyncio.run(coroutine)
+    return in_thread(lambda: asyncio.run(coroutine)).result()
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def current_task() -> asyncio.Task[Any] | None:
+    loop = running_loop()
+    return asyncio.current_task(loop) if loop else None

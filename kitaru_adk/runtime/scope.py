@@ -1,0 +1,129 @@
+"""Where running code stands: in a flow body, or in a checkpoint."""
+
+import asyncio
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any
+
+from kitaru_adk import values
+from kitaru_adk.errors import KitaruContextError
+from kitaru_adk.runtime import failures
+from kitaru_adk.runtime.attempt import Attempt
+from kitaru_adk.runtime.call import Call
+from kitaru_adk.runtime.interruptions import Interruption, Parked
+from kitaru_adk.runtime.matching import Claims
+from kitaru_adk.runtime.pace import Pace, current_task
+from kitaru_adk.runtime.strands import Strand, strand
+from kitaru_adk.store.records import CheckpointRecord
+
+
+class Scope:
+    """One try at a flow body or at a call. The calls made inside it are matched against those recorded under it."""
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        parent: "Scope | None" = None,
+        call: Call | None = None,
+        record: CheckpointRecord | None = None,
+    ) -> None:
+        self.attempt, self.parent, self.call, self.record = attempt, parent, call, record
+        self.slot = record.slot if record else None
+        self.claims = Claims(self.slot, attempt.recording.children.get(self.slot, ()))
+        self.metadata: dict[str, Any] = attempt.metadata if record is None else {}
+        self.was_entered = self.timed_out = False
+        self.was_interrupted = False
+        """A call inside it was stopped by the runtime."""
+        self._errors: list[tuple[BaseException, CheckpointRecord, asyncio.Task[Any] | None]] = []
+
+    def lineage(self) -> Iterator["Scope"]:
+        """This scope, then each that encloses it."""
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        self.was_entered = True
+        tokens = _scope.set(self), strand.set(Strand(task=current_task()))
+        try:
+            yield
+        finally:
+            _scope.reset(tokens[0])
+            strand.reset(tokens[1])
+
+    @property
+    def admits_calls(self) -> bool:
+        """Whether a call may start here. One that is in flight when the flow parks may make its nested calls."""
+        if self.parent is None:
+            return not (self.attempt.parking or self.attempt.over)
+        return self not in self.attempt.stalled and not any(scope.timed_out for scope in self.lineage())
+
+    def park(self) -> Interruption:
+        """Begin to unwind this scope and those around it. Returns what to raise."""
+        self.attempt.stalled.update(self.lineage())
+        return self.attempt.interrupt(Parked())
+
+    async def park_after_others(self, pace: Pace) -> Interruption:
+        """`park`, once the other calls in flight have finished: unwinding makes ADK cancel them."""
+        if self.attempt.over or any(scope.timed_out for scope in self.lineage()):
+            return Parked()  # a task or thread that was left behind; the attempt's outcome is not its to change
+        interruption = self.park()
+        if not pace.blocking:
+            await self.attempt.drain(pace)
+        return interruption
+
+    def note_error(self, error: BaseException, record: CheckpointRecord) -> None:
+        self._errors.append((error, record, current_task()))
+
+    def fail(self, error: BaseException) -> None:
+        """This scope ends with an error. Mark the calls that caused it, so that trying again runs them again."""
+        causes = failures.cause_chain(error, stop_at={id(raised) for raised, _, _ in self._errors})
+        failing = False
+        for raised, record, task in self._errors:
+            # gather() reports only its first error. Those that end other tasks after it were not handled either.
+            if id(raised) in causes or (failing and _ended_by(task, raised)):
+                failing = record.rerun = True
+                self.attempt.journal.put(record)
+
+
+def _ended_by(task: asyncio.Task[Any] | None, error: BaseException) -> bool:
+    return task is not None and task.done() and not task.cancelled() and task.exception() is error
+
+
+_scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("kitaru_adk.scope", default=None)
+current_scope = _scope.get
+
+
+def current_execution_id() -> str | None:
+    """The id of the execution that this code runs in, or None outside a flow."""
+    scope = current_scope()
+    return scope.attempt.exec_id if scope else None
+
+
+def idempotency_key() -> str:
+    """A key that is equal on every attempt at the running checkpoint or tool call, and different for any other."""
+    scope = current_scope()
+    if scope is None or scope.call is None or scope.record is None or not scope.call.has_idempotency_key:
+        raise KitaruContextError(
+            "idempotency_key() names one recorded call, and none is running here. Call it inside a @checkpoint, or "
+            "inside a tool that is recorded under checkpoint_strategy='calls', in a flow."
+        )
+    return scope.attempt.recording.idempotency_key(scope.record)
+
+
+def log(**metadata: Any) -> None:
+    """Attach values to the running checkpoint, or in a flow body to the execution. A repeated name is replaced."""
+    scope = current_scope()
+    if scope is None:
+        raise KitaruContextError("log() attaches values to an execution, and none is running. Call it inside a flow.")
+    attempt = scope.attempt
+    for name, value in values.with_secrets_marked(metadata).items():
+        scope.metadata[name] = values.pack(value, attempt.store.sealer, f"The value {name!r} given to log()")
+    packed = attempt.journal.pack(scope.metadata)
+    if scope.record is None:
+        attempt.journal.put_metadata(packed)
+    else:
+        scope.record.metadata = packed

@@ -1,0 +1,127 @@
+"""Matching an attempt's questions with the waits that the execution has recorded.
+
+Nothing here touches the database: new waits are written when the attempt ends, and expiry was settled when it began.
+"""
+
+import collections
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from kitaru_adk import values
+from kitaru_adk.runtime import strands
+from kitaru_adk.runtime.journal import Journal
+from kitaru_adk.runtime.recording import Recording
+from kitaru_adk.runtime.replay import Source
+from kitaru_adk.store import Store
+from kitaru_adk.store.records import WaitRecord, WaitStatus
+
+logger = logging.getLogger("kitaru_adk")
+
+_SETTLED = (WaitStatus.ANSWERED, WaitStatus.EXPIRED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    name: str
+    text: str | None = None
+    json_schema: dict[str, Any] | None = None
+    metadata: Any = None
+    expires_in: float | None = None
+    parse: Callable[[Any], Any] | None = None
+    """From the stored answer to the value. A `ValueError` rejects the answer, and the question is asked again."""
+    about: str | None = None
+    """For a question of the runtime's own: what identifies it, in place of its content. No replay inherits it."""
+    timer: bool = False
+    secret: bool = False
+
+
+@dataclass(frozen=True)
+class Answer:
+    value: Any
+    expired: bool
+    carried: bool
+
+
+class Waits:
+    def __init__(self, store: Store, recording: Recording, journal: Journal, source: Source | None) -> None:
+        self._store, self._recording, self._journal = store, recording, journal
+        self._lock = threading.Lock()
+        self._unclaimed = _by_key(recording.waits)
+        self._counts = collections.Counter(wait.key for wait in recording.waits)
+        self._inheritance = _by_key(source.recording.waits if source else [])
+        for wait in recording.waits:  # each has had its turn at the source's answers
+            _take(self._inheritance[wait.key], wait.task)
+        self.open: dict[str, WaitRecord] = {}
+        """The waits that this attempt has reached and found unanswered."""
+        self.any_carried = False
+
+    def ask(self, question: Question) -> Answer | None:
+        """The answer, or None if there is none yet."""
+        content = {"question": question.text, "schema": question.json_schema, "metadata": question.metadata}
+        what = f"The question or metadata of wait {question.name!r}"
+        key = values.fingerprint([question.name, question.about or content], what)
+        task = strands.task_name()
+        with self._lock:
+            wait = _take(self._unclaimed[key], task) or self._open(question, key, task, content)
+        if wait.status == WaitStatus.WITHDRAWN:
+            self._reopen(wait)
+        answer = self._answer(wait, question) if wait.status in _SETTLED else None
+        if answer is None:
+            self.open[wait.wait_id] = wait
+        else:
+            self.any_carried |= answer.carried and not wait.timer
+        return answer
+
+    def _open(self, question: Question, key: str, task: str, content: dict[str, Any]) -> WaitRecord:
+        now, waits = self._store.database.now(), self._recording.waits
+        self._counts[key] += 1
+        wait = WaitRecord(
+            position=len(waits),
+            wait_id=values.hash_of(self._recording.execution.exec_id, key, self._counts[key])[:12],
+            name=question.name,
+            key=key,
+            task=task,
+            timer=question.timer,
+            secret=question.secret,
+            opened_at=now,
+            expires_at=None if question.expires_in is None else now + question.expires_in,
+            question=self._journal.pack(content),
+        )
+        inherited = _take(self._inheritance[key], task)
+        if inherited and inherited.status in _SETTLED and (question.timer or not question.about):
+            wait.status, wait.answer, wait.settled_at, wait.carried = inherited.status, inherited.answer, now, True
+        waits.append(wait)
+        self._journal.put_wait(wait)
+        return wait
+
+    def _answer(self, wait: WaitRecord, question: Question) -> Answer | None:
+        if wait.status == WaitStatus.EXPIRED:
+            return Answer(None, expired=True, carried=bool(wait.carried))
+        value = self._store.load(wait.answer)["value"]
+        try:
+            return Answer(question.parse(value) if question.parse else value, False, bool(wait.carried))
+        except ValueError as error:
+            # Only the flow's own process has the schema's validators, so this is the first chance to run them.
+            logger.warning("The answer to wait %r was rejected, and it is asked again: %s", wait.name, error)
+            wait.answer = self._journal.pack({"rejection": str(error)})
+            self._reopen(wait)
+            return None
+
+    def _reopen(self, wait: WaitRecord) -> None:
+        wait.status, wait.settled_at, wait.carried = WaitStatus.PENDING, None, False
+        self._journal.put_wait(wait)
+
+
+def _by_key(waits: list[WaitRecord]) -> dict[str, list[WaitRecord]]:
+    grouped = collections.defaultdict(list)
+    for wait in waits:
+        grouped[wait.key].append(wait)
+    return grouped
+
+
+def _take(equal: list[WaitRecord], task: str) -> WaitRecord | None:
+    """Among equal waits, the next that this task opened, else the next of all."""
+    return equal.pop(next((index for index, wait in enumerate(equal) if wait.task == task), 0)) if equal else None

@@ -1,0 +1,67 @@
+"""Where executions are kept. All SQL is in this package, written once against `database.Database`."""
+
+import collections
+import os
+import threading
+import weakref
+from pathlib import Path
+from typing import Any
+
+from kitaru_adk import settings, values
+from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk.store import blobs, waits
+from kitaru_adk.store.attempts import Attempts
+from kitaru_adk.store.database import Database
+from kitaru_adk.store.executions import Executions
+from kitaru_adk.store.records import Value, WaitRecord
+from kitaru_adk.store.sqlite import SqliteDatabase
+from kitaru_adk.values import Link, Packed, View
+
+
+class Store:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.executions = Executions(database)
+        self.attempts = Attempts(database)
+        self.sealer = values.Sealer(database.stored_key)
+
+    def load(self, value: Value | None, view: View = View.EXACT) -> Any:
+        return None if value is None else values.decode(value, self.blob, self.sealer, view)
+
+    def peek(self, packed: Packed, view: View = View.EXACT) -> Any:
+        """Decode a value whose blobs may not have been written yet."""
+        return values.decode(packed.text, lambda name: packed.blobs.get(name) or self.blob(name), self.sealer, view)
+
+    def load_chain(self, head: Link | None, view: View = View.EXACT) -> list[Any]:
+        return values.read_chain(
+            head, lambda link: values.decode(self.blob(link.address), self.blob, self.sealer, view)
+        )
+
+    def blob(self, address: str) -> bytes:
+        return blobs.read(self.database, address)
+
+    def answer(self, number: int, wait: WaitRecord, value: Packed) -> WaitRecord:
+        return waits.answer(self.database, number, wait.position, value)
+
+
+_stores: weakref.WeakValueDictionary[Path, Store] = weakref.WeakValueDictionary()
+_recent: collections.deque[Store] = collections.deque(maxlen=4)  # kept open between one flow and the next
+_opening = threading.Lock()
+
+
+def open_store(location: settings.StoreLocation | None = None) -> Store:
+    """The store at this location, else the configured one. A process has one `Store` for each."""
+    text = settings.store_location(location)
+    if "://" in text or text == ":memory:":
+        shown = f"{text.partition('://')[0]}://..." if "://" in text else text  # a URL may hold a password
+        raise KitaruUsageError(f"The store {shown} is not a file. Give the path of a SQLite file.")
+    path = Path(text).expanduser().resolve()
+    with _opening:
+        store = _stores.get(path)
+        if store is None or (isinstance(store.database, SqliteDatabase) and store.database.was_replaced()):
+            store = _stores[path] = Store(SqliteDatabase(path))
+            _recent.append(store)
+        return store
+
+
+os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)

@@ -1,0 +1,165 @@
+"""The writes of an execution's owner. Each checks the owner's epoch in its own transaction."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from kitaru_adk.store import blobs, executions, waits
+from kitaru_adk.store.database import Database, Transaction
+from kitaru_adk.store.records import Batch, CheckpointRecord, Ending, ExecutionRecord, ExecutionStatus, Lease
+from kitaru_adk.store.schema import CHECKPOINTS, ENTRIES, EXECUTIONS, WAITS
+
+
+class Superseded(Exception):
+    """Another attempt has taken the execution over."""
+
+
+class WasCancelled(Exception):
+    """The execution was cancelled, so no further call may start."""
+
+
+class Attempts:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def create(
+        self, execution: ExecutionRecord, values: dict[str, bytes], tags: Sequence[str], lease_seconds: float
+    ) -> ExecutionRecord | None:
+        """Add an execution that this process owns. None if its id is taken."""
+        owner = self._database.owner
+        names = [name for name in EXECUTIONS.columns if name != "number"]
+        insert = f"INSERT INTO executions ({', '.join(names)}) VALUES ({', '.join('?' * len(names))})"
+
+        def create(db: Transaction) -> ExecutionRecord | None:
+            owned = dataclasses.replace(execution, epoch=1, owner=owner)
+            owned.lease_until = self._database.now() + lease_seconds
+            row = [getattr(owned, name) for name in names]
+            numbers = db.execute(f"{insert} ON CONFLICT (exec_id) DO NOTHING RETURNING number", row).fetchall()
+            if not numbers:
+                return None
+            owned.number = numbers[0][0]
+            blobs.write(db, values)
+            for tag in set(tags):
+                db.execute("INSERT INTO tags VALUES (?, ?)", (tag, owned.number))
+            return owned
+
+        return self._database.write(create)
+
+    def claim(self, seen: ExecutionRecord, lease_seconds: float) -> ExecutionRecord | None:
+        """Own an execution under a new epoch. None if it has a live owner, or has moved on since it was `seen`."""
+        owner = self._database.owner
+
+        def claim(db: Transaction) -> ExecutionRecord | None:
+            found = executions.by_id(db, seen.exec_id)
+            if found is None or (found.epoch, found.status) != (seen.epoch, seen.status):
+                return None
+            if executions.has_live_owner(self._database, found):
+                return None
+            now = self._database.now()
+            db.execute(
+                "UPDATE executions SET status = ?, epoch = epoch + 1, owner = ?, lease_until = ?, wake_at = NULL, "
+                "ended_at = NULL, failure = NULL WHERE number = ?",
+                (ExecutionStatus.RUNNING, owner, now + lease_seconds, found.number),
+            )
+            waits.expire(db, found.number, now)
+            return executions.by_id(db, seen.exec_id)
+
+        return self._database.write(claim)
+
+    def renew(self, leases: Collection[Lease], lease_seconds: float) -> None:
+        def renew(db: Transaction) -> None:
+            query = "UPDATE executions SET lease_until = ? WHERE number = ? AND epoch = ? AND owner IS NOT NULL"
+            for lease in leases:
+                db.execute(query, (self._database.now() + lease_seconds, lease.number, lease.epoch))
+
+        self._database.write(renew, routine=True)
+
+    def write(self, lease: Lease, batch: Batch, starting: CheckpointRecord | None = None) -> None:
+        """Write a batch, and the record of a call that is about to start."""
+
+        def write(db: Transaction) -> None:
+            if _fence(db, lease) == ExecutionStatus.CANCELLED and starting is not None:
+                raise WasCancelled
+            _write_batch(db, lease, batch)
+            if starting is not None:
+                CHECKPOINTS.write(db, lease.number, starting)
+
+        self._database.write(write)
+
+    def end(self, lease: Lease, batch: Batch, ending: Ending) -> ExecutionRecord:
+        """Write the last batch and give the execution up. A cancellation that came first stands."""
+
+        def end(db: Transaction) -> ExecutionRecord:
+            status = _fence(db, lease)
+            _write_batch(db, lease, batch)
+            db.execute("UPDATE executions SET owner = NULL, lease_until = NULL WHERE number = ?", (lease.number,))
+            db.execute("DELETE FROM locks WHERE execution = ?", (lease.number,))
+            if status == ExecutionStatus.CANCELLED:
+                waits.withdraw(db, lease.number)
+            else:
+                now = self._database.now()
+                wake_at = waits.leave(db, lease.number, ending, now)
+                ended_at = now if ending.status.is_finished else None
+                db.execute(
+                    "UPDATE executions SET status = ?, result = ?, failure = ?, ended_at = ?, wake_at = ? "
+                    "WHERE number = ?",
+                    (ending.status, ending.result, ending.failure, ended_at, wake_at, lease.number),
+                )
+            return executions.select(db, "WHERE number = ?", lease.number)[0]
+
+        return self._database.write(end)
+
+    def cancel(self, exec_id: str) -> None:
+        """Cancel an execution unless it has completed. Its owner keeps its epoch, to record the calls in flight."""
+
+        def cancel(db: Transaction) -> None:
+            for (number,) in db.execute(
+                "UPDATE executions SET status = ?, ended_at = ?, wake_at = NULL "
+                "WHERE exec_id = ? AND status NOT IN ('completed', 'cancelled') RETURNING number",
+                (ExecutionStatus.CANCELLED, self._database.now(), exec_id),
+            ).fetchall():
+                waits.withdraw(db, number)
+
+        self._database.write(cancel)
+        self._database.sync()
+
+    def lock(self, lease: Lease, name: str, holder: str) -> bool:
+        """Take a named lock if it is free. It lasts until it is released or its attempt is over."""
+
+        def lock(db: Transaction) -> bool:
+            if _fence(db, lease) == ExecutionStatus.CANCELLED:
+                raise WasCancelled
+            held = db.execute("SELECT execution, epoch, holder FROM locks WHERE name = ?", (name,)).fetchone()
+            if held is not None and tuple(held) != (lease.number, lease.epoch, holder):
+                owners = executions.select(db, "WHERE number = ? AND epoch = ?", held[0], held[1])
+                if owners and executions.has_live_owner(self._database, owners[0]):
+                    return False
+            db.execute("DELETE FROM locks WHERE name = ?", (name,))
+            db.execute("INSERT INTO locks VALUES (?, ?, ?, ?)", (name, lease.number, lease.epoch, holder))
+            return True
+
+        return self._database.write(lock, routine=True)
+
+    def unlock(self, lease: Lease, name: str) -> None:
+        query = "DELETE FROM locks WHERE name = ? AND execution = ? AND epoch = ?"
+        self._database.write(lambda db: db.execute(query, (name, lease.number, lease.epoch)), routine=True)
+
+
+def _fence(db: Transaction, lease: Lease) -> str:
+    """The execution's status, if the lease is still the current one."""
+    query = "SELECT status FROM executions WHERE number = ? AND exec_id = ? AND epoch = ? AND owner IS NOT NULL"
+    row = db.execute(query, (lease.number, lease.exec_id, lease.epoch)).fetchone()
+    if row is None:
+        raise Superseded
+    return str(row[0])
+
+
+def _write_batch(db: Transaction, lease: Lease, batch: Batch) -> None:
+    blobs.write(db, batch.blobs)
+    for entry in batch.entries.values():
+        ENTRIES.write(db, lease.number, entry)
+    for checkpoint in batch.checkpoints.values():
+        CHECKPOINTS.write(db, lease.number, checkpoint)
+    for wait in batch.waits.values():
+        WAITS.write(db, lease.number, wait)
+    if batch.metadata is not None:
+        db.execute("UPDATE executions SET metadata = ? WHERE number = ?", (batch.metadata, lease.number))

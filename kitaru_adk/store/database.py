@@ -1,0 +1,64 @@
+"""What the store's operations need from a database. Each dialect provides it."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, Final, Protocol, TypeVar
+
+T = TypeVar("T")
+
+LOCK_TIMEOUT_SECONDS: Final = 10.0
+
+
+class Busy(Exception):
+    """The operation would have had to wait, and did nothing. Raised only on a thread that `must_not_wait`."""
+
+
+class _ThreadState(threading.local):
+    must_not_wait = False
+
+
+this_thread: Final = _ThreadState()
+
+
+class Cursor(Protocol):
+    def fetchone(self) -> Any: ...
+    def fetchall(self) -> list[Any]: ...
+
+
+class Transaction(Protocol):
+    def execute(self, sql: str, parameters: Sequence[Any] = ..., /) -> Cursor:
+        """Run one statement, with `?` for each parameter."""
+
+
+class Database(Protocol):
+    location: str
+    owner: int
+    """This process's name in the `owner` column."""
+    commits: int
+    """How many writes this process has committed."""
+    synced: int
+    """How many of them are known to be on disk."""
+
+    def read(self, operation: Callable[[Transaction], T]) -> T: ...
+
+    def write(self, operation: Callable[[Transaction], T], *, routine: bool = False) -> T:
+        """Commit the operation as one transaction, apart from all other writers. It survives the process, not yet
+        a power cut. A `routine` write is upkeep, which the crash harness does not count."""
+
+    def sync(self) -> None:
+        """Put every commit so far on disk."""
+
+    def sync_soon(self) -> Future[None]:
+        """`sync` on another thread, shared with whoever else is asking."""
+
+    def now(self) -> float:
+        """The clock that leases and waits are measured by."""
+
+    def is_dead(self, owner: int) -> bool:
+        """Whether that process is known to have ended."""
+
+    def stored_key(self, create: bool) -> bytes:
+        """The key that seals secrets when none is configured."""
+
+    def locked_error(self) -> Exception: ...

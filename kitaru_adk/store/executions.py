@@ -1,0 +1,101 @@
+"""Finding executions and reading what they recorded."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kitaru_adk.store.database import Database, Transaction
+from kitaru_adk.store.records import CheckpointRecord, EntryRecord, ExecutionRecord, ExecutionStatus, WaitRecord
+from kitaru_adk.store.schema import CHECKPOINTS, ENTRIES, EXECUTIONS, POSITIONS, WAITS
+
+_SELECT = f"SELECT {', '.join(EXECUTIONS.columns)} FROM executions"
+
+
+def select(db: Transaction, clause: str, *values: Any) -> list[ExecutionRecord]:
+    rows = db.execute(f"{_SELECT} {clause}", values).fetchall()
+    return [ExecutionRecord(**dict(zip(EXECUTIONS.columns, row, strict=True))) for row in rows]
+
+
+def by_id(db: Transaction, exec_id: str) -> ExecutionRecord | None:
+    return next(iter(select(db, "WHERE exec_id = ?", exec_id)), None)
+
+
+def has_live_owner(database: Database, execution: ExecutionRecord) -> bool:
+    if execution.owner is None or (execution.lease_until or 0) < database.now():
+        return False
+    return not database.is_dead(execution.owner)
+
+
+class Executions:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def get(self, exec_id: str) -> ExecutionRecord | None:
+        return self._database.read(lambda db: by_id(db, exec_id))
+
+    def with_prefix(self, prefix: str, limit: int) -> list[ExecutionRecord]:
+        """Executions whose generated id, which is hexadecimal, starts so."""
+        clause = "WHERE exec_id >= ? AND exec_id < ? AND NOT chosen LIMIT ?"
+        return self._database.read(lambda db: select(db, clause, prefix, prefix + "g", limit))
+
+    def newest(
+        self, *, flow: str | None, status: str | None, tags: Sequence[str], before: int | None, limit: int | None
+    ) -> list[ExecutionRecord]:
+        # A tag leads the query, so that its index gives the order and a page costs the same in any size of store.
+        source, number = ("JOIN tags ON execution = number", "execution") if tags else ("", "number")
+        conditions = [
+            ("flow = ?", flow),
+            ("status = ?", status),
+            (f"{number} < ?", before),
+            *(("tag = ?", tag) for tag in tags[:1]),
+            *(("EXISTS (SELECT 1 FROM tags t WHERE t.tag = ? AND t.execution = number)", tag) for tag in tags[1:]),
+        ]
+        given = [(condition, value) for condition, value in conditions if value is not None]
+        where = " AND ".join(condition for condition, _ in given) or "TRUE"
+        clause = f"{source} WHERE {where} ORDER BY {number} DESC LIMIT ?"
+        return self._database.read(lambda db: select(db, clause, *(value for _, value in given), limit or POSITIONS))
+
+    def has_live_owner(self, execution: ExecutionRecord) -> bool:
+        return has_live_owner(self._database, execution)
+
+    def can_continue(self, execution: ExecutionRecord) -> bool:
+        """Whether its owner has died or its wait is over."""
+        if execution.status == ExecutionStatus.RUNNING:
+            return not self.has_live_owner(execution)
+        return execution.wake_at is not None and execution.wake_at <= self._database.now()
+
+    def continuable(self) -> list[ExecutionRecord]:
+        """Every execution that `can_continue`, oldest first."""
+        running = self._database.read(lambda db: select(db, "WHERE status = ?", ExecutionStatus.RUNNING))
+        due = self._database.read(lambda db: select(db, "WHERE wake_at <= ?", self._database.now()))
+        found = {execution.number: execution for execution in running + due if self.can_continue(execution)}
+        return [found[number] for number in sorted(found)]
+
+    def checkpoints(self, number: int) -> list[CheckpointRecord]:
+        return self._database.read(lambda db: CHECKPOINTS.read(db, number))
+
+    def waits(self, number: int) -> list[WaitRecord]:
+        return self._database.read(lambda db: WAITS.read(db, number))
+
+    def entries(self, number: int) -> list[EntryRecord]:
+        return self._database.read(lambda db: ENTRIES.read(db, number))
+
+    def events(self, number: int, start: int) -> list[EntryRecord]:
+        return self._database.read(lambda db: ENTRIES.read(db, number, "event_id IS NOT NULL", start=start))
+
+    def position_of(self, number: int, event_id: str) -> int | None:
+        entries = self._database.read(lambda db: ENTRIES.read(db, number, "event_id = ?", event_id))
+        return entries[0].position if entries else None
+
+    def cached(self, cache_key: str, *, since: float, outside: int) -> tuple[ExecutionRecord, CheckpointRecord] | None:
+        """The newest result under this key in another execution."""
+        query = (
+            f"{CHECKPOINTS.select} WHERE cache_key = ? AND ended_at >= ? AND id / ? != ? ORDER BY ended_at DESC LIMIT 1"
+        )
+
+        def find(db: Transaction) -> tuple[ExecutionRecord, CheckpointRecord] | None:
+            for row in db.execute(query, (cache_key, since, POSITIONS, outside)).fetchall():
+                for execution in select(db, "WHERE number = ?", row[0] // POSITIONS):
+                    return execution, CHECKPOINTS.record(row)
+            return None
+
+        return self._database.read(find)

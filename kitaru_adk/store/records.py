@@ -1,0 +1,162 @@
+"""The rows of the store. A field typed `Value` holds encoded JSON, for `Store.load`."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+Value: TypeAlias = str
+
+
+class ExecutionStatus(enum.StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    WAITING = "waiting"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def is_finished(self) -> bool:
+        return self in (self.COMPLETED, self.FAILED, self.CANCELLED)
+
+
+class CheckpointStatus(enum.StrEnum):
+    RUNNING = "running"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    IN_DOUBT = "in_doubt"
+    """It started, and whether it took effect is unknown."""
+    UNTRACKED = "untracked"
+    """It finished, but what it did cannot be applied again, so each attempt runs it."""
+    WOULD_RUN = "would_run"
+    """A dry run stopped here."""
+
+
+class WaitStatus(enum.StrEnum):
+    PENDING = "pending"
+    ANSWERED = "answered"
+    EXPIRED = "expired"
+    WITHDRAWN = "withdrawn"
+
+
+@dataclass(slots=True, kw_only=True)
+class ExecutionRecord:
+    number: int = 0
+    exec_id: str
+    chosen: bool
+    flow: str
+    status: str
+    epoch: int = 0
+    owner: int | None = None
+    lease_until: float | None = None
+    wake_at: float | None = None
+    """When a waiting execution can go on: now if it has an answer, else when its first wait expires."""
+    started_at: float
+    ended_at: float | None = None
+    source_id: str | None = None
+    tags: Value
+    reference: Value
+    """Where the flow is defined."""
+    options: Value
+    inputs: Value
+    metadata: Value | None = None
+    failure: Value | None = None
+    result: Value | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class CheckpointRecord:
+    position: int
+    """Its place in the order in which the execution's calls first started."""
+    slot: str
+    parent: str | None
+    kind: str
+    name: str
+    signature: str
+    """A hash of what the slot takes from the call itself: kind, name and arguments."""
+    branch: str
+    task: str
+    key: str = ""
+    status: str = CheckpointStatus.RUNNING
+    rerun: bool = False
+    """Its error was not handled, so the next attempt runs it again."""
+    asks: bool = False
+    attempts: int = 0
+    idempotency_key: str | None = None
+    """Set only where a replay inherits one. Otherwise it is derived from the slot."""
+    reused: bool = False
+    origin: str | None = None
+    """The slot, in the source of a replay, of the call that this one stands for."""
+    reason: str | None = None
+    cache_key: str | None = None
+    started_at: float
+    ended_at: float | None = None
+    usage: Value | None = None
+    metadata: Value | None = None
+    inputs: Value | None = None
+    effects: Value | None = None
+    failure: Value | None = None
+    result: Value | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class EntryRecord:
+    """Something that a checkpoint wrote down while it ran, such as an event of a turn."""
+
+    position: int
+    slot: str
+    kind: str
+    event_id: str | None = None
+    """Set for the events that readers of the execution are given."""
+    data: Value
+
+
+@dataclass(slots=True, kw_only=True)
+class WaitRecord:
+    position: int
+    wait_id: str
+    name: str
+    key: str
+    task: str
+    status: str = WaitStatus.PENDING
+    timer: bool = False
+    secret: bool = False
+    carried: bool = False
+    """The answer was given in the source of this replay."""
+    opened_at: float
+    expires_at: float | None = None
+    settled_at: float | None = None
+    question: Value
+    """The question's text, schema and metadata."""
+    answer: Value | None = None
+    """The value, who gave it, and their comment."""
+
+
+@dataclass(frozen=True, slots=True)
+class Lease:
+    """The right of one attempt to write to one execution."""
+
+    number: int
+    exec_id: str
+    epoch: int
+
+
+@dataclass(slots=True)
+class Batch:
+    """What an attempt has yet to write. Rows are keyed by position, so writing one twice is harmless."""
+
+    blobs: dict[str, bytes] = field(default_factory=dict)
+    checkpoints: dict[int, CheckpointRecord] = field(default_factory=dict)
+    entries: dict[int, EntryRecord] = field(default_factory=dict)
+    waits: dict[int, WaitRecord] = field(default_factory=dict)
+    metadata: Value | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """How an attempt leaves its execution. `running` with no owner is an execution that anyone may continue."""
+
+    status: ExecutionStatus
+    result: Value | None = None
+    failure: Value | None = None
+    open_waits: frozenset[str] = frozenset()

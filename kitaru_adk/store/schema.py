@@ -1,0 +1,94 @@
+"""The tables, described once for every dialect, and the format's version.
+
+A checkpoint, an entry or a wait has one integer `id`: its execution's number in the high half and its position in
+the low half. An execution's rows are thus adjacent and in order, and the busiest tables need no second index.
+"""
+
+import dataclasses
+import operator
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, Final, Generic, TypeVar
+
+from kitaru_adk.store.database import Transaction
+from kitaru_adk.store.records import CheckpointRecord, EntryRecord, ExecutionRecord, WaitRecord
+
+MIGRATIONS: Final[list[Callable[[Transaction], None]]] = []
+"""`MIGRATIONS[n]` takes a store from format n + 1 to the next, inside the transaction that records the new version."""
+
+POSITIONS: Final = 2**32
+
+Row = TypeVar("Row", CheckpointRecord, EntryRecord, WaitRecord)
+
+
+def format_version() -> int:
+    return len(MIGRATIONS) + 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    name: str
+    columns: dict[str, type]
+    primary_key: tuple[str, ...]
+
+
+def columns_of(record: type) -> dict[str, type]:
+    return {field.name: (*typing.get_args(field.type), field.type)[0] for field in dataclasses.fields(record)}
+
+
+class OwnedRows(Generic[Row]):
+    """A table whose rows belong to an execution."""
+
+    def __init__(self, name: str, record: type[Row]) -> None:
+        self._record: type[Row] = record
+        columns = columns_of(record)
+        del columns["position"]
+        self.table = Table(name, {"id": int, **columns}, ("id",))
+        self._names = list(columns)
+        self._values = operator.attrgetter(*columns)
+        listed = ", ".join(f'"{column}"' for column in self.table.columns)
+        updates = ", ".join(f'"{column}" = excluded."{column}"' for column in columns)
+        self.select = f"SELECT {listed} FROM {name}"
+        self._upsert = (
+            f"INSERT INTO {name} ({listed}) VALUES ({', '.join('?' * len(self.table.columns))}) "
+            f"ON CONFLICT (id) DO UPDATE SET {updates}"
+        )
+
+    def record(self, row: Sequence[Any]) -> Row:
+        return self._record(position=row[0] % POSITIONS, **dict(zip(self._names, row[1:], strict=True)))
+
+    def read(self, db: Transaction, number: int, where: str = "", *values: Any, start: int = 0) -> list[Row]:
+        first, last = id_range(number)
+        query = f"{self.select} WHERE id BETWEEN ? AND ? {where and 'AND ' + where} ORDER BY id"
+        return [self.record(row) for row in db.execute(query, (first + start, last, *values)).fetchall()]
+
+    def write(self, db: Transaction, number: int, record: Row) -> None:
+        db.execute(self._upsert, (number * POSITIONS + record.position, *self._values(record)))
+
+
+def id_range(number: int) -> tuple[int, int]:
+    return number * POSITIONS, (number + 1) * POSITIONS - 1
+
+
+EXECUTIONS: Final = Table("executions", columns_of(ExecutionRecord), ("number",))
+CHECKPOINTS: Final = OwnedRows("checkpoints", CheckpointRecord)
+ENTRIES: Final = OwnedRows("entries", EntryRecord)
+WAITS: Final = OwnedRows("waits", WaitRecord)
+
+TABLES: Final = [
+    EXECUTIONS,
+    CHECKPOINTS.table,
+    ENTRIES.table,
+    WAITS.table,
+    Table("tags", {"tag": str, "execution": int}, ("tag", "execution")),
+    Table("blobs", {"address": bytes, "data": bytes}, ("address",)),
+    Table("locks", {"name": str, "execution": int, "epoch": int, "holder": str}, ("name",)),
+]
+
+INDEXES: Final = [
+    "CREATE UNIQUE INDEX executions_by_id ON executions (exec_id)",
+    "CREATE INDEX executions_by_flow ON executions (flow, number)",
+    "CREATE INDEX executions_by_status ON executions (status, number)",
+    "CREATE INDEX executions_by_wake ON executions (wake_at) WHERE wake_at IS NOT NULL",
+    "CREATE INDEX checkpoints_by_cache_key ON checkpoints (cache_key, ended_at) WHERE cache_key IS NOT NULL",
+]

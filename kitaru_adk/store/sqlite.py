@@ -1,0 +1,231 @@
+"""The SQLite dialect.
+
+SQLite commits to its write-ahead log without syncing, and never waits or checkpoints by itself. This module does
+those three things, so that an event loop can commit in microseconds and leave all that is slow to another thread.
+"""
+
+import contextlib
+import os
+import random
+import secrets
+import sqlite3
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Final
+
+from kitaru_adk import probes
+from kitaru_adk.errors import KitaruBackendError
+from kitaru_adk.store import sqlite_schema
+from kitaru_adk.store.database import LOCK_TIMEOUT_SECONDS, Busy, T, Transaction, this_thread
+from kitaru_adk.store.presence import Presence
+from kitaru_adk.store.syncer import Syncer
+
+_COMMITS_PER_CHECKPOINT: Final = 500
+_ADVICE: Final = {
+    sqlite3.SQLITE_FULL: "its disk is full. Free some space, then run the same command again",
+    sqlite3.SQLITE_READONLY: "it is read-only. Give this user write access to the file and its folder",
+    sqlite3.SQLITE_CANTOPEN: "it cannot be opened. Check that it is a file and that this user may write to its folder",
+    sqlite3.SQLITE_NOTADB: "it is corrupt, or not a SQLite database. Check the path, or restore it from a backup",
+    sqlite3.SQLITE_CORRUPT: "it is corrupt. Restore it from a backup",
+    sqlite3.SQLITE_IOERR: "a read or write failed. Check that its disk is sound and not full, then try again",
+}
+
+_sync_file = getattr(os, "fdatasync", os.fsync)
+
+
+class SqliteDatabase:
+    def __init__(self, path: Path) -> None:
+        self.location = str(path)
+        self.commits = self.synced = self._checkpointed = 0
+        self._connection: sqlite3.Connection | None = None
+        self._start_in_process()
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # Exclusive, because closing a descriptor of a file that SQLite has open would drop SQLite's locks.
+            with contextlib.suppress(FileExistsError):
+                os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+            self._inode = path.stat().st_ino
+        except OSError as error:
+            raise self._error(
+                f"it cannot be created ({error.strerror}). Choose a folder that you may write to"
+            ) from None
+        self._patiently(sqlite_schema.prepare, self.location)
+        _open_databases.add(self)
+
+    def _start_in_process(self) -> None:
+        self._lock = threading.RLock()
+        self._syncer = Syncer()
+        self._presence = Presence(f"{self.location}-owners")
+
+    @property
+    def owner(self) -> int:
+        try:
+            return self._presence.announce()
+        except OSError as error:
+            raise self._error(f"{_ADVICE[sqlite3.SQLITE_READONLY]} ({error.strerror})") from None
+
+    def is_dead(self, owner: int) -> bool:
+        return self._presence.is_gone(owner)
+
+    def was_replaced(self) -> bool:
+        try:
+            return os.stat(self.location).st_ino != self._inode
+        except OSError:
+            return True
+
+    def now(self) -> float:
+        return time.time()
+
+    def read(self, operation: Callable[[Transaction], T]) -> T:
+        return self._patiently(operation)
+
+    def write(self, operation: Callable[[Transaction], T], *, routine: bool = False) -> T:
+        return self._patiently(self._commit, operation, routine)
+
+    def _commit(self, connection: sqlite3.Connection, operation: Callable[[Transaction], T], routine: bool) -> T:
+        connection.execute("BEGIN IMMEDIATE")
+        result = operation(connection)
+        if not routine:
+            probes.reach("before commit")
+        connection.execute("COMMIT")
+        self.commits += 1
+        if not routine:
+            probes.reach("after commit")
+        return result
+
+    def _patiently(self, operation: Callable[..., T], *arguments: object) -> T:
+        deadline = None
+        while True:
+            try:
+                return self._once(operation, arguments)
+            except Busy:
+                if this_thread.must_not_wait:
+                    raise
+            deadline = deadline or time.monotonic() + LOCK_TIMEOUT_SECONDS
+            if time.monotonic() > deadline:
+                raise self.locked_error()
+            time.sleep(_jitter.uniform(0.0005, 0.004))
+
+    def _once(self, operation: Callable[..., T], arguments: tuple[object, ...]) -> T:
+        if not self._lock.acquire(blocking=not this_thread.must_not_wait):
+            raise Busy
+        try:
+            connection = self._connection or self._connect()
+            try:
+                return operation(connection, *arguments)
+            finally:
+                if connection.in_transaction:
+                    connection.rollback()
+        except sqlite3.Error as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL):
+                raise Busy from None
+            raise self._error(_ADVICE.get(code, f"SQLite reports: {error}")) from error
+        finally:
+            self._lock.release()
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(self.location, timeout=0, isolation_level=None, check_same_thread=False)
+        for pragma in ("synchronous = NORMAL", "wal_autocheckpoint = 0", f"journal_size_limit = {2**24}"):
+            connection.execute(f"PRAGMA {pragma}")
+        connection.execute("PRAGMA user_version")  # opens the log, and keeps it from being removed
+        self._connection = connection
+        return connection
+
+    def sync(self) -> None:
+        commits = self.commits
+        if commits > self.synced:
+            try:
+                # SQLite holds no lock on the log, so it is safe to open. If it is gone, it was checkpointed and synced.
+                with contextlib.suppress(FileNotFoundError):
+                    log = os.open(f"{self.location}-wal", os.O_RDWR)
+                    try:
+                        _sync_file(log)
+                    finally:
+                        os.close(log)
+            except OSError as error:
+                raise self._error(f"{_ADVICE[sqlite3.SQLITE_IOERR]} ({error.strerror})") from error
+            self.synced = max(self.synced, commits)
+        if commits - self._checkpointed >= _COMMITS_PER_CHECKPOINT:
+            self._checkpointed = commits
+            with contextlib.suppress(Busy, KitaruBackendError):  # the log still holds everything
+                self._once(self._checkpoint, ())
+
+    def sync_soon(self) -> Future[None]:
+        return self._syncer.request(self.sync)
+
+    def _checkpoint(self, connection: sqlite3.Connection) -> None:
+        connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        # The next write restarts the log and syncs its header. Let that be this one, not one on an event loop.
+        connection.execute(f"PRAGMA application_id = {sqlite_schema.APPLICATION_ID}")
+
+    def stored_key(self, create: bool) -> bytes:
+        path = Path(f"{self.location}.key")
+        try:
+            if create and not path.exists():
+                _create_key_file(path)
+            return path.read_bytes()
+        except OSError as error:
+            raise self._error(
+                f"its key file {path.name} cannot be used ({error.strerror}). "
+                "Put it back, or supply the key with configure(encryption_key=...) or $KITARU_ADK_KEY"
+            ) from None
+
+    def locked_error(self) -> KitaruBackendError:
+        return self._error(
+            f"it has been locked for {LOCK_TIMEOUT_SECONDS:g} s. End the process that holds a transaction on it, "
+            "then run the same command again"
+        )
+
+    def _error(self, cause: str) -> KitaruBackendError:
+        return KitaruBackendError(f"The store {self.location} cannot be used: {cause}.")
+
+    def _pause_for_fork(self) -> None:
+        # A SQLite connection must not cross a fork. Each side opens a new one when it next needs it.
+        self._lock.acquire()
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+
+def _create_key_file(path: Path) -> None:
+    with tempfile.NamedTemporaryFile(dir=path.parent) as draft:  # mode 0600
+        draft.write(secrets.token_hex(32).encode())
+        draft.flush()
+        os.fsync(draft.fileno())
+        with contextlib.suppress(FileExistsError):  # another process was first
+            os.link(draft.name, path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+_jitter = random.SystemRandom()  # not the global generator, which the user's program may have seeded
+_open_databases: weakref.WeakSet[SqliteDatabase] = weakref.WeakSet()
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    _forking.paused = list(_open_databases)
+    for database in _forking.paused:
+        database._pause_for_fork()
+
+
+def _after_fork_in_parent() -> None:
+    while _forking.paused:
+        _forking.paused.pop()._lock.release()
+
+
+def _after_fork_in_child() -> None:
+    while _forking.paused:
+        _forking.paused.pop()._start_in_process()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

@@ -1,0 +1,47 @@
+"""A thread that syncs on behalf of event loops. All who ask while it is busy share its next sync."""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Final
+
+_IDLE_SECONDS: Final = 5.0
+
+
+class Syncer:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._requests: queue.SimpleQueue[tuple[Future[None], Callable[[], None]]] = queue.SimpleQueue()
+        self._next: Future[None] | None = None
+        self._running = False
+
+    def request(self, sync: Callable[[], None]) -> Future[None]:
+        with self._lock:
+            if self._next is None:
+                self._next = Future()
+                self._next.set_running_or_notify_cancel()  # it is shared, so no one waiter may cancel it
+                self._requests.put((self._next, sync))
+            if not self._running:
+                self._running = True
+                threading.Thread(target=self._serve, name="kitaru-adk-sync", daemon=True).start()
+            return self._next
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                done, sync = self._requests.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                with self._lock:
+                    if self._next is None:
+                        self._running = False
+                        return
+                continue
+            with self._lock:
+                self._next = None
+            try:
+                sync()
+            except Exception as error:
+                done.set_exception(error)
+            else:
+                done.set_result(None)

@@ -1,0 +1,57 @@
+"""The life of a wait's row: opened, then answered, expired or withdrawn."""
+
+from kitaru_adk.store import blobs
+from kitaru_adk.store.database import Database, Transaction
+from kitaru_adk.store.records import Ending, ExecutionStatus, WaitRecord, WaitStatus
+from kitaru_adk.store.schema import WAITS, id_range
+from kitaru_adk.values import Packed
+
+_PENDING = "id BETWEEN ? AND ? AND status = 'pending'"
+
+
+def expire(db: Transaction, number: int, now: float) -> None:
+    query = f"UPDATE waits SET status = ?, settled_at = ? WHERE {_PENDING} AND expires_at <= ?"
+    db.execute(query, (WaitStatus.EXPIRED, now, *id_range(number), now))
+
+
+def withdraw(db: Transaction, number: int) -> None:
+    db.execute(f"UPDATE waits SET status = ? WHERE {_PENDING}", (WaitStatus.WITHDRAWN, *id_range(number)))
+
+
+def leave(db: Transaction, number: int, ending: Ending, now: float) -> float | None:
+    """Withdraw the waits that the code no longer asks, and say when a parked execution should wake."""
+    if ending.status in (ExecutionStatus.COMPLETED, ExecutionStatus.CANCELLED):
+        withdraw(db, number)
+    if ending.status != ExecutionStatus.WAITING:
+        return None
+    wakes = []
+    for wait in WAITS.read(db, number):
+        if wait.wait_id not in ending.open_waits:
+            if wait.status == WaitStatus.PENDING:
+                wait.status = WaitStatus.WITHDRAWN
+                WAITS.write(db, number, wait)
+        elif wait.status == WaitStatus.ANSWERED:  # while the attempt was running
+            wakes.append(now)
+        elif wait.expires_at is not None:
+            wakes.append(wait.expires_at)
+    return min(wakes, default=None)
+
+
+def answer(database: Database, number: int, position: int, value: Packed) -> WaitRecord:
+    """Settle a wait if it is still open. Returns the wait as it then stands, whoever settled it."""
+
+    def settle(db: Transaction) -> WaitRecord:
+        now = database.now()
+        expire(db, number, now)
+        wait = WAITS.read(db, number, start=position)[0]
+        if wait.status == WaitStatus.PENDING:
+            wait.status, wait.answer, wait.settled_at = WaitStatus.ANSWERED, value.text, now
+            blobs.write(db, value.blobs)
+            WAITS.write(db, number, wait)
+            query = "UPDATE executions SET wake_at = ? WHERE number = ? AND status = ?"
+            db.execute(query, (now, number, ExecutionStatus.WAITING))
+        return wait
+
+    wait = database.write(settle)
+    database.sync()
+    return wait

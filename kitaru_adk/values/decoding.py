@@ -1,0 +1,116 @@
+"""From exact JSON to Python values."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Callable
+from typing import Any, Final
+
+import orjson
+
+from kitaru_adk.errors import KitaruBackendError, KitaruError, KitaruStateError
+from kitaru_adk.values import objects, scalars
+from kitaru_adk.values.classes import find_class
+from kitaru_adk.values.markers import Digest, Link
+from kitaru_adk.values.sealing import Sealer
+
+HIDDEN: Final = "<secret>"
+_COLLECTIONS: Final[dict[str, Callable[[list[Any]], Any]]] = {
+    "$list": list,
+    "$tuple": tuple,
+    "$set": set,
+    "$frozenset": frozenset,
+}
+
+
+class View(enum.Enum):
+    EXACT = enum.auto()
+    """The value as it was stored, or an error."""
+    LENIENT = enum.auto()
+    """For inspection: an object whose class is not loaded becomes its fields, and secrets are hidden."""
+    JSON = enum.auto()
+    """For display: only what JSON can hold, and secrets are hidden."""
+
+
+def decode(text: str | bytes, read_blob: Callable[[str], bytes], sealer: Sealer, view: View = View.EXACT) -> Any:
+    try:
+        return _Decoder(read_blob, sealer, view).value(orjson.loads(text))
+    except KitaruError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise KitaruBackendError(f"A stored value is corrupt ({error}). Restore the store from a backup.") from error
+
+
+@dataclasses.dataclass(slots=True)
+class _Decoder:
+    read_blob: Callable[[str], bytes]
+    sealer: Sealer
+    view: View
+
+    def value(self, tree: Any) -> Any:
+        # Loops, not comprehensions: the deepest value allowed must fit on Python's stack.
+        while type(tree) is list and len(tree) == 2 and tree[0] == "$ref":
+            tree = orjson.loads(self.read_blob(tree[1]))
+        if type(tree) is dict:
+            for name, item in tree.items():
+                if type(item) is dict or type(item) is list:
+                    tree[name] = self.value(item)
+            return tree
+        if type(tree) is not list:
+            return tree
+        if tree and type(tree[0]) is str and tree[0].startswith("$"):
+            return self.tagged(tree[0], tree[1:])
+        return list(map(self.value, tree))
+
+    def tagged(self, tag: str, fields: list[Any]) -> Any:
+        as_json = self.view is View.JSON
+        if tag in ("$model", "$dataclass", "$namedtuple", "$enum"):
+            return self.instance(tag, fields[0], *map(self.value, fields[1:]))
+        if tag in _COLLECTIONS:
+            items = list(map(self.value, fields))
+            return items if as_json else _COLLECTIONS[tag](items)
+        if tag == "$dict":
+            pairs = {}
+            for key, item in fields:
+                pairs[str(self.value(key)) if as_json else self.value(key)] = self.value(item)
+            return pairs
+        if tag == "$sealed":
+            return self.value(orjson.loads(self.sealer.unseal(fields[0]))) if self.view is View.EXACT else HIDDEN
+        if tag in ("$link", "$digest"):
+            return f"sha256:{fields[0]}" if as_json else (Link if tag == "$link" else Digest)(fields[0])
+        scalar = scalars.READERS[tag](*fields)
+        return _scalar_as_json(scalar, fields[0]) if as_json else scalar
+
+    def instance(self, tag: str, name: str, content: Any, extras: dict[str, Any] | None = None) -> Any:
+        if self.view is not View.JSON:
+            try:
+                return _build(tag, find_class(name), content, extras or {})
+            except (TypeError, ValueError, AttributeError) as error:
+                if self.view is View.EXACT:
+                    raise KitaruStateError(
+                        f"A stored value of class {name} cannot be restored: {error}. "
+                        "Import the class as it was, or give its new fields defaults, and try again."
+                    ) from None
+        return content | extras["extra"] if extras and "extra" in extras else content
+
+
+def _build(tag: str, cls: Any, content: Any, extras: dict[str, Any]) -> Any:
+    if cls is None:
+        raise TypeError("that class is not loaded in this process")
+    if tag == "$model" and objects.is_model(cls):
+        return objects.build_model(cls, content, extras)
+    if tag == "$enum" and issubclass(cls, enum.Enum):
+        return cls(content)
+    if tag == "$dataclass" and dataclasses.is_dataclass(cls):
+        return objects.build_dataclass(cls, content)
+    if tag == "$namedtuple" and issubclass(cls, tuple) and hasattr(cls, "_asdict"):
+        return cls(**content)
+    raise TypeError(f"it is no longer a {tag[1:]}")
+
+
+def _scalar_as_json(scalar: Any, stored: Any) -> Any:
+    if isinstance(scalar, int):
+        return scalar if math.log10(abs(scalar) + 1) < 4000 else stored  # Python refuses to print longer ones
+    if isinstance(scalar, str):
+        return scalar.encode(errors="backslashreplace").decode()
+    return stored if isinstance(stored, str) else str(scalar)

@@ -1,0 +1,264 @@
+"""From Python values to exact JSON."""
+
+import dataclasses
+import enum
+import hashlib
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, Final, TypeAlias
+
+import orjson
+
+from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk.values import objects, scalars, sealing
+from kitaru_adk.values.classes import class_name
+from kitaru_adk.values.markers import Digest, Link, Packed, Secret
+
+MAX_BYTES: Final = 64 * 2**20
+MAX_DEPTH: Final = 200
+# An envelope is a record of ours around users' values, each of which may be at the limit.
+_ENVELOPE_LIMITS: Final = (8 * MAX_BYTES, MAX_DEPTH + 24)
+_BLOB_BYTES: Final = 1024
+_REF_BYTES: Final = 76
+_CONTAINER_BYTES: Final = 16  # also keeps a blob's nesting under orjson's own limit
+
+Fallback: TypeAlias = Callable[[Any], Any]
+"""Gives a storable stand-in for an object that cannot be stored exactly."""
+
+
+class UnstorableError(KitaruUsageError):
+    """A value cannot be stored exactly."""
+
+    past_limit = False
+
+
+class _Refusal(Exception):
+    def __init__(self, cause: str, *, past_limit: bool = False) -> None:
+        self.cause, self.past_limit = cause, past_limit
+        self.steps: list[str] = []  # innermost first
+
+
+def pack(
+    value: Any,
+    sealer: sealing.Sealer,
+    what: str = "A value",
+    *,
+    envelope: bool = False,
+    fallback: Fallback | None = None,
+) -> Packed:
+    """Encode a value for the store. `what` names it in the error if that cannot be done."""
+    encoder = _Encoder(sealer, fallback, envelope=envelope)
+    return Packed(encoder.document(value, what).decode(), encoder.blobs)
+
+
+def fingerprint(value: Any, what: str = "A value", *, envelope: bool = True, fallback: Fallback | None = None) -> str:
+    """A SHA-256 that is equal for equal values of equal types, in any process."""
+    if type(value) is Digest:
+        return value.value
+    if type(value) is Packed and value.digest:
+        return value.digest
+    return hashlib.sha256(_Encoder(None, fallback, envelope=envelope).document(value, what)).hexdigest()
+
+
+def freeze(value: Any, sealer: sealing.Sealer, what: str) -> Packed:
+    """Pack a value together with its fingerprint."""
+    packed = pack(value, sealer, what)
+    packed.digest = fingerprint(value, what)
+    return packed
+
+
+def hash_of(*parts: str | int | None) -> str:
+    """A SHA-256 of a few names and numbers."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+class _Encoder:
+    """One pass over one value. Without a sealer it writes the form that is fingerprinted."""
+
+    def __init__(self, sealer: sealing.Sealer | None, fallback: Fallback | None, *, envelope: bool) -> None:
+        self.sealer, self.fallback = sealer, fallback
+        self.for_key = sealer is None
+        self.max_bytes, self.max_depth = _ENVELOPE_LIMITS if envelope else (MAX_BYTES, MAX_DEPTH)
+        self.telltales = sealing.telltale_names()
+        self.blobs: dict[str, bytes] = {}
+        self.size = 0  # an estimate of what has been written and not cut out
+        self.cut_size = 0
+        self.in_secret = False
+
+    def document(self, value: Any, what: str) -> bytes:
+        try:
+            return self.dump(self.tree(value, 0))
+        except _Refusal as refusal:
+            raise _explained(refusal, what) from None
+
+    def dump(self, tree: Any) -> bytes:
+        return orjson.dumps(tree, option=orjson.OPT_SORT_KEYS if self.for_key else None)
+
+    def tree(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind is str:
+            if len(value) < _BLOB_BYTES and value.isascii():
+                self.size += len(value) + 3
+                return value
+        elif (
+            value is None
+            or kind is bool
+            or (kind is int and -(2**63) <= value < 2**63)
+            or (kind is float and math.isfinite(value))
+        ):
+            self.size += 6
+            return value
+
+        start = self.size
+        if kind in scalars.WRITERS:
+            tree = self.scalar(value)
+        elif depth >= self.max_depth and not isinstance(value, enum.Enum):
+            raise _Refusal(f"is nested over {MAX_DEPTH} levels deep, or contains itself", past_limit=True)
+        else:
+            self.size += _CONTAINER_BYTES
+            if kind is dict and all(type(key) is str and _is_utf8(key) for key in value):
+                tree = self.mapping(value, depth + 1, "[{!r}]")
+            elif kind is list:
+                tree = self.items(value, depth + 1)
+                if tree and type(tree[0]) is str and tree[0].startswith("$"):
+                    tree.insert(0, "$list")
+            else:
+                tree = self.tagged(value, depth + 1)
+        return tree if self.size - start < _BLOB_BYTES else self.cut(tree, start)
+
+    def cut(self, tree: Any, start: int) -> Any:
+        self.check_size(0)
+        if self.in_secret:
+            return tree
+        data = self.dump(tree)
+        address = hashlib.sha256(data).hexdigest()
+        if not self.for_key:
+            self.blobs[address] = data
+        self.cut_size += self.size - start - _REF_BYTES
+        self.size = start + _REF_BYTES
+        return ["$ref", address]
+
+    def check_size(self, more: int) -> None:
+        if self.size + self.cut_size + more > self.max_bytes:
+            raise _Refusal(f"is larger than the limit of {MAX_BYTES // 2**20} MiB", past_limit=True)
+
+    def scalar(self, value: Any) -> Any:
+        size = len(value) if isinstance(value, str | bytes | bytearray) else 32
+        self.check_size(size)
+        if type(value) is str and _is_utf8(value):
+            self.size += size if value.isascii() else len(value.encode())
+            return value
+        self.size += size
+        tag, write = scalars.WRITERS[type(value)]
+        return [tag, *write(value)]
+
+    def items(self, values: Iterable[Any], depth: int) -> list[Any]:
+        trees: list[Any] = []
+        try:
+            for value in values:
+                trees.append(self.tree(value, depth))
+                if self.size > self.max_bytes:
+                    self.check_size(0)
+        except _Refusal as refusal:
+            refusal.steps.append(f"[{len(trees)}]")
+            raise
+        return trees
+
+    def mapping(self, values: dict[str, Any], depth: int, step: str) -> dict[str, Any]:
+        if not self.telltales.isdisjoint(values):
+            values = sealing.with_secrets_marked(values)
+        trees = {}
+        for name, value in values.items():
+            self.size += len(name) + 4
+            try:
+                trees[name] = self.tree(value, depth)
+            except _Refusal as refusal:
+                refusal.steps.append(step.format(name))
+                raise
+        return trees
+
+    def tagged(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if objects.is_model(kind):
+            fields = objects.model_fields(value)
+            tree = ["$model", self.name(kind), self.mapping(fields, depth, ".{}")]
+            if extras := objects.model_extras(value, fields, for_key=self.for_key):
+                tree.append(self.mapping(extras, depth - 1, ".{}"))
+            return tree
+        if kind is tuple:
+            return ["$tuple", *self.items(value, depth)]
+        if kind is set or kind is frozenset:
+            return [f"${kind.__name__}", *sorted(self.items(value, depth), key=self.dump)]
+        if kind is dict:
+            return self.pairs(value, depth)
+        if kind in (Packed, Digest, Link, Secret):
+            return self.marker(value, depth - 1)
+        if isinstance(value, enum.Enum):
+            return ["$enum", self.name(kind), self.tree(value.value, depth)]
+        if dataclasses.is_dataclass(kind):
+            return ["$dataclass", self.name(kind), self.mapping(objects.dataclass_fields(value), depth, ".{}")]
+        if isinstance(value, tuple) and hasattr(value, "_asdict"):
+            return ["$namedtuple", self.name(kind), self.mapping(value._asdict(), depth, ".{}")]
+        if self.fallback is not None:
+            return self.tree(self.fallback(value), depth)
+        raise _Refusal(f"is of type {kind.__qualname__}")
+
+    def pairs(self, values: dict[Any, Any], depth: int) -> list[Any]:
+        pairs = []
+        for key, value in sealing.with_secrets_marked(values).items():
+            try:
+                pairs.append([self.tree(key, depth), self.tree(value, depth)])
+            except _Refusal as refusal:
+                refusal.steps.append(f"[{key!r}]")
+                raise
+        return ["$dict", *(sorted(pairs, key=self.dump) if self.for_key else pairs)]
+
+    def marker(self, value: Packed | Digest | Link | Secret, depth: int) -> Any:
+        if isinstance(value, Secret):
+            return self.sealed(value.value, depth)
+        if isinstance(value, Link):
+            return ["$link"] if self.for_key else ["$link", value.address]
+        if isinstance(value, Digest):
+            return ["$digest", value.value]
+        if self.for_key:
+            assert value.digest, "a packed value needs its fingerprint to be part of a key"
+            return ["$digest", value.digest]
+        self.blobs.update(value.blobs)
+        self.size += len(value.text)
+        return orjson.Fragment(value.text)
+
+    def sealed(self, value: Any, depth: int) -> Any:
+        if self.sealer is None:
+            return ["$secret"]
+        outside, self.in_secret = self.in_secret, True
+        try:
+            return ["$sealed", self.sealer.seal(self.dump(self.tree(value, depth)))]
+        except orjson.JSONEncodeError:
+            raise _Refusal("is a secret that is nested too deep", past_limit=True) from None
+        finally:
+            self.in_secret = outside
+
+    def name(self, kind: type) -> str:
+        # A key leaves the module out: moving a class to another file must not orphan the calls that took it.
+        return kind.__qualname__ if self.for_key else class_name(kind)
+
+
+def _is_utf8(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def _explained(refusal: _Refusal, what: str) -> UnstorableError:
+    if refusal.past_limit:
+        error = UnstorableError(
+            f"{what} cannot be stored: it {refusal.cause}. Keep such data elsewhere and pass a path or an id."
+        )
+        error.past_limit = True
+        return error
+    path = "".join(reversed(refusal.steps))
+    return UnstorableError(
+        f"{what} cannot be stored exactly: {f'value{path}' if path else 'it'} {refusal.cause}. "
+        "Use plain data, a dataclass or a pydantic model in its place."
+    )

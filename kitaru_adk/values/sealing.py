@@ -1,0 +1,73 @@
+"""Which parts of a value are secret, and their encryption.
+
+Secrets are recognised by name and shape wherever they stand, so one is sealed alike in a flow's arguments,
+an event, a tool's state change and a result.
+"""
+
+import base64
+import hashlib
+from collections.abc import Callable, Mapping, Set
+from typing import Any
+
+from kitaru_adk import settings
+from kitaru_adk.errors import KitaruBackendError
+from kitaru_adk.values.markers import Digest, Packed, Secret
+
+_MARKED = (Digest, Packed, Secret)
+_CREDENTIAL_HOLDERS = frozenset(
+    {"exchangedAuthCredential", "exchanged_auth_credential", "rawAuthCredential", "raw_auth_credential"}
+)
+_CREDENTIAL_FIELDS = frozenset({"api_key", "apiKey", "http", "oauth2", "service_account", "serviceAccount"})
+_CREDENTIAL_MARKS = frozenset({"auth_type", "authType"})
+_CREDENTIAL_REQUEST = "adk_request_credential"
+
+
+def telltale_names() -> frozenset[str]:
+    """A mapping that has none of these keys holds no secret of its own."""
+    return _CREDENTIAL_HOLDERS | _CREDENTIAL_MARKS | {"response", "http_options"} | settings.secret_state_keys()
+
+
+def secret_names(mapping: Mapping[Any, Any]) -> Set[str]:
+    names = _CREDENTIAL_HOLDERS | settings.secret_state_keys() | {"http_options"}
+    if not _CREDENTIAL_MARKS.isdisjoint(mapping):
+        names |= _CREDENTIAL_FIELDS
+    name = mapping.get("name")
+    if isinstance(name, str) and name == _CREDENTIAL_REQUEST:
+        names |= {"response"}
+    return names
+
+
+def with_secrets_marked(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    names = secret_names(values)
+    return {
+        name: Secret(value) if name in names and value is not None and type(value) not in _MARKED else value
+        for name, value in values.items()
+    }
+
+
+class Sealer:
+    """AES-SIV under the store's key. It is deterministic, so a value that holds a secret is still stored once."""
+
+    def __init__(self, stored_key: Callable[[bool], bytes]) -> None:
+        """`stored_key(create)` gives the key to use when none is configured."""
+        self._stored_key = stored_key
+
+    def seal(self, data: bytes) -> str:
+        return base64.b64encode(self._cipher(create=True).encrypt(data, None)).decode()
+
+    def unseal(self, text: str) -> bytes:
+        from cryptography.exceptions import InvalidTag
+
+        try:
+            return bytes(self._cipher(create=False).decrypt(base64.b64decode(text), None))
+        except InvalidTag:
+            raise KitaruBackendError(
+                "A secret in the store was sealed with another key. Supply that key with "
+                "configure(encryption_key=...) or $KITARU_ADK_KEY, or put the store's key file back."
+            ) from None
+
+    def _cipher(self, *, create: bool) -> Any:
+        from cryptography.hazmat.primitives.ciphers.aead import AESSIV
+
+        key = settings.encryption_key() or self._stored_key(create)
+        return AESSIV(hashlib.sha512((key.encode() if isinstance(key, str) else key).strip()).digest())
