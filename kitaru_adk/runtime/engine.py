@@ -8,7 +8,7 @@ from typing import Any, Final
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime import differences, doubt, failures, strands
-from kitaru_adk.runtime.attempt import POLL_SECONDS
+from kitaru_adk.runtime.attempt import POLL_SECONDS, Attempt
 from kitaru_adk.runtime.call import Call, Given
 from kitaru_adk.runtime.flight import Flight
 from kitaru_adk.runtime.interruptions import DryRunOver, Interruption
@@ -25,9 +25,13 @@ _UNFINISHED: Final = (CheckpointStatus.RUNNING, CheckpointStatus.IN_DOUBT)
 async def perform(scope: Scope, call: Call, pace: Pace) -> Any:
     """The call's result, or its error."""
     try:
-        scope.attempt.check()
-        call.record = await _find_record(scope, call, pace)
-        return await _Decision(scope, call, call.record, pace).result()
+        try:
+            scope.attempt.check()
+            call.record = await _find_record(scope, call, pace)
+            return await _Decision(scope, call, call.record, pace).result()
+        finally:
+            if scope.parent is None:
+                await _settle(scope.attempt, call, pace)
     except Interruption:
         scope.was_interrupted = True
         raise
@@ -35,9 +39,16 @@ async def perform(scope: Scope, call: Call, pace: Pace) -> Any:
         if call.record is not None and call.record.failure is not None:
             scope.note_error(error, call.record)
         raise
-    finally:
-        if scope.parent is None and (scope.attempt.interruption is None or scope.attempt.parking):
-            await scope.attempt.sync(pace)  # the flow body may act on what it gets
+
+
+async def _settle(attempt: Attempt, call: Call, pace: Pace) -> None:
+    """Sync, because the flow body may act on what it gets. The call is in flight until its caller has the outcome."""
+    if attempt.interruption is None or attempt.parking:
+        attempt.in_flight.add(call)
+        try:
+            await attempt.sync(pace)
+        finally:
+            attempt.in_flight.discard(call)
 
 
 async def _find_record(scope: Scope, call: Call, pace: Pace) -> CheckpointRecord:
