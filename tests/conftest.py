@@ -1,0 +1,25 @@
+import pytest
+
+import kitaru_adk
+from tests.support.ledger import Ledger
+
+
+@pytest.fixture(autouse=True)
+def store(tmp_path, monkeypatch):
+    """Each test has a folder and a store of its own, which the processes that it starts inherit."""
+    path = tmp_path / "store.db"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KITARU_ADK_STORE", str(path))
+    monkeypatch.delenv("KITARU_ADK_KEY", raising=False)
+    yield path
+    kitaru_adk.configure(store=None, encryption_key=None, secret_state_keys=None, lease_seconds=None)
+
+
+@pytest.fixture
+def client(store):
+    return kitaru_adk.KitaruClient()
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    return Ledger(tmp_path / "ledger.txt")
