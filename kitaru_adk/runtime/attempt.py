@@ -4,7 +4,7 @@ import collections
 import contextlib
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, Final, TypeVar
+from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from kitaru_adk.errors import KitaruBackendError, KitaruDivergenceError, KitaruError, KitaruStateError
 from kitaru_adk.runtime import hints
@@ -18,6 +18,9 @@ from kitaru_adk.store import Store
 from kitaru_adk.store.attempts import Superseded, WasCancelled
 from kitaru_adk.store.records import CheckpointRecord, Value
 from kitaru_adk.values import View
+
+if TYPE_CHECKING:
+    from kitaru_adk.runtime.scope import Scope
 
 T = TypeVar("T")
 
@@ -37,8 +40,8 @@ class Attempt:
         self.over = False
         """The body has returned or raised. Calls in flight may finish, and no other may start."""
         self.closed = False
-        self.in_flight: set[object] = set()
-        self.stalled: set[object] = set()
+        self.in_flight: set[Scope] = set()
+        self.stalled: set[Scope] = set()
         """Calls in flight that are being unwound, because something inside them has parked."""
         self.ran: set[str] = set()
         self.skipped: list[CheckpointRecord] = []
@@ -54,6 +57,15 @@ class Attempt:
     @property
     def parking(self) -> bool:
         return isinstance(self.interruption, Parked)
+
+    @property
+    def unwinding(self) -> bool:
+        """The runtime is stopping the body, and the calls in flight can still be recorded."""
+        return self.interruption is not None and not self.abandoned
+
+    @property
+    def abandoned(self) -> bool:
+        return isinstance(self.interruption, Abandoned)
 
     @property
     def is_dry_run(self) -> bool:
@@ -139,7 +151,7 @@ class Attempt:
 
     async def drain(self, pace: Pace) -> None:
         """Wait for the calls in flight, but for those that are only waiting to be unwound."""
-        while self.in_flight - self.stalled and not isinstance(self.interruption, Abandoned):
+        while self.in_flight - self.stalled and not self.abandoned:
             await pace.sleep(POLL_SECONDS)
 
 

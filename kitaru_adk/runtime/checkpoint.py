@@ -44,7 +44,7 @@ def checkpoint(
     on_interrupt: Literal["retry", "ask"] = "retry",
     timeout: float | None = None,
 ) -> Any:
-    """Record a function's calls, so that inside a flow a finished one never runs again. Elsewhere it is a plain call."""
+    """Record a function's calls, so that in a flow a finished one never runs again. Elsewhere it is a plain call."""
     options = {"retries": retries, "cache": cache, "version": version, "on_interrupt": on_interrupt, "timeout": timeout}
 
     def decorate(function: Any) -> Any:

@@ -1,10 +1,10 @@
 """A flow's function and settings, and finding them again in another process."""
 
 import asyncio
+import contextvars
 import importlib.util
 import inspect
 import sys
-import threading
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +40,9 @@ class Definition:
         self.label = f"flow {name}()"
         self.signature = Signature(function, self.label)
         self.pace = LOOPING if inspect.iscoroutinefunction(function) else BLOCKING
-        file = getattr(sys.modules.get(function.__module__), "__file__", None)
+        self.was_looked_up = _importing.get()
+        """It was loaded only to continue an execution."""
+        file = getattr(inspect.unwrap(function), "__globals__", {}).get("__file__")
         self.reference = {"module": module_name(function.__module__), "file": file and str(Path(file).resolve())}
         for known_as in self.names:
             _loaded.setdefault(known_as, {})[self.reference["file"]] = self
@@ -55,7 +57,7 @@ class Definition:
 
 _loaded: dict[str, dict[str | None, Definition]] = {}
 """By name or alias, then by file: two modules may each have a flow called `main`."""
-_importing = threading.local()
+_importing = contextvars.ContextVar("kitaru_adk.importing", default=False)
 
 
 class _ScriptStartsAFlow(BaseException):
@@ -63,13 +65,15 @@ class _ScriptStartsAFlow(BaseException):
 
 
 def stop_if_importing() -> None:
-    if getattr(_importing, "active", False):
+    if _importing.get():
         raise _ScriptStartsAFlow
 
 
 def find(name: str, reference: dict[str, Any], exec_id: str) -> Definition:
     """The flow of this name among those loaded, else in the module that defined it when the execution started."""
-    if name not in _loaded and reference["file"]:
+    found = _among_loaded(name, reference["file"])
+    if found is None and reference["file"]:
+        before = set(_loaded.get(name, ()))
         try:
             _import(reference["module"], Path(reference["file"]))
         except (Exception, SystemExit) as error:
@@ -77,12 +81,24 @@ def find(name: str, reference: dict[str, Any], exec_id: str) -> Definition:
                 f"Execution {exec_id} runs flow {name!r}, and importing it from {reference['file']} failed: "
                 f"{type(error).__name__}: {error}. Mend that, or import the flow yourself before continuing it."
             ) from error
-    if namesakes := _loaded.get(name):
-        return namesakes.get(reference["file"]) or next(reversed(namesakes.values()))
+        # The module may by now import the flow from another.
+        for file in _loaded.get(name, {}).keys() - before:
+            _loaded[name].setdefault(reference["file"], _loaded[name][file])
+        found = _among_loaded(name, reference["file"])
+    if found is not None:
+        return found
     raise KitaruStateError(
         f"Execution {exec_id} runs flow {name!r}, which is not loaded and is not defined at the top level of "
         f"{reference['file'] or 'any file'}. Define it first; if it was renamed, add @flow(aliases=[{name!r}])."
     )
+
+
+def _among_loaded(name: str, file: str | None) -> Definition | None:
+    """The one from this file, else the latest: it may have moved. But never another execution's own namesake."""
+    namesakes = _loaded.get(name, {})
+    is_gone = file is None or not Path(file).exists()
+    others = (found for found in reversed(namesakes.values()) if is_gone or not found.was_looked_up)
+    return namesakes.get(file) or next(others, None)
 
 
 def _import(module: str, file: Path) -> None:
@@ -91,19 +107,29 @@ def _import(module: str, file: Path) -> None:
     root = file.parents[depth] if file.exists() else Path.cwd()
     if str(root) not in sys.path:
         sys.path.insert(0, str(root))
+    token = _importing.set(True)
+    try:
+        package = module.rpartition(".")[0]
+        if package and (root / package.replace(".", "/")).is_dir():
+            importlib.import_module(package)  # first, since it may import the module itself
+        known = getattr(sys.modules.get(module), "__file__", None)
+        if known is None or Path(known).resolve() != file:
+            _execute(module, file)
+    except _ScriptStartsAFlow:
+        pass
+    finally:
+        _importing.reset(token)
+
+
+def _execute(module: str, file: Path) -> None:
     spec = importlib.util.spec_from_file_location(module, file) if file.exists() else importlib.util.find_spec(module)
     if spec is None or spec.loader is None:
         raise FileNotFoundError(f"the file is gone, and no module {module!r} can be imported from here")
     loaded = importlib.util.module_from_spec(spec)
     is_registered = sys.modules.setdefault(module, loaded) is loaded
-    _importing.active = True
     try:
         spec.loader.exec_module(loaded)
-    except _ScriptStartsAFlow:
-        pass
-    except BaseException:
+    except (Exception, SystemExit):
         if is_registered:
             del sys.modules[module]
         raise
-    finally:
-        _importing.active = False

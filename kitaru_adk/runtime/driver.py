@@ -71,7 +71,7 @@ class Driver:
             self._options = self._options.over(self._definition.options)
             self._plan = Plan(**stored["plan"]) if stored["plan"] else None
             result = await with_retries(self._make_attempt, self._options.retries or 0, self._pace)
-            return Ending(ExecutionStatus.COMPLETED, result=result), None
+            return Ending(ExecutionStatus.COMPLETED, result=self._stored(result)), None
         except Parked:
             assert self._attempt is not None
             return Ending(ExecutionStatus.WAITING, open_waits=frozenset(self._attempt.waits.open)), None
@@ -88,13 +88,20 @@ class Driver:
             if self._attempt is None:  # the body never began
                 raise
             error = raised
+            self._attempt.waits.ask_again_if_cause_of(error)
         return Ending(ExecutionStatus.FAILED, failure=self._described(error)), error
+
+    def _stored(self, result: Any) -> Value:
+        assert self._attempt is not None
+        with self._attempt.guarded():
+            packed = values.pack(result, self._store.sealer, f"The result of {self._definition.label}")
+        return self._attempt.journal.keep(packed)
 
     def _described(self, error: BaseException) -> Value:
         assert self._attempt is not None
         return self._attempt.journal.pack(failures.describe(error))
 
-    async def _make_attempt(self) -> Value:
+    async def _make_attempt(self) -> Any:
         pace, store = self._pace, self._store
         if last := self._attempt:
             await last.commit(pace)
@@ -112,12 +119,12 @@ class Driver:
                 if not pace.blocking:
                     result = await result
         except (Exception, Interruption, BaseExceptionGroup) as error:
-            await self._land(attempt)
+            scope.blame.has_failed = attempt.interruption is None
+            await self._land(scope)
             scope.fail(error)
             raise
-        await self._land(attempt)
-        with attempt.guarded():
-            return attempt.journal.keep(values.pack(result, store.sealer, f"The result of {self._definition.label}"))
+        await self._land(scope)
+        return result
 
     def _read_attempt(self, is_first_try: bool) -> Attempt:
         store, execution = self._store, self._execution
@@ -138,13 +145,13 @@ class Driver:
             attempt.distrust_disk()
         return attempt
 
-    async def _land(self, attempt: Attempt) -> None:
-        """Let the calls in flight finish and be recorded. Then raise what interrupted the body, even if it caught it."""
+    async def _land(self, scope: Scope) -> None:
+        """Let the calls in flight finish and be recorded. Then raise what interrupted the body, caught or not."""
+        attempt = scope.attempt
         attempt.over = not attempt.parking  # while parking, other branches may still come to their own waits
-        while attempt.in_flight and not isinstance(attempt.interruption, Abandoned):
+        while attempt.in_flight and not attempt.abandoned:
             await self._pace.sleep(POLL_SECONDS)
-        for _ in range(0 if self._pace.blocking else 5):
-            await asyncio.sleep(0)  # for the tasks that awaited those calls to take their results
+        await scope.land(self._pace)
         attempt.over = True
         if attempt.interruption is not None:
             raise attempt.interruption
@@ -169,6 +176,8 @@ class Driver:
             retry = hints.command(store, "retry", exec_id)
             logger.warning("Execution %s failed: %s\nOnce that is put right: %s", exec_id, cause, retry)
         if execution.status != ExecutionStatus.WAITING or self._attempt is None:
+            return
+        if store.executions.can_continue(execution):  # it is about to be, as after sleep(0)
             return
         for wait in self._attempt.waits.open.values():
             if wait.timer and wait.expires_at is not None:

@@ -1,5 +1,6 @@
 """The decision at every call: answer it from its own record, from a replay's source or from the cache, or run it."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -8,7 +9,7 @@ from typing import Any, Final
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime import differences, doubt, failures, strands
-from kitaru_adk.runtime.attempt import POLL_SECONDS, Attempt
+from kitaru_adk.runtime.attempt import POLL_SECONDS
 from kitaru_adk.runtime.call import Call, Given
 from kitaru_adk.runtime.flight import Flight
 from kitaru_adk.runtime.interruptions import DryRunOver, Interruption
@@ -24,31 +25,31 @@ _UNFINISHED: Final = (CheckpointStatus.RUNNING, CheckpointStatus.IN_DOUBT)
 
 async def perform(scope: Scope, call: Call, pace: Pace) -> Any:
     """The call's result, or its error."""
+    attempt = scope.attempt
+    scope.pending.add(call)
     try:
         try:
-            scope.attempt.check()
+            attempt.check()
             call.record = await _find_record(scope, call, pace)
+            scope.blame.note_call(call.record)
             return await _Decision(scope, call, call.record, pace).result()
         finally:
-            if scope.parent is None:
-                await _settle(scope.attempt, call, pace)
+            if scope.parent is None and not attempt.abandoned:
+                await attempt.sync(pace)  # the flow body may act on what it gets
     except Interruption:
-        scope.was_interrupted = True
+        scope.was_interrupted |= attempt.interruption is not None
+        raise
+    except asyncio.CancelledError:
+        if call.record is not None and call.record.failure is not None and call.record.slot in attempt.ran:
+            call.record.rerun = True  # its caller never saw the error, so cannot have handled it
+            attempt.journal.put(call.record)
         raise
     except Exception as error:
         if call.record is not None and call.record.failure is not None:
-            scope.note_error(error, call.record)
+            scope.blame.note_error(error, call.record)
         raise
-
-
-async def _settle(attempt: Attempt, call: Call, pace: Pace) -> None:
-    """Sync, because the flow body may act on what it gets. The call is in flight until its caller has the outcome."""
-    if attempt.interruption is None or attempt.parking:
-        attempt.in_flight.add(call)
-        try:
-            await attempt.sync(pace)
-        finally:
-            attempt.in_flight.discard(call)
+    finally:
+        scope.pending.discard(call)
 
 
 async def _find_record(scope: Scope, call: Call, pace: Pace) -> CheckpointRecord:

@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import time
-from collections.abc import Coroutine
 from typing import Any, NoReturn
 
 from kitaru_adk import probes
@@ -11,6 +10,7 @@ from kitaru_adk.errors import KitaruTimeoutError
 from kitaru_adk.runtime import failures
 from kitaru_adk.runtime.attempt import Attempt
 from kitaru_adk.runtime.call import Call, Given
+from kitaru_adk.runtime.interruptions import Parked
 from kitaru_adk.runtime.pace import Pace, complete, in_thread
 from kitaru_adk.runtime.retries import with_retries
 from kitaru_adk.runtime.scope import Scope
@@ -25,11 +25,20 @@ class Flight:
         self.outer, self.call, self.record, self.pace, self.cache_key = outer, call, record, pace, cache_key
         self.attempt = outer.attempt
         self.scope = Scope(self.attempt, outer, call, record)
+        self._last_try = record.attempts
 
     async def run(self) -> Any:
+        in_flight = self.attempt.in_flight
+        in_flight.add(self.scope)  # first, or another thread could end the attempt just after the call is admitted
+        if not self.outer.admits_calls:
+            in_flight.discard(self.scope)
+            raise await self.outer.park_after_others(self.pace)
         if self.pace.blocking or self.outer.parent is not None:
             return await self._run()
-        return await _shielded(self.attempt, self._run())
+        task = _FlightTask(self._run())
+        task.attempt = self.attempt
+        task.add_done_callback(lambda _: in_flight.discard(self.scope))  # it may be cancelled before it begins
+        return await _shielded(task)
 
     async def finish_with(self, given: Given) -> Any:
         with self.scope.entered():
@@ -38,10 +47,6 @@ class Flight:
         return await self._finish(result)
 
     async def _run(self) -> Any:
-        if not self.outer.admits_calls:
-            raise await self.outer.park_after_others(self.pace)
-        attempt = self.attempt
-        attempt.in_flight.add(self.scope)
         try:
             try:
                 result = await with_retries(self._try, self.call.config.get("retries", 0), self.pace, self._may_repeat)
@@ -51,15 +56,18 @@ class Flight:
             self._refuse_if_interrupted()
             return await self._finish(result)
         finally:
-            attempt.in_flight.discard(self.scope)
+            self.attempt.in_flight.discard(self.scope)
 
     def _refuse_if_interrupted(self) -> None:
         """A call that swallowed an interruption did only part of its work, so its outcome is not recorded."""
         if self.scope.was_interrupted and self.attempt.interruption is not None:
             raise self.attempt.interruption from None
+        if self.record.attempts != self._last_try:
+            raise Parked  # a timeout left it behind, and its record has passed to a later try
 
     def _may_repeat(self) -> bool:
-        return not (self.scope.was_interrupted or (self.scope.timed_out and self.record.asks))
+        in_doubt = self.scope.timed_out and self.record.asks
+        return not (in_doubt or self.scope.was_interrupted or self.outer.is_left_behind)
 
     async def _try(self) -> Any:
         attempt, record = self.attempt, self.record
@@ -73,6 +81,9 @@ class Flight:
                 timeout = self.call.config.get("timeout")
                 return await (self.call.run() if timeout is None else self._within(timeout))
         except Exception as error:
+            self.scope.blame.has_failed = True
+            if not self.scope.timed_out:
+                await self.scope.land(self.pace)  # or the next try would run them a second time
             self.scope.fail(error)
             raise
 
@@ -83,6 +94,7 @@ class Flight:
         attempt.check()
         record.status, record.rerun, record.attempts = CheckpointStatus.RUNNING, False, record.attempts + 1
         record.failure = record.result = record.effects = record.ended_at = None
+        self._last_try = record.attempts
         await attempt.commit(self.pace, starting=record, durable=bool(record.asks))
         attempt.ran.add(record.slot)
         if record.asks:
@@ -104,6 +116,9 @@ class Flight:
                 if not timer.expired():
                     raise
         self.scope.timed_out = True
+        for scope in list(self.attempt.in_flight):
+            if scope is not self.scope and self.scope in scope.lineage():
+                self.attempt.in_flight.discard(scope)  # a nested call may be what hangs
         raise KitaruTimeoutError(
             f"{self.call.label} did not finish within its timeout of {seconds:g} s, and may yet have taken effect. "
             "Raise its timeout, or retry the execution."
@@ -145,16 +160,12 @@ class Flight:
         await self.attempt.commit(self.pace)
 
 
-async def _shielded(attempt: Attempt, flight: Coroutine[Any, Any, Any]) -> Any:
-    """Let a call outlive the cancellation that a `TaskGroup` or `asyncio.run` sends it when the flow parks."""
-    task = _FlightTask(flight)
-    task.attempt = attempt
-    attempt.in_flight.add(task)
-    task.add_done_callback(attempt.in_flight.discard)
+async def _shielded(task: "_FlightTask") -> Any:
+    """Let a call outlive the cancellation that a `TaskGroup` or `asyncio.run` sends it when the flow is interrupted."""
     try:
         return await asyncio.shield(task)
     except asyncio.CancelledError:
-        if not attempt.parking:
+        if not task.attempt.unwinding:
             task.cancel()
             await asyncio.wait([task])
         task.add_done_callback(lambda _: task.cancelled() or task.exception())  # it is recorded, so do not log it
@@ -166,6 +177,6 @@ class _FlightTask(asyncio.Task[Any]):
 
     def cancel(self, msg: Any = None) -> bool:
         # On its way out, asyncio.run() stops the loop, cancels every task and then runs the loop until they end.
-        if self.attempt.parking and not self.get_loop().is_running():
+        if self.attempt.unwinding and not self.get_loop().is_running():
             return False
         return super().cancel(msg)

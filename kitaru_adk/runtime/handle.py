@@ -103,7 +103,7 @@ class FlowHandle:
                     continue
             if deadline is not None and time.monotonic() >= deadline:
                 raise KitaruTimeoutError(
-                    f"Execution {self.exec_id} is still {execution.status} after {timeout:g} s. It has not been stopped."
+                    f"Execution {self.exec_id} is still {execution.status} after {timeout:g} s. It was not stopped."
                 )
             if can_prompt and execution.status == ExecutionStatus.WAITING:
                 can_prompt = self._prompt(execution)

@@ -63,6 +63,8 @@ class Launcher:
     async def carry_on(self, execution: ExecutionRecord) -> Outcome | None:
         """Make a new attempt. None if someone else has the execution, or has moved it on since it was read."""
         stop_if_importing()
+        # Before the claim, so that an execution whose inputs no longer fit the flow is left as it is.
+        self.definition.signature.unbind(await self._ask(self._inputs_of, execution))
         outcome = None
         while owned := await self._ask(self.store.attempts.claim, execution, settings.lease_seconds()):
             outcome = await self._drive(owned)
@@ -102,19 +104,21 @@ class Launcher:
                 again = await self.carry_on(outcome.execution) if self._is_ready_again(outcome.execution) else None
                 return again or outcome
             if existing := await self._ask(self.store.executions.get, execution.exec_id):
-                await self._ask(self._refuse_other_inputs, existing, execution, inputs)
+                await self._ask(self._refuse_other_inputs, existing, source_id, plan, inputs)
                 is_over = existing.status in (ExecutionStatus.COMPLETED, ExecutionStatus.CANCELLED)
                 if is_over or self.store.executions.has_live_owner(existing):
                     return Outcome(existing)
                 if continued := await self.carry_on(existing):
                     return continued
 
-    def _refuse_other_inputs(self, existing: ExecutionRecord, new: ExecutionRecord, inputs: dict[str, Packed]) -> None:
+    def _refuse_other_inputs(
+        self, existing: ExecutionRecord, source_id: str | None, plan: Plan | None, inputs: dict[str, Packed]
+    ) -> None:
         if existing.flow not in self.definition.names:
             difference = f"belongs to flow {existing.flow!r}"
-        elif existing.source_id != new.source_id:
+        elif existing.source_id != source_id:
             difference = f"is {f'a replay of {existing.source_id}' if existing.source_id else 'not a replay'}"
-        elif new.source_id and self._plan_of(existing) != self._plan_of(new):
+        elif plan and values.fingerprint(self.store.load(existing.options)["plan"]) != values.fingerprint(vars(plan)):
             difference = "is a replay with other options"
         else:
             old = self._frozen(self._inputs_of(existing))
@@ -126,9 +130,6 @@ class Launcher:
             f"Execution {existing.exec_id} already exists and {difference}. "
             "Repeat the original call to continue it, or choose another exec_id."
         )
-
-    def _plan_of(self, execution: ExecutionRecord) -> str:
-        return execution.options.partition('"plan":')[2]
 
     def _inputs_of(self, execution: ExecutionRecord) -> dict[str, Any]:
         _ = self.definition.signature.annotations  # the stored values may need its classes

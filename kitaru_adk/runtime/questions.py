@@ -33,10 +33,12 @@ def wait(
     if not answer.expired:
         return answer.value
     if default is UNSET:
-        raise KitaruTimeoutError(
+        error = KitaruTimeoutError(
             f"Wait {asked.name!r} of execution {scope.attempt.exec_id} expired unanswered. "
-            "Give it a default= to go on without an answer."
+            "Retry the execution to ask again, or give the wait a default= to go on without an answer."
         )
+        scope.attempt.waits.note_expiry(error, answer)
+        raise error
     return default
 
 
@@ -46,7 +48,7 @@ def sleep(seconds: float | timedelta) -> None:
     duration = _seconds(seconds, "sleep(): seconds")
     if duration is None:
         raise KitaruUsageError("sleep() needs a number of seconds; got None.")
-    # The duration is no part of its identity, so that sleep(deadline - now) works; nor does zero skip a recorded one.
+    # The duration is no part of its identity, and zero skips no recorded sleep, so sleep(max(0, end - now)) works.
     ask_all(scope, [Question(name="sleep", about="sleep", timer=True, expires_in=duration)])
 
 
@@ -68,6 +70,8 @@ def make_question(
     checked_name(name, "A wait's name")
     if not isinstance(text, str | None):
         raise KitaruUsageError(f"Wait {name!r}: question must be a string; got {text!r}.")
+    if not isinstance(metadata, dict | None):
+        raise KitaruUsageError(f"Wait {name!r}: metadata must be a dict; got {metadata!r}.")
     values.fingerprint(metadata, f"The metadata of wait {name!r}", envelope=False)
     json_schema, parse = (None, None) if schema is None else _schema_and_parser(schema, name)
     return Question(

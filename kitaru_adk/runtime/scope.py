@@ -4,18 +4,20 @@ import asyncio
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Final
 
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruContextError
-from kitaru_adk.runtime import failures
-from kitaru_adk.runtime.attempt import Attempt
+from kitaru_adk.runtime.attempt import POLL_SECONDS, Attempt
+from kitaru_adk.runtime.blame import Blame
 from kitaru_adk.runtime.call import Call
 from kitaru_adk.runtime.interruptions import Interruption, Parked
 from kitaru_adk.runtime.matching import Claims
 from kitaru_adk.runtime.pace import Pace, current_task
 from kitaru_adk.runtime.strands import Strand, strand
 from kitaru_adk.store.records import CheckpointRecord
+
+_LOOP_TURNS: Final = 5
 
 
 class Scope:
@@ -35,7 +37,9 @@ class Scope:
         self.was_entered = self.timed_out = False
         self.was_interrupted = False
         """A call inside it was stopped by the runtime."""
-        self._errors: list[tuple[BaseException, CheckpointRecord, asyncio.Task[Any] | None]] = []
+        self.pending: set[Call] = set()
+        """The calls made directly inside it whose callers do not yet have the outcome."""
+        self.blame = Blame()
 
     def lineage(self) -> Iterator["Scope"]:
         """This scope, then each that encloses it."""
@@ -55,11 +59,16 @@ class Scope:
             strand.reset(tokens[1])
 
     @property
+    def is_left_behind(self) -> bool:
+        """It, or a call around it, has timed out: code that still runs here has no one waiting for it."""
+        return any(scope.timed_out for scope in self.lineage())
+
+    @property
     def admits_calls(self) -> bool:
         """Whether a call may start here. One that is in flight when the flow parks may make its nested calls."""
         if self.parent is None:
             return not (self.attempt.parking or self.attempt.over)
-        return self not in self.attempt.stalled and not any(scope.timed_out for scope in self.lineage())
+        return not (self in self.attempt.stalled or self.blame.has_failed or self.is_left_behind)
 
     def park(self) -> Interruption:
         """Begin to unwind this scope and those around it. Returns what to raise."""
@@ -68,29 +77,24 @@ class Scope:
 
     async def park_after_others(self, pace: Pace) -> Interruption:
         """`park`, once the other calls in flight have finished: unwinding makes ADK cancel them."""
-        if self.attempt.over or any(scope.timed_out for scope in self.lineage()):
+        if self.attempt.over or self.blame.has_failed or self.is_left_behind:
             return Parked()  # a task or thread that was left behind; the attempt's outcome is not its to change
         interruption = self.park()
         if not pace.blocking:
             await self.attempt.drain(pace)
         return interruption
 
-    def note_error(self, error: BaseException, record: CheckpointRecord) -> None:
-        self._errors.append((error, record, current_task()))
+    async def land(self, pace: Pace) -> None:
+        """Its own code has ended. Wait until the calls on its other branches have too."""
+        while self.pending and not self.attempt.abandoned:
+            await pace.sleep(POLL_SECONDS)
+        for _ in range(0 if pace.blocking else _LOOP_TURNS):
+            await asyncio.sleep(0)  # for the tasks that made those calls to act on the outcomes
 
     def fail(self, error: BaseException) -> None:
         """This scope ends with an error. Mark the calls that caused it, so that trying again runs them again."""
-        causes = failures.cause_chain(error, stop_at={id(raised) for raised, _, _ in self._errors})
-        failing = False
-        for raised, record, task in self._errors:
-            # gather() reports only its first error. Those that end other tasks after it were not handled either.
-            if id(raised) in causes or (failing and _ended_by(task, raised)):
-                failing = record.rerun = True
-                self.attempt.journal.put(record)
-
-
-def _ended_by(task: asyncio.Task[Any] | None, error: BaseException) -> bool:
-    return task is not None and task.done() and not task.cancelled() and task.exception() is error
+        for record in self.blame.assign(error):
+            self.attempt.journal.put(record)
 
 
 _scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("kitaru_adk.scope", default=None)

@@ -41,6 +41,12 @@ def task_name() -> str:
     return known.name
 
 
+def responsible_task() -> asyncio.Task[Any] | None:
+    """The running task or, in a thread, the task that started it."""
+    known = strand.get()
+    return current_task() or (known.task() if known and known.task else None)
+
+
 def watch(loop: asyncio.AbstractEventLoop) -> None:
     """Name the tasks that flows create on this loop. Other tasks are made exactly as before."""
     if not isinstance(factory := loop.get_task_factory(), _NamingFactory):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kitaru_adk import values
-from kitaru_adk.runtime import strands
+from kitaru_adk.runtime import failures, strands
 from kitaru_adk.runtime.journal import Journal
 from kitaru_adk.runtime.recording import Recording
 from kitaru_adk.runtime.replay import Source
@@ -43,6 +43,7 @@ class Answer:
     value: Any
     expired: bool
     carried: bool
+    wait_id: str
 
 
 class Waits:
@@ -57,6 +58,7 @@ class Waits:
         self.open: dict[str, WaitRecord] = {}
         """The waits that this attempt has reached and found unanswered."""
         self.any_carried = False
+        self._expiries: list[tuple[BaseException, str]] = []
 
     def ask(self, question: Question) -> Answer | None:
         """The answer, or None if there is none yet."""
@@ -67,6 +69,7 @@ class Waits:
         with self._lock:
             wait = _take(self._unclaimed[key], task) or self._open(question, key, task, content)
         if wait.status == WaitStatus.WITHDRAWN:
+            wait.expires_at = None if question.expires_in is None else self._store.database.now() + question.expires_in
             self._reopen(wait)
         answer = self._answer(wait, question) if wait.status in _SETTLED else None
         if answer is None:
@@ -74,6 +77,18 @@ class Waits:
         else:
             self.any_carried |= answer.carried and not wait.timer
         return answer
+
+    def note_expiry(self, error: BaseException, answer: Answer) -> None:
+        self._expiries.append((error, answer.wait_id))
+
+    def ask_again_if_cause_of(self, failure: BaseException) -> None:
+        """Withdraw the waits whose expiry failed the execution: otherwise no retry or replay could ever pass them."""
+        causes = failures.cause_chain(failure)
+        expired = {wait_id for error, wait_id in self._expiries if id(error) in causes}
+        for wait in self._recording.waits:
+            if wait.wait_id in expired:
+                wait.status = WaitStatus.WITHDRAWN
+                self._journal.put_wait(wait)
 
     def _open(self, question: Question, key: str, task: str, content: dict[str, Any]) -> WaitRecord:
         now, waits = self._store.database.now(), self._recording.waits
@@ -99,10 +114,10 @@ class Waits:
 
     def _answer(self, wait: WaitRecord, question: Question) -> Answer | None:
         if wait.status == WaitStatus.EXPIRED:
-            return Answer(None, expired=True, carried=bool(wait.carried))
+            return Answer(None, expired=True, carried=bool(wait.carried), wait_id=wait.wait_id)
         value = self._store.load(wait.answer)["value"]
         try:
-            return Answer(question.parse(value) if question.parse else value, False, bool(wait.carried))
+            return Answer(question.parse(value) if question.parse else value, False, bool(wait.carried), wait.wait_id)
         except ValueError as error:
             # Only the flow's own process has the schema's validators, so this is the first chance to run them.
             logger.warning("The answer to wait %r was rejected, and it is asked again: %s", wait.name, error)
