@@ -1,19 +1,30 @@
-"""Tools for testing flows offline: a scripted model."""
+"""Tools for testing flows offline: a scripted model, and a harness that kills a flow at every point that matters."""
 
 import importlib
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any
+
+from kitaru_adk.testing.harness import CrashReport, crash_test
+from kitaru_adk.testing.sessions import comparable_session
+from kitaru_adk.testing.watcher import note_call
 
 if TYPE_CHECKING:
     from kitaru_adk.testing.model import ScriptedModel, call, last_tool_result, last_user_text
 
-__all__ = ["ScriptedModel", "call", "last_tool_result", "last_user_text"]
-
-_NEEDING_ADK: Final = ("ScriptedModel", "call", "last_tool_result", "last_user_text")
+__all__ = [
+    "CrashReport",
+    "ScriptedModel",
+    "call",
+    "comparable_session",
+    "crash_test",
+    "last_tool_result",
+    "last_user_text",
+    "note_call",
+]
 
 
 def __getattr__(name: str) -> Any:
     """Importing ADK takes a second, so it waits until a name needs it."""
-    if name in _NEEDING_ADK:
+    if name in __all__:
         return getattr(importlib.import_module("kitaru_adk.testing.model"), name)
     raise AttributeError(f"module 'kitaru_adk.testing' has no attribute {name!r}")
 

@@ -1,0 +1,90 @@
+"""The calls that really ran in one trial, written to a file outside the store, and which of them may run again."""
+
+import collections
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from kitaru_adk.store import open_store
+from kitaru_adk.store.records import CheckpointStatus
+
+
+class Place(NamedTuple):
+    """Where a checkpoint's record is."""
+
+    store: str
+    execution: int
+    slot: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    name: str
+    place: Place | None
+    """The innermost call that is recorded or repeated as a whole. None in plain code."""
+    in_doubt: bool = False
+    """Its process died before that call's result was committed."""
+
+
+class Ledger:
+    def __init__(self, path: Path) -> None:
+        self._settled, self._latest = path, path.with_suffix(".latest")
+
+    def add(self, entry: Entry) -> None:
+        _append(self._latest, [entry])
+
+    def settle(self) -> None:
+        """After a kill, and before anything else runs: ask the store which of the dead process's calls are in doubt."""
+        entries = _read(self._latest)
+        executions = {(entry.place.store, entry.place.execution) for entry in entries if entry.place}
+        unfinished = {place for store, number in executions for place in _unfinished(store, number)}
+        _append(self._settled, (dataclasses.replace(entry, in_doubt=entry.place in unfinished) for entry in entries))
+        self._latest.unlink(missing_ok=True)
+
+    def entries(self) -> list[Entry]:
+        return _read(self._settled) + _read(self._latest)
+
+
+def _unfinished(store: str, execution: int) -> Iterator[Place]:
+    for record in open_store(store).executions.checkpoints(execution):
+        # Running a failed execution again is a retry, which repeats the calls that failed it.
+        if record.status in (CheckpointStatus.RUNNING, CheckpointStatus.IN_DOUBT) or record.rerun:
+            yield Place(store, execution, record.slot)
+
+
+def _append(path: Path, entries: Iterable[Entry]) -> None:
+    with path.open("ab", buffering=0) as file:  # one write for each line, so that a kill cuts none
+        for entry in entries:
+            file.write(f"{json.dumps([entry.name, entry.place, entry.in_doubt])}\n".encode())
+
+
+def _read(path: Path) -> list[Entry]:
+    rows = map(json.loads, path.read_text().splitlines() if path.exists() else ())
+    return [Entry(name, place and Place(*place), in_doubt) for name, place, in_doubt in rows]
+
+
+def counts(entries: Iterable[Entry]) -> collections.Counter[str]:
+    return collections.Counter(entry.name for entry in entries)
+
+
+def differences(expected: list[Entry], actual: list[Entry]) -> Iterator[str]:
+    """Each call that was left out, or was repeated without having been in doubt."""
+    wanted, ran, excused = counts(expected), counts(actual), counts(entry for entry in actual if entry.in_doubt)
+    wanted_places, places = _places(expected), _places(actual)
+    for name in wanted | ran:
+        if ran[name] - excused[name] > wanted[name]:
+            yield f"{name} ran {_times(ran[name])} instead of {wanted[name]}, with {excused[name]} in doubt"
+        elif ran[name] < wanted[name]:
+            yield f"{name} ran {_times(ran[name])} instead of {wanted[name]}"
+        elif places[name] < wanted_places[name]:  # the repeat of one call must not make up for the loss of another
+            yield f"{name} ran for {places[name]} separate calls instead of {wanted_places[name]}"
+
+
+def _places(entries: list[Entry]) -> collections.Counter[str]:
+    return collections.Counter(name for name, _ in {(entry.name, entry.place) for entry in entries})
+
+
+def _times(count: int) -> str:
+    return "1 time" if count == 1 else f"{count} times"

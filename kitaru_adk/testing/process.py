@@ -1,0 +1,137 @@
+"""One run of a scenario in a forked process, which ends with all that it started."""
+
+import asyncio
+import contextlib
+import faulthandler
+import gc
+import inspect
+import os
+import pickle
+import signal
+import sys
+import sysconfig
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Final, NoReturn, TypeAlias
+
+from kitaru_adk import settings
+from kitaru_adk.testing.ledger import Ledger
+from kitaru_adk.testing.watcher import Watcher
+
+Scenario: TypeAlias = Callable[[Path], Any]
+
+_GRACE_SECONDS: Final = 2.0
+_OUTPUT_SHOWN: Final = 4000
+_LIBRARY_FOLDERS: Final = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    str(Path(__file__).parents[1]),
+)
+
+
+@dataclass
+class Ending:
+    points: list[str] = field(default_factory=list)
+    killed: bool = False
+    failure: str | None = None
+    outcome: Any = None
+    libraries: list[str] = field(default_factory=list)
+    """The installed modules that it had to import."""
+
+
+class Process:
+    """It starts at once. Call `collect` or `stop`, once."""
+
+    def __init__(self, scenario: Scenario, folder: Path, ledger: Ledger, kill_at: int | None, timeout: float) -> None:
+        self._folder, self._timeout = folder, timeout
+        self._ending, self._output = folder / "ending.pickle", folder / "output.txt"
+        self._ending.unlink(missing_ok=True)
+        self._expires = time.monotonic() + timeout
+        self.deadline = self._expires + _GRACE_SECONDS
+        self._sentinel, held = os.pipe()
+        self._pid = os.fork()
+        if self._pid == 0:
+            try:
+                os.setsid()
+                self._live(scenario, ledger, kill_at)
+            finally:
+                os._exit(1)
+        os.close(held)
+
+    def fileno(self) -> int:
+        """Readable once the process has ended."""
+        return self._sentinel
+
+    def stop(self) -> int:
+        os.kill(self._pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # its group is empty, or not yet made
+            os.killpg(self._pid, signal.SIGKILL)
+        os.close(self._sentinel)
+        return os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+
+    def collect(self) -> Ending:
+        code = self.stop()
+        if self._ending.exists():
+            ending: Ending = pickle.loads(self._ending.read_bytes())
+            return ending
+        what = f"the scenario's process ended by itself, with status {code}"
+        if time.monotonic() >= self._expires:
+            what = f"the scenario did not finish within {self._timeout:g} s. If it is only slow, raise timeout="
+        output = self._output.read_text(errors="replace") if self._output.exists() else ""
+        return Ending(failure=f"{what}\n{output[-_OUTPUT_SHOWN:]}".strip())
+
+    def _live(self, scenario: Scenario, ledger: Ledger, kill_at: int | None) -> NoReturn:
+        known = set(sys.modules)
+        watcher = Watcher(ledger, kill_at, die=lambda: self._end(Ending(watcher.points, killed=True)))
+        try:
+            work = self._isolate()
+            ledger.settle()
+            watcher.install()
+            outcome = scenario(work)
+            if inspect.iscoroutine(outcome):
+                outcome = asyncio.run(outcome)
+            ending = Ending(watcher.points, outcome=outcome, libraries=_libraries(known))
+        except BaseException:
+            ending = Ending(failure=f"the scenario raised an error\n{traceback.format_exc()}")
+        self._end(ending)
+
+    def _isolate(self) -> Path:
+        gc.freeze()  # a collection would copy every page that is shared with the parent
+        output = self._output.open("a", buffering=1)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+        sys.stdout = sys.stderr = output
+        # A hung process shows where it stands and ends by itself, even if the harness is gone by then.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        faulthandler.register(signal.SIGALRM, output, chain=True)
+        signal.setitimer(signal.ITIMER_REAL, self._timeout)
+        work = self._folder / "work"
+        work.mkdir(exist_ok=True)
+        os.chdir(work)
+        os.environ["KITARU_ADK_STORE"] = str(work / settings.DEFAULT_STORE)
+        settings.configure(store=None)
+        return work
+
+    def _end(self, ending: Ending) -> NoReturn:
+        try:
+            data = pickle.dumps(ending)
+            pickle.loads(data)
+        except Exception as error:
+            failure = f"the scenario's outcome cannot leave its process ({error}). Return plain data"
+            data = pickle.dumps(Ending(failure=failure))
+        draft = self._ending.with_suffix(".draft")
+        draft.write_bytes(data)
+        draft.replace(self._ending)
+        os.killpg(0, signal.SIGKILL)
+        raise AssertionError("SIGKILL was survived")
+
+
+def _libraries(known: set[str]) -> list[str]:
+    """Not the user's own modules, which may do things on import that each process must do afresh."""
+    files = {
+        name: getattr(module, "__file__", None) for name, module in sys.modules.copy().items() if name not in known
+    }
+    return [name for name, file in files.items() if isinstance(file, str) and file.startswith(_LIBRARY_FOLDERS)]
