@@ -1,5 +1,6 @@
 """One run of a flow body: what it knows, whether it has been interrupted, and the calls that it has in flight."""
 
+import asyncio
 import collections
 import contextlib
 from collections.abc import Callable, Iterator
@@ -53,6 +54,7 @@ class Attempt:
         self._cache_sources: dict[int, Recording] = {}
         self._companions: dict[Callable[[Any], Any], Any] = {}
         self._unsynced = 0
+        self._queues: dict[asyncio.AbstractEventLoop, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
 
     @property
     def parking(self) -> bool:
@@ -132,11 +134,18 @@ class Attempt:
     async def load(self, pace: Pace, value: Value | None, view: View = View.EXACT) -> Any:
         return None if value is None else await self.ask_store(pace, self.store.load, value, view)
 
-    async def commit(self, pace: Pace, starting: CheckpointRecord | None = None, *, durable: bool = True) -> None:
+    async def commit(
+        self,
+        pace: Pace,
+        starting: CheckpointRecord | None = None,
+        *,
+        ending: CheckpointRecord | None = None,
+        durable: bool = True,
+    ) -> None:
         """Commit what the journal holds. What is `durable` will be on disk by the next `sync`."""
         if self.closed:
             raise Parked
-        await self.ask_store(pace, self.journal.commit, starting)
+        await self.ask_store(pace, self.journal.commit, starting, ending)
         if durable:
             self._unsynced = self.store.database.commits
 
@@ -144,6 +153,13 @@ class Attempt:
         if self.store.database.synced < self._unsynced:
             with self.guarded():
                 await pace.sync(self.store.database, self._unsynced)
+
+    async def sync_in_turn(self, pace: Pace) -> None:
+        """`sync`, for a call that has ended. One that finds the disk synced must not overtake those that wait."""
+        commits = self._unsynced
+        async with contextlib.nullcontext() if pace.blocking else self._queues[asyncio.get_running_loop()]:
+            with self.guarded():
+                await pace.sync(self.store.database, commits)
 
     def distrust_disk(self) -> None:
         """A killed owner may have left commits unsynced. Sync before acting on them."""

@@ -10,7 +10,8 @@ from kitaru_adk.runtime import failures, strands
 from kitaru_adk.runtime.pace import current_task
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
 
-_CLEANUP: Final = " (cleanup)"
+CLEANUP: Final = " (cleanup)"
+"""Ends the task name of a call that was made while an error was on its way out."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Blame:
         for handled, record in self._made_while_handling:
             # The next try may have no error to clean up after. Then passing this call over is no divergence.
             if id(handled) in causes and record.status == CheckpointStatus.COMPLETED:
-                record.task = record.task.removesuffix(_CLEANUP) + _CLEANUP
+                record.task = record.task.removesuffix(CLEANUP) + CLEANUP
                 yield record
 
     def _ends_its_task(self, raised: _Raised) -> bool:

@@ -10,6 +10,7 @@ from kitaru_adk.runtime import engine
 from kitaru_adk.runtime.arguments import Signature
 from kitaru_adk.runtime.call import Call
 from kitaru_adk.runtime.config import Cache, Retries, checked_config
+from kitaru_adk.runtime.finish_order import FinishOrder
 from kitaru_adk.runtime.pace import BLOCKING, LOOPING, complete
 from kitaru_adk.runtime.scope import Scope, current_scope
 from kitaru_adk.settings import checked_name
@@ -68,6 +69,7 @@ def checkpoint(
                 invoke=functools.partial(function, *args, **kwargs),
                 is_async=is_async,
                 function_signature=signature,
+                finish_order=scope.finish_order,
             )
 
         @functools.wraps(function)
@@ -95,6 +97,7 @@ class _FunctionCall(Call):
     invoke: Callable[[], Any]
     is_async: bool
     function_signature: Signature
+    finish_order: FinishOrder
 
     @property
     def label(self) -> str:
@@ -105,6 +108,12 @@ class _FunctionCall(Call):
 
     async def run(self) -> Any:
         return await self.invoke() if self.is_async else self.invoke()
+
+    async def line_up(self, effects: Any, *, recorded: bool) -> None:
+        if recorded and self.record is not None:
+            if self.is_async:  # a sync call that waited could block the very loop that it waits for
+                await self.finish_order.await_turn(self.record)
+            self.finish_order.note_returned(self.record)
 
     def check_substitute(self, value: Any) -> Any:
         return self.function_signature.typed("return", value)

@@ -35,7 +35,7 @@ async def perform(scope: Scope, call: Call, pace: Pace) -> Any:
             return await _Decision(scope, call, call.record, pace).result()
         finally:
             if scope.parent is None and not attempt.abandoned:
-                await attempt.sync(pace)  # the flow body may act on what it gets
+                await attempt.sync_in_turn(pace)  # the flow body may act on what it gets
     except Interruption:
         scope.was_interrupted |= attempt.interruption is not None
         raise

@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import time
 from typing import Any, NoReturn
 
 from kitaru_adk import probes
@@ -132,7 +131,7 @@ class Flight:
             self._note_effects()
         except UnstorableError as error:
             await self._fail(error, CheckpointStatus.IN_DOUBT)
-        record.result, record.failure, record.ended_at = attempt.journal.keep(packed), None, time.time()
+        record.result, record.failure = attempt.journal.keep(packed), None
         record.status = CheckpointStatus.COMPLETED if call.repeatable else CheckpointStatus.UNTRACKED
         record.cache_key = self.cache_key if call.repeatable else None
         if usage := call.usage(result):
@@ -142,7 +141,7 @@ class Flight:
 
     async def _fail(self, error: Exception, status: CheckpointStatus) -> NoReturn:
         record = self.record
-        record.status, record.ended_at, record.rerun = status, time.time(), not self.call.repeatable
+        record.status, record.rerun = status, not self.call.repeatable
         with self.attempt.guarded():
             record.failure = self.attempt.journal.pack(failures.describe(error))
         if not isinstance(error, UnstorableError):
@@ -156,8 +155,7 @@ class Flight:
             self.record.effects = None if effects is None else self.attempt.journal.pack(effects)
 
     async def _commit(self) -> None:
-        self.attempt.journal.put(self.record)
-        await self.attempt.commit(self.pace)
+        await self.attempt.commit(self.pace, ending=self.record)
 
 
 async def _shielded(task: "_FlightTask") -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+import time
 from typing import Any
 
 from kitaru_adk import values
@@ -101,8 +102,11 @@ class Journal:
             for entry in sorted(entries, key=lambda entry: entry.position):
                 self.add_entry(slots[entry.slot], entry.kind, entry.data, entry.event_id)
 
-    def commit(self, starting: CheckpointRecord | None = None) -> None:
+    def commit(self, starting: CheckpointRecord | None = None, ending: CheckpointRecord | None = None) -> None:
         with self._lock:
+            if ending is not None:
+                ending.ended_at = time.time()  # at each try, because other calls may end while the store is busy
+                self.put(ending)
             self._store.attempts.write(self.lease, self._batch, starting)
             if starting is not None:
                 self._recording.add(starting)

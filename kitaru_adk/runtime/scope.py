@@ -11,6 +11,7 @@ from kitaru_adk.errors import KitaruContextError
 from kitaru_adk.runtime.attempt import POLL_SECONDS, Attempt
 from kitaru_adk.runtime.blame import Blame
 from kitaru_adk.runtime.call import Call
+from kitaru_adk.runtime.finish_order import FinishOrder
 from kitaru_adk.runtime.interruptions import Interruption, Parked
 from kitaru_adk.runtime.matching import Claims
 from kitaru_adk.runtime.pace import Pace, current_task
@@ -32,7 +33,8 @@ class Scope:
     ) -> None:
         self.attempt, self.parent, self.call, self.record = attempt, parent, call, record
         self.slot = record.slot if record else None
-        self.claims = Claims(self.slot, attempt.recording.children.get(self.slot, ()))
+        recorded = attempt.recording.children.get(self.slot, ())
+        self.claims, self.finish_order = Claims(self.slot, recorded), FinishOrder(recorded)
         self.metadata: dict[str, Any] = attempt.metadata if record is None else {}
         self.was_entered = self.timed_out = False
         self.was_interrupted = False

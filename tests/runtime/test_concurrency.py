@@ -156,6 +156,51 @@ def test_branches_may_arrive_in_the_opposite_order_on_resume(together, slow, exe
     assert set(ledger.counts.values()) == {1}
 
 
+def test_recorded_calls_return_in_the_order_they_finished(slow, executions, ledger, caplog):
+    @flow
+    async def race():
+        tasks = [asyncio.create_task(slow(name, seconds)) for name, seconds in [("a", 0.15), ("b", 0), ("c", 0.07)]]
+        order = [await result for result in asyncio.as_completed(tasks)]
+        return await slow("".join(order), 0), await approval()
+
+    assert answer(executions, race.run().exec_id, True).result == ("bca", True)
+    assert ledger.calls == ["a", "b", "c", "bca"]
+    assert "has not been made again" not in caplog.text
+
+
+def test_a_list_that_many_branches_append_to_is_the_same_on_resume(slow, executions):
+    seen = []
+
+    @flow
+    async def many():
+        order, limit = [], asyncio.Semaphore(8)
+
+        async def branch(index):
+            async with limit:
+                for step in (index, -index):
+                    order.append(await slow(step, step * 7 % 5 / 1000))
+
+        await asyncio.gather(*map(branch, range(1, 30)))
+        seen.append(order)
+        await approval()
+
+    answer(executions, many.run().exec_id, True)
+    assert seen[0] == seen[1]
+
+
+def test_the_recorded_order_is_dropped_with_a_warning_if_a_branch_is_gone(slow, executions, caplog):
+    branches = {"kept": 0.05, "removed": 0}
+
+    @flow
+    async def some():
+        return await asyncio.gather(*(slow(name, seconds) for name, seconds in branches.items())), await approval()
+
+    handle = some.run()
+    del branches["removed"]
+    assert answer(executions, handle.exec_id, True).result == (["kept"], True)
+    assert "finished before slow() has not been made again" in caplog.text
+
+
 def test_equal_calls_on_two_branches_keep_their_own_results(executions, ledger):
     delays = [0, 0.04]
 
