@@ -49,13 +49,26 @@ _recent: collections.deque[Store] = collections.deque(maxlen=4)  # kept open bet
 _opening = threading.Lock()
 
 
+def store_exists(location: settings.StoreLocation | None = None) -> bool:
+    """False if `open_store` would create it. One that is there but unusable is for `open_store` to explain."""
+    try:
+        _path(location).lstat()
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return True
+
+
+def _path(location: settings.StoreLocation | None) -> Path:
+    text = settings.store_location(location)
+    if "://" in text or text == ":memory:" or "\0" in text:
+        shown = f"{text.partition('://')[0]}://..." if "://" in text else repr(text)  # a URL may hold a password
+        raise KitaruUsageError(f"The store {shown} is not a file. Give the path of a SQLite file.")
+    return Path(os.path.realpath(os.path.expanduser(text)))
+
+
 def open_store(location: settings.StoreLocation | None = None) -> Store:
     """The store at this location, else the configured one. A process has one `Store` for each."""
-    text = settings.store_location(location)
-    if "://" in text or text == ":memory:":
-        shown = f"{text.partition('://')[0]}://..." if "://" in text else text  # a URL may hold a password
-        raise KitaruUsageError(f"The store {shown} is not a file. Give the path of a SQLite file.")
-    path = Path(text).expanduser().resolve()
+    path = _path(location)
     with _opening:
         store = _stores.get(path)
         if store is None or (isinstance(store.database, SqliteDatabase) and store.database.was_replaced()):

@@ -33,12 +33,14 @@ class Transaction(Protocol):
 
 class Database(Protocol):
     location: str
-    owner: int
-    """This process's name in the `owner` column."""
     commits: int
     """How many writes this process has committed."""
     synced: int
     """How many of them are known to be on disk."""
+
+    @property
+    def owner(self) -> int:
+        """This process's name in the `owner` column."""
 
     def read(self, operation: Callable[[Transaction], T]) -> T: ...
 

@@ -33,7 +33,9 @@ class Table:
 
 
 def columns_of(record: type) -> dict[str, type]:
-    return {field.name: (*typing.get_args(field.type), field.type)[0] for field in dataclasses.fields(record)}
+    """Each field's type, without its `| None`."""
+    hints: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(record)}
+    return {name: (*typing.get_args(hint), hint)[0] for name, hint in hints.items()}
 
 
 class OwnedRows(Generic[Row]):

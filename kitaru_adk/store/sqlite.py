@@ -85,7 +85,8 @@ class SqliteDatabase:
         return self._patiently(operation)
 
     def write(self, operation: Callable[[Transaction], T], *, routine: bool = False) -> T:
-        return self._patiently(self._commit, operation, routine)
+        result: T = self._patiently(self._commit, operation, routine)
+        return result
 
     def _commit(self, connection: sqlite3.Connection, operation: Callable[[Transaction], T], routine: bool) -> T:
         connection.execute("BEGIN IMMEDIATE")

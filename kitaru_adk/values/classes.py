@@ -55,7 +55,8 @@ def _loaded_classes() -> Iterator[type]:
     seen: set[int] = set()
     waiting: list[type] = [object]
     for parent in waiting:
-        for cls in type.__subclasses__(parent):
+        children: list[type] = type.__subclasses__(parent)
+        for cls in children:
             if id(cls) not in seen:
                 seen.add(id(cls))
                 waiting.append(cls)

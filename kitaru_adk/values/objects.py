@@ -19,7 +19,8 @@ def _model_layout(cls: Any) -> tuple[dict[str, None], frozenset[str]]:
 
 def model_fields(model: Any) -> dict[str, Any]:
     """The fields without those that are None by default, so that a new optional field changes no key."""
-    names, valued = _model_layout(type(model))
+    cls: Any = type(model)
+    names, valued = _model_layout(cls)
     return {
         name: value for name, value in model.__dict__.items() if (value is not None or name in valued) and name in names
     }

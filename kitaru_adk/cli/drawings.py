@@ -1,0 +1,191 @@
+"""Executions as text."""
+
+import collections
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Final
+
+import kitaru_adk
+from kitaru_adk.cli import layout
+from kitaru_adk.cli.next_steps import Step
+from kitaru_adk.cli.output import Line, Span
+from kitaru_adk.errors import KitaruExecutionError
+from kitaru_adk.runtime.views import Checkpoint, Execution, FailureInfo, PendingWait, Usage
+from kitaru_adk.store.records import CheckpointStatus, ExecutionStatus
+from kitaru_adk.values import as_json
+
+_COLOURS: Final = {
+    "completed": "green",
+    "running": "cyan",
+    "waiting": "yellow",
+    "failed": "red",
+    "crashed": "red",
+    "in doubt": "yellow",
+    "untracked": "yellow",
+    "would run": "magenta",
+    "dry run": "magenta",
+}
+_OUR_FRAME: Final = f'  File "{Path(kitaru_adk.__file__).parent}/'
+
+
+def listing(executions: list[Execution]) -> Iterator[Line]:
+    tags = "TAGS" if any(execution.tags for execution in executions) else ""
+    rows = [[Span(title, "dim") for title in ("ID", "FLOW", "STATUS", "STARTED", "TOOK", tags)]]
+    for execution in executions:
+        rows.append(
+            [
+                Span(execution.exec_id, "bold"),
+                Span(execution.flow_name),
+                _state(execution),
+                Span(layout.local_time(execution.started_at)),
+                Span(_took(execution)),
+                Span(", ".join(execution.tags), "dim"),
+            ]
+        )
+    return layout.columns(rows, right={4})
+
+
+def details(execution: Execution, waits: list[PendingWait], steps: list[Step]) -> Iterator[Line]:
+    yield [Span(execution.exec_id, "bold"), Span("  "), _state(execution)]
+    is_asleep = execution.status is ExecutionStatus.WAITING and not waits
+    yield from layout.indented(
+        layout.facts(
+            [
+                ("flow", execution.flow_name),
+                ("replay of", execution.original_exec_id),
+                ("started", layout.time_and_distance(execution.started_at)),
+                ("took", _took(execution)),
+                ("wakes", layout.time_and_distance(execution.wake_at) if is_asleep and execution.wake_at else None),
+                ("tokens", _tokens_in_full(execution.usage)),
+                ("tags", ", ".join(execution.tags)),
+                ("metadata", layout.brief(as_json(execution.metadata)) if execution.metadata else None),
+            ]
+        )
+    )
+    yield from layout.section("Checkpoints", _tree(execution.checkpoints))
+    for wait in waits:
+        yield from layout.section(f"Waiting for {wait.name}", _question(wait))
+    yield from _ending(execution)
+    yield from commands(steps)
+
+
+def commands(steps: list[Step]) -> Iterator[Line]:
+    for step in steps:
+        yield from layout.section(f"{step.purpose}:", [[Span(step.command, "cyan")]])
+
+
+def _state(execution: Execution) -> Span:
+    return _status("crashed" if execution.crashed else "dry run" if _is_dry_run(execution) else execution.status)
+
+
+def _status(name: str) -> Span:
+    name = name.replace("_", " ")
+    return Span(name, _COLOURS.get(name, "dim"))
+
+
+def _is_dry_run(execution: Execution) -> bool:
+    """A dry run cancels itself, and keeps where it stopped as its failure."""
+    if execution.status is not ExecutionStatus.CANCELLED or not execution.original_exec_id or not execution.failure:
+        return False
+    failure = execution.failure
+    return failure.exception_type == KitaruExecutionError.__name__ and failure.message.startswith("The dry run")
+
+
+def _took(work: Execution | Checkpoint) -> str:
+    return layout.duration((work.ended_at - work.started_at).total_seconds()) if work.ended_at else ""
+
+
+def _tokens_in_full(usage: Usage) -> str | None:
+    if not usage.total_tokens:
+        return None
+    return f"{usage.total_tokens:,} ({usage.input_tokens:,} in, {usage.output_tokens:,} out)"
+
+
+def _tree(checkpoints: list[Checkpoint]) -> Iterator[Line]:
+    known = {checkpoint.checkpoint_id for checkpoint in checkpoints}
+    children: dict[str | None, list[Checkpoint]] = collections.defaultdict(list)
+    for checkpoint in checkpoints:
+        children[checkpoint.parent_id if checkpoint.parent_id in known else None].append(checkpoint)
+
+    rows = []
+    waiting = [(checkpoint, "", "") for checkpoint in reversed(children[None])]
+    while waiting:
+        checkpoint, guide, guide_below = waiting.pop()
+        rows.append(_row(checkpoint, guide))
+        for from_last, child in enumerate(reversed(children[checkpoint.checkpoint_id])):
+            branch, below = ("├─ ", "│  ") if from_last else ("└─ ", "   ")
+            waiting.append((child, guide_below + branch, guide_below + below))
+    return layout.columns(rows, right={3, 4})
+
+
+def _row(checkpoint: Checkpoint, guide: str) -> list[Span | Line]:
+    tokens = checkpoint.usage.total_tokens if checkpoint.usage else 0
+    return [
+        [Span(guide, "dim"), Span(checkpoint.name)],
+        Span(checkpoint.kind, "dim"),
+        _status(checkpoint.status),
+        Span("" if checkpoint.reused else _took(checkpoint)),
+        Span(f"{tokens:,} tokens" if tokens else ""),
+        Span(checkpoint.checkpoint_id, "dim"),
+        _why(checkpoint),
+    ]
+
+
+def _why(checkpoint: Checkpoint) -> Line:
+    line = []
+    if checkpoint.reused:
+        line.append(Span("reused", "blue"))
+    elif checkpoint.attempts and checkpoint.status is not CheckpointStatus.WOULD_RUN:
+        verb = "started" if checkpoint.status in (CheckpointStatus.RUNNING, CheckpointStatus.IN_DOUBT) else "ran"
+        line.append(Span(verb if checkpoint.attempts == 1 else f"{verb} {checkpoint.attempts} times"))
+    if checkpoint.reason:
+        line.append(Span(f"{': ' if line else ''}{layout.brief(checkpoint.reason)}"))
+    if failure := checkpoint.failure:
+        line.append(Span(f"{'  ' if line else ''}{failure.exception_type}: {layout.brief(failure.message, 60)}", "red"))
+    return line
+
+
+def _question(wait: PendingWait) -> Iterator[Line]:
+    if wait.question:
+        yield from layout.paragraph(wait.question, "yellow")
+    schema = as_json(wait.schema) or {"type": "any JSON"}
+    yield from layout.facts(
+        [
+            ("id", wait.wait_id),
+            ("answer", layout.brief(schema["type"] if schema.keys() == {"type"} else schema, 600)),
+            ("metadata", layout.brief(as_json(wait.metadata), 600) if wait.metadata else None),
+            ("asked", layout.time_and_distance(wait.entered_waiting_at)),
+            ("expires", wait.expires_at and layout.time_and_distance(wait.expires_at)),
+            ("last answer", wait.rejection and f"refused: {wait.rejection}"),
+        ]
+    )
+
+
+def _ending(execution: Execution) -> list[Line]:
+    if execution.status is ExecutionStatus.COMPLETED:
+        result = execution.result_json
+        text = result if isinstance(result, str) and result else json.dumps(result, indent=2, ensure_ascii=False)
+        return layout.section("Result", layout.paragraph(text))
+    if execution.failure is None:
+        return []
+    if _is_dry_run(execution):
+        return layout.section("Dry run", layout.paragraph(execution.failure.message))
+    return layout.section("Failure", _failure(execution.failure))
+
+
+def _failure(failure: FailureInfo) -> list[Line]:
+    """The error, and the last few places in the user's code that it came through."""
+    frames: list[list[str]] = []
+    in_frame = False
+    for line in failure.traceback.split("\n"):
+        if line.startswith('  File "'):
+            frames.append([line])
+        elif in_frame and line.startswith("    ") and len(frames[-1]) == 1:
+            frames[-1].append(line)
+        in_frame = line.startswith('  File "')
+    places = [frame for frame in frames if not frame[0].startswith(_OUR_FRAME) and "/site-packages/" not in frame[0]]
+    return [
+        *layout.paragraph(f"{failure.exception_type}: {failure.message}", "red"),
+        *([Span(line, "dim")] for frame in places[-4:] for line in frame),
+    ]

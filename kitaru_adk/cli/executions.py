@@ -1,0 +1,247 @@
+"""`kitaru-adk executions`."""
+
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from typing import Any, Final
+
+import click
+
+from kitaru_adk import settings
+from kitaru_adk.cli import drawings, shapes
+from kitaru_adk.cli.commands import Group, flow_name, json_object, json_value, pass_output
+from kitaru_adk.cli.next_steps import next_steps
+from kitaru_adk.cli.output import Line, Output, Span
+from kitaru_adk.errors import KitaruExecutionError, KitaruStateError, KitaruUsageError
+from kitaru_adk.runtime.client import Executions
+from kitaru_adk.runtime.views import Execution
+from kitaru_adk.store import Store, open_store, store_exists
+from kitaru_adk.store.records import ExecutionStatus
+
+_PAGE: Final = 50
+
+_exec_id: Final = click.argument("exec_id", metavar="ID")
+_flow: Final = click.option("--flow", metavar="NAME", callback=flow_name, help="Only this flow's executions.")
+
+
+@click.group("executions", cls=Group)
+def command() -> None:
+    """Look at executions, answer them and run them again.
+
+    Where a command takes an ID, a unique prefix will do for a generated one.
+    """
+
+
+@command.command("list")
+@_flow
+@click.option(
+    "--status", type=click.Choice([status.value for status in ExecutionStatus]), help="Only with this status."
+)
+@click.option("--tag", "tags", metavar="TAG", multiple=True, help="Only with this tag. Repeat it to require several.")
+@click.option("--limit", type=click.IntRange(1), metavar="N", help=f"By default {_PAGE} as text, and all as JSON.")
+@click.option("--after", metavar="ID", help="Start after this execution, the last of the page before.")
+@pass_output
+def list_(
+    output: Output, flow: str | None, status: str | None, tags: tuple[str, ...], limit: int | None, after: str | None
+) -> None:
+    """List executions, newest first."""
+    for tag in tags:
+        settings.checked_name(tag, "--tag")
+    if after is None and not store_exists():
+        return _report_no_store(output)
+    store = _existing_store()
+    limit = limit or (None if output.as_json else _PAGE)
+    found = Executions(store).list(flow=flow, status=status, tags=tags, limit=limit and limit + 1, after=after)
+    page = found[:limit]
+
+    def draw() -> Iterator[Line]:
+        if not page:
+            which = "matching executions" if flow or status or tags or after else "executions"
+            yield [Span(f"There are no {which} in {store.database.location}.")]
+            return
+        yield from drawings.listing(page)
+        if len(found) > len(page):
+            yield [Span(f"There are more. For the next page, add --after {page[-1].exec_id}", "dim")]
+
+    return output.items(lambda: [shapes.summary(execution) for execution in page], draw)
+
+
+@command.command()
+@_exec_id
+@pass_output
+def get(output: Output, exec_id: str) -> None:
+    """Show an execution's checkpoints, waits and outcome."""
+    store = _existing_store()
+    _report(output, store, Executions(store).get(exec_id))
+
+
+@command.command("input")
+@_exec_id
+@click.option("--wait", metavar="WAIT", help="The wait's id or name. Optional when only one is pending.")
+@click.option("--value", metavar="JSON", required=True, callback=json_value, help="The answer; - reads standard input.")
+@click.option("--resume", "then_resume", is_flag=True, help="Then continue the execution in this process.")
+@click.option("--by", metavar="NAME", help="Who answers, for the record.")
+@click.option("--comment", metavar="TEXT", help="Why, for the record.")
+@pass_output
+def input_(
+    output: Output, exec_id: str, wait: str | None, value: Any, then_resume: bool, by: str | None, comment: str | None
+) -> None:
+    """Answer a wait. The first answer stands."""
+    store = _existing_store()
+    executions = Executions(store)
+    wait = _only_wait(executions, exec_id) if wait is None else wait
+    execution = executions.input(exec_id, wait=wait, value=value, by=by, comment=comment)
+    if not then_resume:
+        return _report(output, store, execution, "The answer is recorded.")
+    if execution.status is not ExecutionStatus.WAITING and not execution.crashed:
+        # The same answer was given before, or a process that was waiting for it has taken the execution on.
+        return _report(output, store, execution, "The answer is recorded.", _unless_well(execution))
+    return _run(output, store, lambda: executions.resume(execution.exec_id))
+
+
+@command.command()
+@_exec_id
+@pass_output
+def resume(output: Output, exec_id: str) -> None:
+    """Continue a waiting or crashed execution."""
+    store = _existing_store()
+    _run(output, store, lambda: Executions(store).resume(exec_id))
+
+
+@command.command()
+@_exec_id
+@pass_output
+def retry(output: Output, exec_id: str) -> None:
+    """Continue a failed execution from the calls that failed it."""
+    store = _existing_store()
+    _run(output, store, lambda: Executions(store).retry(exec_id))
+
+
+@command.command()
+@_exec_id
+@click.option("--at", metavar="CHECKPOINT", help="Run this checkpoint (a name or an id) and all that started after it.")
+@click.option("--flow-overrides", metavar="JSON", callback=json_object, help="New flow arguments, by name.")
+@click.option("--outputs", metavar="JSON", callback=json_object, help="Substitute results, by checkpoint name or id.")
+@click.option("--dry-run", is_flag=True, help="Stop at the first call that would run, and say why it would.")
+@pass_output
+def replay(
+    output: Output,
+    exec_id: str,
+    at: str | None,
+    flow_overrides: dict[str, Any] | None,
+    outputs: dict[str, Any] | None,
+    dry_run: bool,
+) -> None:
+    """Start a new execution that reuses an old one's unchanged calls."""
+    store = _existing_store()
+
+    def start() -> Execution:
+        return Executions(store).replay(exec_id, at=at, flow_overrides=flow_overrides, outputs=outputs, dry_run=dry_run)
+
+    _run(output, store, start, dry_run=dry_run)
+
+
+@command.command()
+@_exec_id
+@pass_output
+def cancel(output: Output, exec_id: str) -> None:
+    """Stop an execution for good. Calls in flight finish."""
+    store = _existing_store()
+    _report(output, store, Executions(store).cancel(exec_id))
+
+
+@command.command()
+@_flow
+@pass_output
+def recover(output: Output, flow: str | None) -> None:
+    """Continue all executions that crashed or whose wait is over."""
+    if not store_exists():
+        return _report_no_store(output)
+    store, began = _existing_store(), datetime.now(UTC)
+    with output.users_code():
+        recovered = Executions(store).recover(flow=flow)
+
+    def needs_help(execution: Execution) -> bool:
+        is_still_due = execution.wake_at is not None and execution.wake_at <= began
+        return execution.status is ExecutionStatus.FAILED or execution.crashed or is_still_due
+
+    error = None
+    if ids := [execution.exec_id for execution in recovered if needs_help(execution)]:
+        error = KitaruExecutionError(f"These executions failed or could not be continued: {', '.join(ids)}.")
+    return output.items(
+        lambda: [shapes.summary(execution) for execution in recovered],
+        lambda: drawings.listing(recovered) if recovered else [[Span("There is nothing to recover.")]],
+        error,
+    )
+
+
+def _no_store() -> str:
+    return (
+        f"There is no store at {settings.store_location()}. The first flow to run creates it; "
+        "if yours is elsewhere, name it with --store or $KITARU_ADK_STORE."
+    )
+
+
+def _existing_store() -> Store:
+    """Looking for a store in the wrong folder must not leave an empty one there."""
+    if not store_exists():
+        raise KitaruStateError(_no_store())
+    return open_store()
+
+
+def _report_no_store(output: Output) -> None:
+    output.note(_no_store())
+    output.items(list, list)
+
+
+def _only_wait(executions: Executions, exec_id: str) -> str:
+    waits = executions.pending_waits(exec_id)
+    if len(waits) == 1:
+        return waits[0].wait_id
+    execution = executions.get(exec_id)
+    if waits:
+        listed = ", ".join(f"{wait.name} ({wait.wait_id})" for wait in waits)
+        raise KitaruUsageError(
+            f"Execution {execution.exec_id} has {len(waits)} pending waits: {listed}. Choose one with --wait."
+        )
+    raise KitaruStateError(
+        f"Execution {execution.exec_id} is {execution.status} and has no pending wait, so nothing was recorded. "
+        "`kitaru-adk executions get` shows what it needs."
+    )
+
+
+def _run(output: Output, store: Store, work: Callable[[], Execution], *, dry_run: bool = False) -> None:
+    """Run a flow in this process, and report where that left its execution."""
+    try:
+        with output.users_code():
+            execution = work()
+    except KitaruExecutionError as error:
+        if error.exec_id is None:
+            raise
+        return _report(output, store, Executions(store).get(error.exec_id), error=error)
+    if not dry_run:
+        return _report(output, store, execution, error=_unless_well(execution))
+    is_complete = execution.status is ExecutionStatus.COMPLETED
+    return _report(output, store, execution, "The dry run found no call that would run." if is_complete else None)
+
+
+def _unless_well(execution: Execution) -> KitaruExecutionError | None:
+    if execution.status in (ExecutionStatus.FAILED, ExecutionStatus.CANCELLED):
+        return KitaruExecutionError(f"Execution {execution.exec_id} is {execution.status}.", exec_id=execution.exec_id)
+    return None
+
+
+def _report(
+    output: Output,
+    store: Store,
+    execution: Execution,
+    headline: str | None = None,
+    error: KitaruExecutionError | None = None,
+) -> None:
+    waits = Executions(store).pending_waits(execution.exec_id)
+    steps = next_steps(store, execution, waits)
+    opening: list[Line] = [[Span(headline)], []] if headline else []
+    output.item(
+        lambda: shapes.details(execution, waits, steps),
+        lambda: [*opening, *drawings.details(execution, waits, steps)],
+        error,
+    )

@@ -1,0 +1,37 @@
+"""What a person can type to move an execution on."""
+
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from kitaru_adk.runtime import hints
+from kitaru_adk.runtime.views import Execution, PendingWait
+from kitaru_adk.store import Store
+from kitaru_adk.store.records import ExecutionStatus
+
+
+class Step(NamedTuple):
+    purpose: str
+    command: str
+
+
+def next_steps(store: Store, execution: Execution, waits: list[PendingWait]) -> list[Step]:
+    def step(purpose: str, verb: str, *options: str) -> Step:
+        return Step(purpose, hints.command(store, verb, execution.exec_id, *options))
+
+    if execution.status is ExecutionStatus.FAILED:
+        return [step("Once the cause is put right", "retry")]
+    if execution.crashed:
+        return [step("Its process is gone. To continue it", "resume")]
+    if execution.status is not ExecutionStatus.WAITING:
+        return []
+    steps = [
+        step(f"To answer {wait.name}", "input", "--wait", wait.wait_id, "--value", _example(wait), "--resume")
+        for wait in waits
+    ]
+    if execution.wake_at is not None and execution.wake_at <= datetime.now(UTC):
+        return [*steps, step("It is ready to go on", "resume")]
+    return steps or [step("Once it has slept", "resume")]
+
+
+def _example(wait: PendingWait) -> str:
+    return "true" if (wait.schema or {}).get("type") == "boolean" else "JSON"

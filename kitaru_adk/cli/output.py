@@ -1,0 +1,161 @@
+"""How every command reports its result or its error, as text or as one JSON document."""
+
+import contextlib
+import io
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
+from typing import Any, Final, NamedTuple, TextIO, TypeAlias
+
+import click
+
+from kitaru_adk.errors import KitaruExecutionError, KitaruUsageError
+from kitaru_adk.runtime import hints
+
+EXIT_FAILURE: Final = 1
+EXIT_USAGE: Final = 2
+EXIT_INTERRUPTED: Final = 130
+
+
+class Span(NamedTuple):
+    """A piece of a line. Its text is only ever shown as text; `style` is one of rich's."""
+
+    text: str
+    style: str = ""
+
+
+Line: TypeAlias = list[Span]
+Drawing: TypeAlias = Callable[[], Iterable[Line]]
+
+
+class Output:
+    def __init__(self, *, as_json: bool) -> None:
+        self.as_json = as_json
+        self.command: str | None = None
+        self.exit_code = 0
+        self._stdout: TextIO = sys.stdout
+        self._warnings = _Warnings()
+
+    def item(self, shape: Callable[[], Any], drawing: Drawing, error: KitaruExecutionError | None = None) -> None:
+        """Report one thing. With `error` the command fails, and the drawing should show why."""
+        self._report(lambda: {"item": shape()}, drawing, error)
+
+    def items(
+        self, shapes: Callable[[], list[Any]], drawing: Drawing, error: KitaruExecutionError | None = None
+    ) -> None:
+        self._report(lambda: {"items": (listed := shapes()), "count": len(listed)}, drawing, error)
+
+    def note(self, message: str) -> None:
+        """Tell the person something, apart from the result."""
+        _say(message)
+
+    def fail(self, error: BaseException) -> None:
+        self.exit_code = _exit_code(error)
+        if self.as_json:
+            self._write_json({"error": _error_shape(error)})
+        elif isinstance(error, click.UsageError):
+            error.show()
+        else:
+            _say(f"Error: {error}")
+
+    @contextlib.contextmanager
+    def users_code(self) -> Iterator[None]:
+        """Surrounds whatever imports or runs a flow."""
+        if self.as_json and self._stdout is sys.stdout:
+            # By descriptor and for good, since the flow's subprocesses, threads and exit handlers may print too.
+            self._stdout = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+            os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        try:
+            yield
+        except SystemExit as stop:
+            raise KitaruExecutionError(
+                f"The flow called sys.exit({stop.code!r}), so its execution is unfinished. "
+                "Have it return or raise instead, then resume it."
+            ) from None
+
+    @contextlib.contextmanager
+    def showing_warnings(self) -> Iterator[None]:
+        logger = logging.getLogger("kitaru_adk")
+        logger.addHandler(self._warnings)
+        logger.propagate = False  # a flow's script may set up logging of its own, which would repeat them
+        try:
+            yield
+        finally:
+            for message in self._warnings.held:
+                _say(message)
+
+    def _report(
+        self, fields: Callable[[], dict[str, Any]], drawing: Drawing, error: KitaruExecutionError | None
+    ) -> None:
+        if error is not None:
+            self.exit_code = EXIT_FAILURE
+        if self.as_json:
+            self._write_json(fields() | ({"error": _error_shape(error)} if error else {}))
+        else:
+            lines = list(drawing())
+            self._draw(lines)
+            self._warnings.drop_if_said({span.text for line in lines for span in line})
+
+    def _write_json(self, fields: dict[str, Any]) -> None:
+        # ASCII only, so that no control character reaches a terminal.
+        text = json.dumps({"command": self.command, **fields}, indent=2, default=datetime.isoformat)
+        print(text, file=self._stdout, flush=True)
+
+    def _draw(self, lines: list[Line]) -> None:
+        from rich.console import Console
+        from rich.segment import Segment, Segments
+        from rich.style import Style
+
+        if isinstance(self._stdout, io.TextIOWrapper):
+            self._stdout.reconfigure(errors="backslashreplace")
+        # Segments are neither read as markup nor wrapped, so an id or a command can be copied whole.
+        segments = []
+        for line in lines:
+            segments += [Segment(one_line(span.text), Style.parse(span.style)) for span in line]
+            segments.append(Segment.line())
+        Console(file=self._stdout).print(Segments(segments), crop=False)
+
+
+class _Warnings(logging.Handler):
+    """The library's warnings. Those that give a command to type wait for the end, where the reader will look."""
+
+    _COMMAND: Final = "kitaru-adk "
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.held: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if self._COMMAND in message:
+            self.held.append(message)
+        else:
+            _say(f"Warning: {message}")
+
+    def drop_if_said(self, said: set[str]) -> None:
+        commands = tuple(text for text in said if text.startswith(self._COMMAND))
+        self.held = [message for message in self.held if not message.endswith(commands)]
+
+
+def one_line(text: str) -> str:
+    """The text with every control character spelled out, line breaks too."""
+    return text if text.isprintable() else hints.printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def _say(message: str) -> None:
+    print(hints.printable(message), file=sys.stderr, flush=True)
+
+
+def _error_shape(error: BaseException) -> dict[str, str]:
+    if isinstance(error, click.UsageError):
+        return {"type": KitaruUsageError.__name__, "message": error.format_message()}
+    return {"type": type(error).__name__, "message": str(error)}
+
+
+def _exit_code(error: BaseException) -> int:
+    if isinstance(error, KeyboardInterrupt):
+        return EXIT_INTERRUPTED
+    return EXIT_USAGE if isinstance(error, click.UsageError | KitaruUsageError) else EXIT_FAILURE
