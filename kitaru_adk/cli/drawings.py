@@ -136,6 +136,8 @@ def _why(checkpoint: Checkpoint) -> Line:
     line = []
     if checkpoint.reused:
         line.append(Span("reused", "blue"))
+    elif checkpoint.attempts > 1 and checkpoint.reason:
+        line.append(Span(f"attempt {checkpoint.attempts}"))
     elif checkpoint.attempts and checkpoint.status is not CheckpointStatus.WOULD_RUN:
         verb = "started" if checkpoint.status in (CheckpointStatus.RUNNING, CheckpointStatus.IN_DOUBT) else "ran"
         line.append(Span(verb if checkpoint.attempts == 1 else f"{verb} {checkpoint.attempts} times"))
@@ -156,7 +158,7 @@ def _question(wait: PendingWait) -> Iterator[Line]:
             ("answer", layout.brief(schema["type"] if schema.keys() == {"type"} else schema, 600)),
             ("metadata", layout.brief(as_json(wait.metadata), 600) if wait.metadata else None),
             ("asked", layout.time_and_distance(wait.entered_waiting_at)),
-            ("expires", wait.expires_at and layout.time_and_distance(wait.expires_at)),
+            ("expires", layout.time_and_distance(wait.expires_at) if wait.expires_at else None),
             ("last answer", wait.rejection and f"refused: {wait.rejection}"),
         ]
     )

@@ -144,7 +144,7 @@ def replay(
 @_exec_id
 @pass_output
 def cancel(output: Output, exec_id: str) -> None:
-    """Stop an execution for good. Calls in flight finish."""
+    """Stop an execution for good; calls in flight finish."""
     store = _existing_store()
     _report(output, store, Executions(store).cancel(exec_id))
 

@@ -5,10 +5,12 @@ those three things, so that an event loop can commit in microseconds and leave a
 """
 
 import contextlib
+import errno
 import os
 import random
 import secrets
 import sqlite3
+import stat
 import tempfile
 import threading
 import time
@@ -49,11 +51,18 @@ class SqliteDatabase:
             # Exclusive, because closing a descriptor of a file that SQLite has open would drop SQLite's locks.
             with contextlib.suppress(FileExistsError):
                 os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-            self._inode = path.stat().st_ino
+            found = path.stat()
         except OSError as error:
             raise self._error(
                 f"it cannot be created ({error.strerror}). Choose a folder that you may write to"
             ) from None
+        if not stat.S_ISREG(found.st_mode):
+            what = "a directory" if stat.S_ISDIR(found.st_mode) else "not an ordinary file"
+            raise self._error(f"it is {what}. Give the path of the store's file, such as .kitaru/store.db")
+        if found.st_size == 0:
+            with contextlib.suppress(PermissionError):  # someone else made it, and chose who may read it
+                path.chmod(found.st_mode & 0o600)
+        self._inode = found.st_ino
         self._patiently(sqlite_schema.prepare, self.location)
         _open_databases.add(self)
 
@@ -90,6 +99,7 @@ class SqliteDatabase:
 
     def _commit(self, connection: sqlite3.Connection, operation: Callable[[Transaction], T], routine: bool) -> T:
         connection.execute("BEGIN IMMEDIATE")
+        sqlite_schema.refuse_if_newer(connection.execute("PRAGMA user_version").fetchone()[0], self.location)
         result = operation(connection)
         if not routine:
             probes.reach("before commit")
@@ -170,7 +180,9 @@ class SqliteDatabase:
         try:
             if create and not path.exists():
                 _create_key_file(path)
-            return path.read_bytes()
+            if key := path.read_bytes().strip():
+                return key
+            raise OSError(errno.ENODATA, "it is empty")
         except OSError as error:
             raise self._error(
                 f"its key file {path.name} cannot be used ({error.strerror}). "

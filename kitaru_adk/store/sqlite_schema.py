@@ -36,12 +36,17 @@ def _version(connection: sqlite3.Connection, location: str) -> int:
         raise KitaruBackendError(
             f"The store {location} cannot be used: it is another program's database. Choose another path."
         )
+    refuse_if_newer(version, location)
+    return int(version)
+
+
+def refuse_if_newer(version: int, location: str) -> None:
+    """Each write asks again, since a newer release may migrate the store while this process has it open."""
     if version > schema.format_version():
         raise KitaruBackendError(
             f"The store {location} has format {version}, from a newer release; this one reads up to format "
             f"{schema.format_version()}. Upgrade kitaru-adk. The store was not changed."
         )
-    return int(version)
 
 
 def _creation_statements() -> list[str]:

@@ -46,6 +46,8 @@ class _Decoder:
     read_blob: Callable[[str], bytes]
     sealer: Sealer
     view: View
+    classes: dict[str, type | None] = dataclasses.field(default_factory=dict)
+    """Looking for a class that is not loaded is slow, so it is done once."""
 
     def value(self, tree: Any) -> Any:
         # Loops, not comprehensions: the deepest value allowed must fit on Python's stack.
@@ -68,11 +70,13 @@ class _Decoder:
             return self.instance(tag, fields[0], *map(self.value, fields[1:]))
         if tag in _COLLECTIONS:
             items = list(map(self.value, fields))
-            return items if as_json else _COLLECTIONS[tag](items)
+            is_set = tag in ("$set", "$frozenset")
+            return items if as_json or (is_set and not all(map(self.is_key, items))) else _COLLECTIONS[tag](items)
         if tag == "$dict":
             pairs = {}
             for key, item in fields:
-                pairs[str(self.value(key)) if as_json else self.value(key)] = self.value(item)
+                name = self.value(key)
+                pairs[name if self.is_key(name) else str(name)] = self.value(item)
             return pairs
         if tag == "$sealed":
             return self.value(orjson.loads(self.sealer.unseal(fields[0]))) if self.view is View.EXACT else HIDDEN
@@ -81,10 +85,21 @@ class _Decoder:
         scalar = scalars.READERS[tag](*fields)
         return _scalar_as_json(scalar, fields[0]) if as_json else scalar
 
+    def is_key(self, value: Any) -> bool:
+        if self.view is not View.LENIENT:
+            return self.view is View.EXACT
+        try:
+            hash(value)
+        except TypeError:  # an object whose class is not loaded has become a dict
+            return False
+        return True
+
     def instance(self, tag: str, name: str, content: Any, extras: dict[str, Any] | None = None) -> Any:
         if self.view is not View.JSON:
+            if name not in self.classes:
+                self.classes[name] = find_class(name)
             try:
-                return _build(tag, find_class(name), content, extras or {})
+                return _build(tag, self.classes[name], content, extras or {})
             except (TypeError, ValueError, AttributeError) as error:
                 if self.view is View.EXACT:
                     raise KitaruStateError(
@@ -104,7 +119,9 @@ def _build(tag: str, cls: Any, content: Any, extras: dict[str, Any]) -> Any:
     if tag == "$dataclass" and dataclasses.is_dataclass(cls):
         return objects.build_dataclass(cls, content)
     if tag == "$namedtuple" and issubclass(cls, tuple) and hasattr(cls, "_asdict"):
-        return cls(**content)
+        # A subclass's own `__new__` has had its say once already.
+        is_unchanged = tuple(content) == getattr(cls, "_fields", None)
+        return tuple.__new__(cls, content.values()) if is_unchanged else cls(**content)
     raise TypeError(f"it is no longer a {tag[1:]}")
 
 

@@ -21,6 +21,7 @@ _ENVELOPE_LIMITS: Final = (8 * MAX_BYTES, MAX_DEPTH + 24)
 _BLOB_BYTES: Final = 1024
 _REF_BYTES: Final = 76
 _CONTAINER_BYTES: Final = 16  # also keeps a blob's nesting under orjson's own limit
+_HOLD_MORE_THAN_FIELDS: Final = (dict, list, set, frozenset, tuple, str, bytes, int, float, BaseException)
 
 Fallback: TypeAlias = Callable[[Any], Any]
 """Gives a storable stand-in for an object that cannot be stored exactly."""
@@ -84,12 +85,18 @@ class _Encoder:
         self.size = 0  # an estimate of what has been written and not cut out
         self.cut_size = 0
         self.in_secret = False
+        self.enclosing: set[int] = set()
+        self.repeats: dict[tuple[int, int], tuple[Any, Any, int]] = {}
+        """By id and depth, each part that was cut out: itself (which keeps the id its own), its ref and its size."""
 
     def document(self, value: Any, what: str) -> bytes:
         try:
             return self.dump(self.tree(value, 0))
         except _Refusal as refusal:
             raise _explained(refusal, what) from None
+        except RecursionError:
+            refusal_here = _Refusal("is nested too deep for what is left of Python's stack", past_limit=True)
+            raise _explained(refusal_here, what) from None
 
     def dump(self, tree: Any) -> bytes:
         return orjson.dumps(tree, option=orjson.OPT_SORT_KEYS if self.for_key else None)
@@ -109,27 +116,40 @@ class _Encoder:
             self.size += 6
             return value
 
-        start = self.size
+        start, cut_before, identity = self.size, self.cut_size, id(value)
+        if self.repeats and not self.in_secret and (repeat := self.repeats.get((identity, depth))):
+            self.size += _REF_BYTES
+            self.cut_size += repeat[2]
+            self.check_size(0)
+            return repeat[1]
         if kind in scalars.WRITERS:
             tree = self.scalar(value)
         elif depth >= self.max_depth and not isinstance(value, enum.Enum):
-            raise _Refusal(f"is nested over {MAX_DEPTH} levels deep, or contains itself", past_limit=True)
+            raise _Refusal(f"is nested over {MAX_DEPTH} levels deep", past_limit=True)
+        elif identity in self.enclosing:
+            raise _Refusal("contains itself", past_limit=True)
         else:
+            self.enclosing.add(identity)
             self.size += _CONTAINER_BYTES
             if kind is dict and all(type(key) is str and _is_utf8(key) for key in value):
                 tree = self.mapping(value, depth + 1, "[{!r}]")
             elif kind is list:
+                self.check_size(3 * len(value))  # the least that an item counts for
                 tree = self.items(value, depth + 1)
                 if tree and type(tree[0]) is str and tree[0].startswith("$"):
                     tree.insert(0, "$list")
             else:
                 tree = self.tagged(value, depth + 1)
-        return tree if self.size - start < _BLOB_BYTES else self.cut(tree, start)
+            self.enclosing.remove(identity)
+        if self.size - start < _BLOB_BYTES:
+            return tree
+        self.check_size(0)
+        if not self.in_secret:
+            tree = self.cut(tree, start)
+            self.repeats[identity, depth] = value, tree, self.cut_size - cut_before
+        return tree
 
     def cut(self, tree: Any, start: int) -> Any:
-        self.check_size(0)
-        if self.in_secret:
-            return tree
         data = self.dump(tree)
         address = hashlib.sha256(data).hexdigest()
         if not self.for_key:
@@ -195,7 +215,7 @@ class _Encoder:
             return self.marker(value, depth - 1)
         if isinstance(value, enum.Enum):
             return ["$enum", self.name(kind), self.tree(value.value, depth)]
-        if dataclasses.is_dataclass(kind):
+        if dataclasses.is_dataclass(kind) and not isinstance(value, _HOLD_MORE_THAN_FIELDS):
             return ["$dataclass", self.name(kind), self.mapping(objects.dataclass_fields(value), depth, ".{}")]
         if isinstance(value, tuple) and hasattr(value, "_asdict"):
             return ["$namedtuple", self.name(kind), self.mapping(value._asdict(), depth, ".{}")]

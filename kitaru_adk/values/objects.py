@@ -51,6 +51,8 @@ def build_model(cls: Any, fields: dict[str, Any], extras: dict[str, Any]) -> Any
     put = object.__setattr__
     put(model, "__dict__", values)
     put(model, "__pydantic_fields_set__", set(fields).symmetric_difference(extras.get("flipped", ())))
+    if cls.__pydantic_root_model__ and not extras.get("private"):
+        return model  # it has no slots for the rest, which would land among its fields
     put(model, "__pydantic_extra__", extras.get("extra", {} if cls.model_config.get("extra") == "allow" else None))
     put(model, "__pydantic_private__", extras.get("private", {} if cls.__private_attributes__ else None))
     return model
@@ -61,7 +63,11 @@ def dataclass_fields(instance: Any) -> dict[str, Any]:
     cls = type(instance)
     fields = {f.name: getattr(instance, f.name) for f in dataclasses.fields(cls) if hasattr(instance, f.name)}
     others = getattr(instance, "__dict__", {})
-    return fields | {name: value for name, value in others.items() if not hasattr(cls, name) and name[:2] != "__"}
+    return fields | {
+        name: value
+        for name, value in others.items()
+        if name[:2] != "__" and not isinstance(getattr(cls, name, None), functools.cached_property)
+    }
 
 
 def build_dataclass(cls: Any, fields: dict[str, Any]) -> Any:

@@ -1,0 +1,62 @@
+import collections
+import dataclasses
+import re
+
+import pytest
+
+from kitaru_adk import values
+from tests.values.samples import SEALER, Box, Order, round_trip
+
+
+@dataclasses.dataclass
+class Basket(list):
+    owner: str
+
+
+@pytest.mark.parametrize(
+    ("value", "place"),
+    [
+        ({"a": [1, object()]}, "value['a'][1] is of type object"),
+        (Order(item=Box({3: (len,)})), "value.item.content[3][0] is of type builtin_function"),
+        (collections.OrderedDict(), "it is of type OrderedDict"),
+        ([Basket("me")], "value[0] is of type Basket"),
+    ],
+)
+def test_a_refusal_names_the_path(value, place):
+    with pytest.raises(values.UnstorableError, match=f"^The result .*{re.escape(place)}"):
+        values.pack(value, SEALER, "The result")
+
+
+@pytest.mark.parametrize("wrap", [lambda v: [v], lambda v: {1: v}, lambda v: (v,), Box, lambda v: Order(item=v)])
+def test_nesting_is_limited_to_200_levels(wrap):
+    value = 0
+    for _ in range(200):
+        value = wrap(value)
+    assert values.fingerprint(round_trip(value)) == values.fingerprint(value)
+    with pytest.raises(values.UnstorableError, match="200 levels"):
+        values.pack(wrap(value), SEALER)
+
+
+def test_a_cycle_is_refused_on_its_first_lap():
+    visits = []
+    cycle = [object()]
+    cycle.append({"again": cycle})
+    with pytest.raises(values.UnstorableError, match="contains itself"):
+        values.pack(cycle, SEALER, fallback=visits.append)
+    assert len(visits) == 1
+
+
+def test_a_value_is_limited_to_64_mib():
+    for value in (bytes(64 * 2**20 + 1), ["x" * 2**20] * 65):
+        with pytest.raises(values.UnstorableError, match="64 MiB"):
+            values.pack(value, SEALER)
+    assert round_trip(["x" * 2**20] * 63) == ["x" * 2**20] * 63
+
+
+def test_a_value_that_repeats_itself_is_refused_without_being_unfolded():
+    visits, value = [], [object()]
+    for _ in range(60):
+        value = [value, value]
+    with pytest.raises(values.UnstorableError, match="64 MiB"):
+        values.pack(value, SEALER, fallback=visits.append)
+    assert len(visits) < 1000
