@@ -66,7 +66,7 @@ class _Decoder:
 
     def tagged(self, tag: str, fields: list[Any]) -> Any:
         as_json = self.view is View.JSON
-        if tag in ("$model", "$dataclass", "$namedtuple", "$enum"):
+        if tag in ("$model", "$dataclass", "$namedtuple", "$enum", "$url"):
             return self.instance(tag, fields[0], *map(self.value, fields[1:]))
         if tag in _COLLECTIONS:
             items = list(map(self.value, fields))
@@ -114,7 +114,7 @@ def _build(tag: str, cls: Any, content: Any, extras: dict[str, Any]) -> Any:
         raise TypeError("that class is not loaded in this process")
     if tag == "$model" and objects.is_model(cls):
         return objects.build_model(cls, content, extras)
-    if tag == "$enum" and issubclass(cls, enum.Enum):
+    if (tag == "$enum" and issubclass(cls, enum.Enum)) or (tag == "$url" and objects.is_url(cls)):
         return cls(content)
     if tag == "$dataclass" and dataclasses.is_dataclass(cls):
         return objects.build_dataclass(cls, content)

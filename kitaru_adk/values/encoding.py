@@ -219,6 +219,8 @@ class _Encoder:
             return ["$dataclass", self.name(kind), self.mapping(objects.dataclass_fields(value), depth, ".{}")]
         if isinstance(value, tuple) and hasattr(value, "_asdict"):
             return ["$namedtuple", self.name(kind), self.mapping(value._asdict(), depth, ".{}")]
+        if objects.is_url(kind):
+            return ["$url", self.name(kind), self.tree(str(value), depth)]
         if self.fallback is not None:
             return self.tree(self.fallback(value), depth)
         raise _Refusal(f"is of type {kind.__qualname__}")

@@ -10,6 +10,11 @@ def is_model(cls: type) -> bool:
     return hasattr(cls, "__pydantic_fields__") and hasattr(cls, "model_construct")
 
 
+def is_url(cls: type) -> bool:
+    """One of pydantic's own URL types, which models often hold."""
+    return cls.__module__ == "pydantic.networks" and hasattr(cls, "unicode_string")
+
+
 @functools.lru_cache(maxsize=4096)
 def _model_layout(cls: Any) -> tuple[dict[str, None], frozenset[str]]:
     """Every field, in order, and the fields whose default is not None."""

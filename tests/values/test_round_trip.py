@@ -89,6 +89,12 @@ def test_objects_with_code_of_their_own_come_back_exactly(value):
     assert anatomy(round_trip(value)) == anatomy(value)
 
 
+def test_a_model_may_hold_a_url():
+    order = Order(item=pydantic.HttpUrl("https://example.com/a?b=é"))
+    assert anatomy(round_trip(order)) == anatomy(order)
+    assert values.as_json(order)["item"] == "https://example.com/a?b=%C3%A9"
+
+
 def test_reading_imports_nothing(tmp_path, monkeypatch):
     (tmp_path / "never_imported.py").write_text("raise SystemExit('imported')")
     monkeypatch.syspath_prepend(tmp_path)

@@ -1,6 +1,7 @@
+import pydantic
 import pytest
 
-from kitaru_adk import KitaruBackendError, checkpoint, configure, flow, values
+from kitaru_adk import KitaruBackendError, checkpoint, configure, flow, values, wait
 
 SECRET = "hunter2-" * 200
 
@@ -45,3 +46,19 @@ def test_an_empty_key_file_seals_nothing(handle, tmp_path):
     (tmp_path / "store.db.key").write_text("")
     with pytest.raises(KitaruBackendError, match=r"key file .* empty"):
         visit.run(SECRET)
+
+
+class Login(pydantic.BaseModel):
+    token: str
+
+
+@flow
+def ask_for_login():
+    return wait(schema=Login, name="login").token
+
+
+def test_a_wait_can_be_answered_when_its_schema_has_a_field_with_a_secret_name(client):
+    configure(secret_state_keys=["token"])
+    handle = ask_for_login.run()
+    client.executions.input(handle.exec_id, wait="login", value={"token": SECRET})
+    assert handle.wait(timeout=10) == SECRET
