@@ -38,9 +38,12 @@ def find_class(name: str) -> type | None:
     """The class of this name; failing that, one that the code is known to use and that has only changed module."""
     if found := _known.get(name):
         return found
-    qualname = name.partition(":")[2]
+    module, _, qualname = name.partition(":")
     namesakes = [cls for cls in _loaded_classes() if cls.__qualname__ == qualname]
     found = next((cls for cls in reversed(namesakes) if _name(cls) == name), None)
+    if found is None:  # its old module may import it from the new one
+        exported = getattr(sys.modules.get(module), "__dict__", {}).get(qualname)
+        found = next((cls for cls in namesakes if cls is exported), None)
     if found is None:
         package = name.split(".")[:2]
         moved = {cls for cls in namesakes if _name(cls) in _known or _name(cls).split(".")[:2] == package}
