@@ -39,7 +39,7 @@ class Scope:
         self.was_entered = self.timed_out = False
         self.was_interrupted = False
         """A call inside it was stopped by the runtime."""
-        self.pending: set[Call] = set()
+        self.pending: set[object] = set()
         """The calls made directly inside it whose callers do not yet have the outcome."""
         self.blame = Blame()
 

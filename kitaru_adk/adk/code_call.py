@@ -1,0 +1,71 @@
+"""A code executor's run, recorded as a tool call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from google.adk.code_executors.code_execution_utils import CodeExecutionInput, CodeExecutionResult
+
+from kitaru_adk.adk import forms
+from kitaru_adk.adk.coverage import recording_place
+from kitaru_adk.adk.lanes import Lane
+from kitaru_adk.adk.private_sessions import transcript_of
+from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk.runtime import engine
+from kitaru_adk.runtime.call import Call
+from kitaru_adk.runtime.pace import BLOCKING, complete, running_loop
+
+
+def execute(executor: Any, invocation: Any, code: CodeExecutionInput, invoke: Callable[[], Any]) -> Any:
+    place = recording_place(None)
+    if place is None or isinstance(place[0].call, _CodeCall):
+        return invoke()
+    scope, coverage = place
+    name, rules = type(executor).__name__, coverage.rules()
+    config = rules.for_tool(name)
+    if config is None or not coverage.auto_wrap:
+        coverage.note_untracked("tool", name, by_choice=config is None)
+        return invoke()
+    if executor.stateful:
+        coverage.warn(f"The variables inside {name} are not recorded: code that is reused after a crash sets none.")
+    arguments = {"code": code.code, "input_files": code.input_files}
+    with scope.attempt.guarded():
+        call = _CodeCall(
+            name=name,
+            config=config,
+            arguments=forms.frozen_arguments(arguments, scope.attempt.store.sealer, name),
+            branch=str(Lane.of_context(invocation)),
+            task=str(Lane.of_context(invocation)),
+            cache_scope=invocation.session.id,
+            keeps_inputs=rules.keeps_inputs,
+            invocation=invocation,
+            invoke=invoke,
+        )
+    return complete(engine.perform(scope, call, BLOCKING))
+
+
+@dataclass(kw_only=True, eq=False)
+class _CodeCall(Call):
+    kind = "tool"
+
+    invocation: Any
+    invoke: Callable[[], Any]
+
+    async def inputs(self) -> dict[str, Any]:
+        invocation = self.invocation
+        caller = {"app": invocation.app_name, "user": invocation.user_id, "agent": invocation.agent.name}
+        return {**caller, "arguments": self.arguments}
+
+    async def run(self) -> Any:
+        return self.invoke()
+
+    def check_substitute(self, value: Any) -> Any:
+        if not isinstance(value, str | CodeExecutionResult):
+            raise KitaruUsageError(f"The output given for {self.label} must be what the code prints; got {value!r}.")
+        return CodeExecutionResult(stdout=value) if isinstance(value, str) else value
+
+    async def line_up(self, effects: Any, *, recorded: bool) -> None:
+        # On the loop's own thread, waiting would stop the very branches that it waits for.
+        if running_loop() is None and (transcript := transcript_of(self.invocation)):
+            lane = Lane.of_context(self.invocation)
+            await transcript.script.hold_until(lambda: transcript.script.is_next(lane), BLOCKING)

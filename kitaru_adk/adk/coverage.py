@@ -1,0 +1,85 @@
+"""What a model call or a tool call needs to know of the turn around it."""
+
+import contextvars
+import logging
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from kitaru_adk.adk.policy import ADKCallCheckpointPolicy, Rules
+from kitaru_adk.adk.usage import Count
+from kitaru_adk.runtime.call import Call
+from kitaru_adk.runtime.config import CheckpointConfig
+from kitaru_adk.runtime.scope import Scope, current_scope
+
+logger = logging.getLogger("kitaru_adk")
+
+
+@dataclass(slots=True, eq=False)
+class ModelSite:
+    """A model call that an agent is about to make. The model itself is told nothing of who is asking."""
+
+    request: Any
+    context: Any
+    is_handled: bool = False
+    is_recorded: bool = False
+    usage: Count | None = None
+
+
+model_site: contextvars.ContextVar[ModelSite | None] = contextvars.ContextVar("kitaru_adk.model_site", default=None)
+
+
+@dataclass(kw_only=True)
+class Coverage:
+    records_calls: bool = True
+    auto_wrap: bool = False
+    policy: ADKCallCheckpointPolicy | None = None
+    defaults: CheckpointConfig = field(default_factory=CheckpointConfig)
+    warnings: dict[str, None] = field(default_factory=dict)
+    untracked: list[dict[str, Any]] = field(default_factory=list)
+    unrecorded_sites: list[ModelSite] = field(default_factory=list)
+
+    def rules(self, wrapping: "Wrapping | None" = None) -> Rules:
+        policies = (wrapping.policy if wrapping else None, self.policy)
+        return Rules(tuple(policy for policy in policies if policy), self.defaults)
+
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings[text] = None
+            logger.warning("%s", text)
+
+    def note_untracked(self, kind: Literal["model", "tool"], name: str, *, by_choice: bool) -> None:
+        reason = "its checkpoint config is False" if by_choice else "it is not wrapped, and auto_wrap is off"
+        self.untracked.append({"kind": kind, "name": name, "status": "untracked", "reason": reason})
+        if not by_choice:
+            self.warn(f"The {kind} {name!r} is not recorded, and runs again after a crash: {reason}.")
+
+
+@dataclass(kw_only=True, eq=False)
+class CoveringCall(Call):
+    """A checkpoint that decides how the calls inside it are recorded."""
+
+    coverage: Coverage
+
+
+def enclosing(scope: Scope | None = None) -> Coverage | None:
+    """The coverage of the nearest turn."""
+    scope = scope or current_scope()
+    for outer in scope.lineage() if scope else ():
+        if isinstance(outer.call, CoveringCall):
+            return outer.call.coverage
+    return None
+
+
+@dataclass(frozen=True)
+class Wrapping:
+    """A call came through an explicit wrapper."""
+
+    name: str
+    policy: ADKCallCheckpointPolicy | None
+
+
+def recording_place(wrapping: Wrapping | None) -> tuple[Scope, Coverage] | None:
+    """Where a call would be recorded. A wrapper works in any flow; a bare model or tool only in a turn."""
+    scope = current_scope()
+    coverage = scope and (enclosing(scope) or (wrapping and Coverage()))
+    return (scope, coverage) if scope and coverage and coverage.records_calls else None

@@ -1,0 +1,80 @@
+"""What a tool does through its context besides returning: noting it, and doing it again."""
+
+import contextlib
+import copy
+from collections.abc import Collection, Iterator
+from typing import Any, Final
+
+from google.adk.events.event_actions import EventActions
+
+from kitaru_adk import values
+from kitaru_adk.adk import forms, internals
+from kitaru_adk.adk.artifacts import Saved
+
+_BY_CALL_ID: Final = ("requested_auth_configs", "requested_tool_confirmations")
+_PLAIN_ACTIONS: Final = [
+    name for name in EventActions.model_fields if name not in (*_BY_CALL_ID, "state_delta", "artifact_delta")
+]
+_NODE_FIELDS: Final = ("output", "route")
+
+
+class Watch:
+    """Made just before the call: callbacks may already have written to its context."""
+
+    def __init__(self, context: Any) -> None:
+        self._context, actions = context, context.actions
+        self.pending = fingerprints(actions.state_delta)
+        self._actions = {name: copy.copy(getattr(actions, name)) for name in _PLAIN_ACTIONS}
+        self._node = {name: getattr(context, name) for name in _NODE_FIELDS}
+        self._had_ended = _has_ended(context)
+        self.saves: list[Saved] = []
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """While ADK copies a yielded event's output and route to the context, as it will again for a reused event."""
+        before = {name: getattr(self._context, name) for name in _NODE_FIELDS}
+        yield
+        self._node |= {name: now for name in before if (now := getattr(self._context, name)) is not before[name]}
+
+    def effects(self) -> dict[str, Any]:
+        context, actions = self._context, self._context.actions
+        call_id, delta = context.function_call_id, actions.state_delta
+        rewritten = fingerprints(delta, self.pending)
+        found = {
+            "state": {
+                key: delta[key] for key in delta if key not in self.pending or rewritten[key] != self.pending[key]
+            },
+            "actions": {n: getattr(actions, n) for n, old in self._actions.items() if getattr(actions, n) != old},
+            "requests": {name: asked for name in _BY_CALL_ID if (asked := getattr(actions, name).get(call_id))},
+            "node": {
+                name: getattr(context, name) for name, old in self._node.items() if getattr(context, name) is not old
+            },
+            "artifacts": [saved._asdict() for saved in self.saves],
+            "ends_invocation": _has_ended(context) and not self._had_ended,
+        }
+        return {name: effect for name, effect in found.items() if effect}
+
+
+async def apply_effects(effects: dict[str, Any], context: Any) -> None:
+    context.state.update(effects.get("state", {}))
+    for name, value in effects.get("actions", {}).items():
+        setattr(context.actions, name, value)
+    for name, request in effects.get("requests", {}).items():
+        getattr(context.actions, name)[context.function_call_id] = request
+    for name, value in effects.get("node", {}).items():
+        setattr(context, name, value)
+    for saved in effects.get("artifacts", ()):
+        await context.save_artifact(saved["filename"], saved["part"], saved["metadata"])
+    if effects.get("ends_invocation") and (invocation := internals.invocation(context)):
+        invocation.end_invocation = True
+
+
+def fingerprints(state: dict[str, Any], keys: Collection[str] | None = None) -> dict[str, str]:
+    chosen = state if keys is None else {key: state[key] for key in keys if key in state}
+    marked = values.with_secrets_marked(chosen)
+    return {key: values.fingerprint(value, fallback=forms.keyed_form) for key, value in marked.items()}
+
+
+def _has_ended(context: Any) -> bool:
+    invocation = internals.invocation(context)
+    return invocation is not None and invocation.end_invocation

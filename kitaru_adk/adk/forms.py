@@ -1,0 +1,87 @@
+"""ADK's objects in the forms that are stored, shown and hashed."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Final
+
+from google.genai import types
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from kitaru_adk import values
+from kitaru_adk.adk import internals
+from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk.values import Packed, Sealer, UnstorableError
+
+_UUID: Final = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_DRAWN_ID: Final = re.compile(internals.DRAWN_ID_PREFIX + _UUID.pattern)
+
+
+def json_form(value: Any) -> Any:
+    """What a session service that stores JSON would keep of a value."""
+    return to_jsonable_python(value, bytes_mode="base64", fallback=repr, exclude_none=isinstance(value, BaseModel))
+
+
+def keyed_form(value: Any) -> Any:
+    """`json_form`, without the addresses that reprs hold, so that it is the same in any process."""
+    return to_jsonable_python(value, bytes_mode="base64", fallback=_named, exclude_none=isinstance(value, BaseModel))
+
+
+def _named(value: Any) -> Any:
+    if isinstance(value, type) and issubclass(value, BaseModel):
+        return value.model_json_schema()
+    return getattr(value, "__qualname__", None) or type(value).__qualname__
+
+
+def is_storable(value: Any) -> bool:
+    try:
+        values.fingerprint(value, envelope=False)
+    except UnstorableError:
+        return False
+    return True
+
+
+def frozen_arguments(arguments: Mapping[str, Any], sealer: Sealer, owner: str) -> dict[str, Packed]:
+    frozen = {}
+    for name, value in values.with_secrets_marked(arguments).items():
+        what = f"The argument {name!r} of {owner}"
+        frozen[name] = packed = values.pack(value, sealer, what, fallback=keyed_form)
+        packed.digest = values.fingerprint(value, what, fallback=keyed_form)
+    return frozen
+
+
+def as_message(message: Any) -> types.Content | None:
+    if isinstance(message, str):
+        return types.Content(role="user", parts=[types.Part(text=message)])
+    if isinstance(message, Mapping) and "parts" in message:
+        return types.Content.model_validate(message)
+    if not isinstance(message, types.Content | None):
+        raise KitaruUsageError(f"A message must be a string or a google.genai Content; got {type(message).__name__}.")
+    return message
+
+
+def is_drawn(call_id: str | None, name: str | None) -> bool:
+    """Whether ADK drew this function call's id at random. One from a provider or from the user means something."""
+    pattern = _UUID if name == internals.INPUT_REQUEST else _DRAWN_ID
+    return bool(pattern.fullmatch(call_id or ""))
+
+
+def without_drawn_ids(content: types.Content | None) -> Any:
+    """A content as JSON, as it would be on any run."""
+    if content is None:
+        return None
+    dumped = keyed_form(content)
+    for part in dumped.get("parts", ()):
+        call = part.get("functionCall") or part.get("functionResponse")
+        if call and is_drawn(call.get("id"), call.get("name")):
+            del call["id"]
+        if call and call.get("name", "").startswith("adk_request_") and (args := call.get("args")):
+            args.pop("interruptId", None)
+            args.pop("functionCallId", None)
+            args.get("originalFunctionCall", {}).pop("id", None)
+    return dumped
+
+
+def without_ids(name: str | None) -> str:
+    """A branch or a node path without the call ids that ADK puts into it."""
+    return _DRAWN_ID.sub("", name or "")

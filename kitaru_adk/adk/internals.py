@@ -1,0 +1,70 @@
+"""Every private name of ADK that this library touches. `tests/adk/test_internals.py` has a contract test for each."""
+
+import inspect
+from typing import Any, Final
+
+from google.adk.agents.invocation_context import InvocationContext
+from google.adk.tools._node_tool import NodeTool
+from google.adk.tools.agent_tool import _SingleTurnAgentTool, _TaskAgentTool
+from google.genai import types
+
+CONFIRMATION_REQUEST: Final = "adk_request_confirmation"
+CREDENTIAL_REQUEST: Final = "adk_request_credential"
+INPUT_REQUEST: Final = "adk_request_input"
+NODE_CONFIRMATION_PREFIX: Final = "wf_tool_confirmation:"
+DRAWN_ID_PREFIX: Final = "adk-"
+AGENT_LABEL: Final = "adk_agent_name"
+REJECTION: Final = {"error": "This tool call is rejected."}
+
+NODE_BODY: Final = "_run_impl"
+"""The generator in which a `FunctionNode` calls its function."""
+
+DELEGATING_TOOLS: Final = (_SingleTurnAgentTool, _TaskAgentTool, NodeTool)
+"""They only run other agents or nodes in the caller's session, so the calls beneath them are recorded instead."""
+
+
+def invocation(context: Any) -> InvocationContext | None:
+    found = getattr(context, "_invocation_context", None)
+    return found if isinstance(found, InvocationContext) else None
+
+
+def declaration(tool: Any) -> types.FunctionDeclaration | None:
+    declared: types.FunctionDeclaration | None = tool._get_declaration() if hasattr(tool, "_get_declaration") else None
+    return declared
+
+
+def is_missing_tool(tool: Any) -> bool:
+    """ADK's stand-in for a tool that the model named and the agent lacks."""
+    return bool(tool.description == "Tool not found")
+
+
+def is_generator_node(node: Any) -> bool:
+    return inspect.isasyncgenfunction(node._unwrapped_func) or inspect.isgeneratorfunction(node._unwrapped_func)
+
+
+def inner_nodes(node: Any) -> list[Any]:
+    """What a parallel worker wraps."""
+    return [inner] if (inner := getattr(node, "_node", None)) is not None else []
+
+
+class ToolForwarding:
+    """The private members that ADK reads from a tool."""
+
+    name: str
+    wrapped: Any
+
+    def _get_declaration(self) -> types.FunctionDeclaration | None:
+        declared = declaration(self.wrapped)
+        return declared and declared.model_copy(update={"name": self.name})
+
+    @property
+    def _defers_response(self) -> bool:
+        return bool(getattr(self.wrapped, "_defers_response", False))
+
+
+class ModelForwarding:
+    """The private members that ADK reads from a model."""
+
+    def _supports_dynamic_instruction_routing(self) -> bool:
+        wrapped = vars(self)["wrapped"]
+        return bool(getattr(wrapped, "_supports_dynamic_instruction_routing", lambda: True)())

@@ -1,0 +1,156 @@
+"""One model call. Explicit wrappers and automatic coverage both lead to `generate`."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from google.adk.models.llm_request import LlmRequest
+from google.adk.models.llm_response import LlmResponse
+from google.genai import types
+from pydantic import ValidationError
+
+from kitaru_adk import values
+from kitaru_adk.adk import forms, internals, usage
+from kitaru_adk.adk.coverage import Coverage, ModelSite, Wrapping, model_site, recording_place
+from kitaru_adk.adk.lanes import Lane
+from kitaru_adk.adk.private_sessions import transcript_of
+from kitaru_adk.adk.relay import Relay
+from kitaru_adk.adk.requests import Requests
+from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk.runtime import differences, engine
+from kitaru_adk.runtime.call import Call
+from kitaru_adk.runtime.pace import LOOPING
+from kitaru_adk.runtime.scope import Scope
+from kitaru_adk.values import Packed, Sealer
+
+Responses: TypeAlias = AsyncGenerator[LlmResponse, None]
+
+
+def generate(
+    model_name: str, request: LlmRequest, stream: bool, send: Callable[[], Responses], wrapping: Wrapping | None = None
+) -> Responses:
+    """The responses to a request, from its record if it has one. `send` really calls the model."""
+    place = recording_place(wrapping)
+    if place is None or isinstance(place[0].call, ModelCall):  # else it is a model's super(), delegate or fallback
+        return send()
+    scope, coverage = place
+    site = model_site.get()
+    site = site if site is not None and site.request is request else None
+    if site is not None and site.is_handled:
+        return send()
+    name, rules = wrapping.name if wrapping else model_name, coverage.rules(wrapping)
+    config = rules.for_model()
+    if site is not None:
+        site.is_handled = True
+    if config is None or not (wrapping or coverage.auto_wrap):
+        coverage.note_untracked("model", name, by_choice=config is None)
+        return send()
+    call = ModelCall(
+        name=name,
+        config=config,
+        keeps_inputs=rules.keeps_inputs,
+        scope=scope,
+        coverage=coverage,
+        request=request,
+        site=site,
+        send=send,
+    )
+    return call.streamed() if stream else call.responses()
+
+
+@dataclass(kw_only=True, eq=False)
+class ModelCall(Call):
+    kind = "model"
+
+    scope: Scope
+    coverage: Coverage
+    request: LlmRequest
+    site: ModelSite | None
+    send: Callable[[], Responses]
+    partials: Relay[LlmResponse] | None = None
+
+    def __post_init__(self) -> None:
+        if self.site is not None:
+            self.site.is_recorded = True
+            self.branch = self.task = f"{Lane.of_context(self.site.context)}|{self.site.context.agent_name}"
+            return
+        # A summariser's call, or one under a plain runner: only its contents tell it from others that run beside it.
+        self.branch = ((self.request.config and self.request.config.labels) or {}).get(internals.AGENT_LABEL, "")
+        history = self._inputs()["history"]
+        self.arguments = forms.frozen_arguments(
+            {"contents": history.value}, self.scope.attempt.store.sealer, self.label
+        )
+
+    async def responses(self) -> Responses:
+        # ADK runs the tools while this generator is suspended, and never resumes it after a transfer: commit first.
+        for response in await engine.perform(self.scope, self, LOOPING):
+            yield response
+
+    async def streamed(self) -> Responses:
+        self.partials = relay = Relay[LlmResponse]()
+        async with contextlib.aclosing(relay.stream(lambda: engine.perform(self.scope, self, LOOPING))) as partials:
+            async for partial in partials:
+                yield partial
+        for response in relay.result:
+            yield response
+
+    def signature(self) -> str:
+        # Not the model's name: a deploy that changes it must still find what the last one answered.
+        return values.hash_of(self.kind, *(packed.digest for packed in self.arguments.values()))[:16]
+
+    async def inputs(self) -> dict[str, Any]:
+        return self._inputs() | ({"arguments": self.arguments} if self.arguments else {})
+
+    def _inputs(self) -> dict[str, Any]:
+        attempt = self.scope.attempt
+        with attempt.guarded():
+            asker = forms.without_ids(self.branch)
+            return attempt.companion(Requests).inputs(self.request, asker, keeps_contents=self.keeps_inputs)
+
+    async def run(self) -> list[LlmResponse]:
+        held: list[LlmResponse] = []
+        async with contextlib.aclosing(self.send()) as responses:
+            async for response in responses:
+                if response.partial and self.partials is not None and not held:
+                    self.partials.send(response)
+                else:
+                    held.append(response)
+        return held
+
+    def pack(self, result: Any, sealer: Sealer) -> tuple[Packed, Any]:
+        return values.pack(result, sealer, f"The response of {self.label}", fallback=forms.json_form), result
+
+    def usage(self, result: Any) -> dict[str, Any] | None:
+        return usage.of_responses(result, self.request.model)
+
+    def check_substitute(self, value: Any) -> Any:
+        if isinstance(value, str):
+            value = types.Content(role="model", parts=[types.Part(text=value)])
+        try:
+            if isinstance(value, types.Content) or (isinstance(value, dict) and "parts" in value):
+                value = LlmResponse(content=types.Content.model_validate(value))
+            return LlmResponse.model_validate(value).model_copy(deep=True)
+        except ValidationError:
+            raise KitaruUsageError(
+                f"The output given for {self.label} must be text, a Content or an LlmResponse; got {value!r}."
+            ) from None
+
+    async def substitute(self, value: Any) -> Any:
+        if value.content is not None:
+            value.content.role = value.content.role or "model"
+        return [value]
+
+    async def line_up(self, effects: Any, *, recorded: bool) -> None:
+        if self.site is not None and (transcript := transcript_of(self.site.context)) and transcript.script.remaining:
+            lane = Lane.of_context(self.site.context)
+            await transcript.script.hold_until(lambda: transcript.script.is_next(lane), LOOPING)
+
+    async def review(self, effects: Any) -> None:
+        assert self.record is not None
+        attempt, inputs = self.scope.attempt, await self.inputs()
+        if (version := self.config.get("version")) is not None:
+            inputs["version"] = version
+        if values.fingerprint([self.kind, self.name, inputs]) != self.record.key:
+            changes = await attempt.ask_store(LOOPING, differences.describe, attempt.store, self.record.inputs, inputs)
+            self.coverage.warn(f"The recorded response of {self.label} was used, although its {changes}.")

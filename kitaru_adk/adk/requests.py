@@ -1,0 +1,89 @@
+"""A model request as the provider would see it: the inputs of a model call."""
+
+import itertools
+import operator
+from dataclasses import dataclass
+from typing import Any, Final
+
+import orjson
+from google.adk.models.llm_request import LlmRequest
+from google.genai import types
+
+from kitaru_adk import values
+from kitaru_adk.adk import forms
+from kitaru_adk.runtime.attempt import Attempt
+from kitaru_adk.values import Digest, Link, Packed
+
+_UNSEEN: Final = {"http_options", "labels", "response_schema"}
+_SETTINGS_KEPT: Final = 64
+
+
+@dataclass(slots=True)
+class _History:
+    """The last request's contents, for the next to be compared with: hashing them all anew would be quadratic."""
+
+    traces: list[Any]
+    digests: list[str]
+    links: list[Link | None]
+
+
+class Requests:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._histories: dict[tuple[str, bool], _History] = {}
+        self._settings: dict[bytes, dict[str, Packed]] = {}
+
+    def inputs(self, request: LlmRequest, asker: str, *, keeps_contents: bool) -> dict[str, Any]:
+        digest, link = self._history(request.contents, asker, keeps_contents)
+        inputs: dict[str, Any] = {"model": request.model, **self._settings_of(request.config), "history": digest}
+        if link is not None:
+            inputs["contents"] = link
+        if request.previous_interaction_id:
+            inputs["previous interaction"] = request.previous_interaction_id
+        return inputs
+
+    def _settings_of(self, config: types.GenerateContentConfig | None) -> dict[str, Packed]:
+        config = config or types.GenerateContentConfig()
+        dumped = config.__pydantic_serializer__.to_json(
+            config, exclude=_UNSEEN, exclude_none=True, fallback=forms.keyed_form, warnings=False
+        )
+        schema = orjson.dumps(forms.keyed_form(config.response_schema)) if config.response_schema else b"null"
+        if (known := self._settings.get(dumped + schema)) is None:
+            settings = orjson.loads(dumped)
+            parts = {
+                "instruction": settings.pop("system_instruction", None),
+                "tools": settings.pop("tools", None),
+                "response schema": orjson.loads(schema),
+                "generation settings": settings,
+            }
+            if len(self._settings) >= _SETTINGS_KEPT:
+                self._settings.clear()
+            known = forms.frozen_arguments(parts, self._attempt.store.sealer, "a model request")
+            self._settings[dumped + schema] = known
+        return known
+
+    def _history(self, contents: list[types.Content], asker: str, keeps_contents: bool) -> tuple[Digest, Link | None]:
+        last = self._histories.get((asker, keeps_contents)) or _History([], [""], [None])
+        traces = list(map(_trace, contents))
+        known = sum(itertools.takewhile(bool, map(operator.eq, traces, last.traces)))
+        digests, links, blobs = last.digests[: known + 1], last.links[: known + 1], dict[str, bytes]()
+        for content in contents[known:]:
+            plain = forms.without_drawn_ids(content)
+            digests.append(values.hash_of(digests[-1], values.fingerprint(plain, "A model request")))
+            if keeps_contents:
+                packed = values.pack(plain, self._attempt.store.sealer, envelope=True)
+                links.append(values.extend_chain(links[-1], packed, blobs))
+        self._attempt.journal.keep_blobs(blobs)
+        self._histories[asker, keeps_contents] = _History(traces, digests, links)
+        return Digest(digests[-1]), links[-1]
+
+
+def _trace(content: types.Content) -> Any:
+    """A content as plain dicts, which compare far faster than pydantic's models."""
+    trace: list[Any] = [content.role]
+    for part in content.parts or ():
+        fields = part.__dict__.copy()
+        if call := fields["function_call"] or fields["function_response"]:
+            fields["function_call"] = fields["function_response"] = call.__dict__.copy()
+        trace.append(fields)
+    return trace

@@ -1,0 +1,124 @@
+"""What goes into a turn and what comes out of it."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from google.genai import types
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from kitaru_adk.errors import KitaruUsageError
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", protected_namespaces=(), hide_input_in_errors=True)
+
+
+class ADKRunRequest(_Record):
+    user_id: str
+    session_id: str
+    message: Any
+    """A `Content` or a string."""
+    initial_state: dict[str, Any] | None = None
+    """The state of the session, if it has to be created."""
+    run_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments for `Runner.run_async`."""
+    metadata: dict[str, Any] = Field(default_factory=dict)
+    """Attached to the turn's checkpoint."""
+
+    @field_validator("user_id", "session_id")
+    @classmethod
+    def _not_blank(cls, value: str) -> str:
+        if not value.strip():
+            raise ValueError("must not be blank")
+        return value
+
+    @field_validator("run_kwargs")
+    @classmethod
+    def _no_clash(cls, run_kwargs: dict[str, Any]) -> dict[str, Any]:
+        if clashes := run_kwargs.keys() & {"user_id", "session_id", "new_message"}:
+            raise ValueError(f"may not hold {min(clashes)}, which the request's own fields supply")
+        return run_kwargs
+
+
+class ADKHandoffRequest(_Record):
+    """Something that the agent needs from a person before it can go on."""
+
+    kind: Literal["tool_confirmation", "credential_request", "human_input"]
+    event_id: str | None = None
+    invocation_id: str | None = None
+    author: str | None = None
+    function_call_id: str | None = None
+    """The original call, or the interrupt."""
+    request_function_call_id: str | None = None
+    """ADK's request, to which the answer is addressed."""
+    tool_name: str | None = None
+    tool_args: dict[str, Any] | None = None
+    message: str | None = None
+    payload: Any = None
+    auth_config: dict[str, Any] | None = None
+    response_schema: Any = None
+
+
+class ADKCallRecord(_Record):
+    kind: Literal["model", "tool"]
+    name: str
+    status: Literal["executed", "reused", "untracked", "failed"]
+    reason: str | None = None
+    duration_ms: float | None = None
+
+
+class ADKUsageSummary(_Record):
+    model_name: str | None = None
+    """The model that was called last."""
+    input_tokens: int = 0
+    output_tokens: int = 0
+    total_tokens: int = 0
+    cached_input_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+class ADKRunResult(_Record):
+    # These tell of one attempt. A checkpoint that is given the result must find its record on the next.
+    __unkeyed_fields__: ClassVar[frozenset[str]] = frozenset({"session_id", "calls", "warnings"})
+
+    status: Literal["completed", "requires_action", "failed"]
+    final_output: Any = None
+    """The `Content` of the last final response."""
+    session_id: str | None = None
+    events: list[dict[str, Any]] = Field(default_factory=list)
+    handoffs: list[ADKHandoffRequest] = Field(default_factory=list)
+    calls: list[ADKCallRecord] = Field(default_factory=list)
+    state_delta: dict[str, Any] = Field(default_factory=dict)
+    usage: ADKUsageSummary = Field(default_factory=ADKUsageSummary)
+    estimated_cost_usd: float | None = None
+    warnings: list[str] = Field(default_factory=list)
+
+    @field_validator("final_output")
+    @classmethod
+    def _content_from_json(cls, value: Any, info: Any) -> Any:
+        is_content = info.mode == "json" and isinstance(value, dict) and value.keys() == {"role", "parts"}
+        return types.Content.model_validate(value) if is_content else value
+
+
+def final_output_preview(final_output: Any, *, max_chars: int = 500) -> str:
+    """The text of a final output, without the model's thoughts, in at most `max_chars` characters."""
+    if type(max_chars) is not int or max_chars < 1:
+        raise KitaruUsageError(f"max_chars must be 1 or more; got {max_chars!r}.")
+    text = text_of(final_output)
+    return text if len(text) <= max_chars else text[: max_chars - 1] + "…"
+
+
+def text_of(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, list | tuple):
+        return " ".join(filter(None, map(text_of, value)))
+    fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    if fields.get("thought"):
+        return ""
+    for name in ("text", "parts", "content"):
+        if fields.get(name) is not None:
+            return text_of(fields[name])
+    return "" if isinstance(value, types.Part | types.Content) else str(value)

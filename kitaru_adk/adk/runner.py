@@ -1,0 +1,134 @@
+"""`KitaruADKRunner`."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Mapping
+from typing import Any, Final, Literal
+
+from google.adk.events.event import Event
+from google.adk.runners import Runner
+
+from kitaru_adk.adk import forms, passthrough, playing
+from kitaru_adk.adk.coverage import Coverage
+from kitaru_adk.adk.policy import ADKCallCheckpointPolicy, checked_policy
+from kitaru_adk.adk.relay import Relay
+from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult
+from kitaru_adk.adk.turn import Turn
+from kitaru_adk.adk.usage import CostCalculator
+from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk.runtime import strands
+from kitaru_adk.runtime.config import CheckpointConfig, checked_config
+from kitaru_adk.runtime.pace import on_new_loop
+from kitaru_adk.runtime.scope import Scope, current_scope
+from kitaru_adk.settings import checked_name
+
+_OPTIONS_OF_CALLS: Final = ("cache", "version", "on_interrupt")
+"""Under `calls` a turn is never reused or in doubt as a whole, so these options of its config go to the calls in it."""
+
+
+class KitaruADKRunner:
+    """An ADK runner whose turns are durable inside a flow. Outside one it only passes them through.
+
+    Under `checkpoint_strategy="calls"` each model call and tool call is a checkpoint. Under `"runner_call"` the unit
+    is the whole turn, so a crash inside it repeats its calls.
+    """
+
+    def __init__(
+        self,
+        runner: Any,
+        *,
+        name: str | None = None,
+        checkpoint_strategy: Literal["calls", "runner_call"] = "calls",
+        auto_wrap: bool = True,
+        run_checkpoint_config: CheckpointConfig | None = None,
+        call_checkpoint_policy: ADKCallCheckpointPolicy | None = None,
+        cost_calculator: CostCalculator | None = None,
+    ) -> None:
+        if hasattr(runner, "sub_agents") or not (hasattr(runner, "run_async") or hasattr(runner, "run")):
+            raise KitaruUsageError(
+                f"KitaruADKRunner wraps an ADK Runner, such as InMemoryRunner(agent=...); got {type(runner).__name__}."
+            )
+        if checkpoint_strategy not in ("calls", "runner_call"):
+            raise KitaruUsageError(
+                f"checkpoint_strategy must be 'calls' or 'runner_call'; got {checkpoint_strategy!r}."
+            )
+        if not (cost_calculator is None or callable(cost_calculator)):
+            raise KitaruUsageError(
+                f"cost_calculator must be a function of an ADKUsageSummary; got {cost_calculator!r}."
+            )
+        own_name: Any = getattr(runner, "app_name", None) or getattr(runner, "name", None)
+        self.name = checked_name(own_name if name is None else name, "A runner's name").strip()
+        self.runner, self.checkpoint_strategy = runner, checkpoint_strategy
+        self._auto_wrap, self._cost_calculator = auto_wrap, cost_calculator
+        self._config = checked_config(
+            {} if run_checkpoint_config is None else run_checkpoint_config, "run_checkpoint_config"
+        )
+        self._policy = checked_policy(call_checkpoint_policy, "call_checkpoint_policy")
+
+    async def run(self, request: ADKRunRequest | Mapping[str, Any]) -> ADKRunResult:
+        """Run one turn. The runner's exceptions reach the caller."""
+        if scope := current_scope():
+            return await self._play(scope, _checked(request), None)
+        *_, result = [item async for item in passthrough.stream(self.runner, _checked(request), self._cost_calculator)]
+        assert isinstance(result, ADKRunResult)
+        return result
+
+    def run_sync(self, request: ADKRunRequest | Mapping[str, Any]) -> ADKRunResult:
+        """`run`, from sync code."""
+        return on_new_loop(self.run(request))
+
+    async def run_stream(self, request: ADKRunRequest | Mapping[str, Any]) -> AsyncGenerator[Any]:
+        """Yield the turn's ADK events as they come, partials too, and last its `ADKRunResult`.
+
+        In a flow the turn goes on if the reader leaves. A call that is reused has no partials.
+        """
+        scope, checked = current_scope(), _checked(request)
+        relay: Relay[Event] = Relay()
+        if scope is None:
+            items = passthrough.stream(self.runner, checked, self._cost_calculator)
+        else:
+            items = relay.stream(lambda: self._play(scope, checked, relay.send), outlives_reader=True)
+        async with contextlib.aclosing(items):
+            async for item in items:
+                yield item
+        if scope is not None:
+            yield relay.result
+
+    async def _play(self, scope: Scope, request: ADKRunRequest, reader: Callable[[Event], None] | None) -> ADKRunResult:
+        if not isinstance(self.runner, Runner):
+            raise KitaruUsageError(
+                f"Runner {self.name!r} is a {type(self.runner).__name__}. Inside a flow it must be a "
+                "google.adk Runner, whose session can be recorded."
+            )
+        strands.watch(asyncio.get_running_loop())
+        listeners = [listener for listener in (reader, scope.attempt.listener) if listener is not None]
+
+        def tell_all(event: Event) -> None:
+            for listener in listeners:
+                listener(event)
+
+        defaults: Any = {name: value for name, value in self._config.items() if name in _OPTIONS_OF_CALLS}
+        records_calls = self.checkpoint_strategy == "calls"
+        turn = Turn(
+            name=self.name,
+            config=self._config,
+            coverage=Coverage(
+                records_calls=records_calls, auto_wrap=self._auto_wrap, policy=self._policy, defaults=defaults
+            ),
+            scope=scope,
+            runner=self.runner,
+            request=request,
+            message=forms.as_message(request.message),
+            real=scope.attempt.companion(playing.Sessions).find(self.runner, request.user_id, request.session_id),
+            listener=tell_all if listeners else None,
+            lock=contextlib.AsyncExitStack(),
+        )
+        return await playing.play(turn, self._cost_calculator)
+
+
+def _checked(request: Any) -> ADKRunRequest:
+    if not isinstance(request, ADKRunRequest | Mapping):
+        raise KitaruUsageError(
+            f"A turn takes ADKRunRequest(user_id=..., session_id=..., message=...); got {type(request).__name__}."
+        )
+    return ADKRunRequest.model_validate(request)

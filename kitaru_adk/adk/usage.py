@@ -1,0 +1,53 @@
+"""Counting tokens. A count is a dict of `ADKUsageSummary`'s fields."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Final, TypeAlias
+
+from google.adk.models.llm_response import LlmResponse
+from pydantic.alias_generators import to_camel
+
+from kitaru_adk.adk.results import ADKUsageSummary
+
+Count: TypeAlias = dict[str, Any]
+CostCalculator: TypeAlias = Callable[[ADKUsageSummary], float | None]
+
+_ADK_NAMES: Final = {
+    "input_tokens": "prompt_token_count",
+    "output_tokens": "candidates_token_count",
+    "total_tokens": "total_token_count",
+    "cached_input_tokens": "cached_content_token_count",
+    "reasoning_tokens": "thoughts_token_count",
+}
+
+
+def of_responses(responses: Iterable[LlmResponse], model: str | None) -> Count | None:
+    """One call's tokens. Each response of a stream counts those before it too, so the last one stands."""
+    reports = [response for response in responses if response.usage_metadata]
+    return of_report(vars(reports[-1].usage_metadata), reports[-1].model_version or model) if reports else None
+
+
+def of_report(report: Mapping[str, Any], model: str | None) -> Count:
+    counts = {ours: report.get(theirs) or report.get(to_camel(theirs)) or 0 for ours, theirs in _ADK_NAMES.items()}
+    return {"model_name": model, **counts}
+
+
+def total(counts: list[Count]) -> Count:
+    sums = {name: sum(count[name] for count in counts) for name in _ADK_NAMES}
+    return {"model_name": counts[-1]["model_name"] if counts else None, **sums}
+
+
+def by_model(counts: list[Count]) -> list[Count]:
+    """A total for each model, with the one that was called last at the end."""
+    grouped: dict[str | None, list[Count]] = {}
+    for count in counts:
+        grouped[count["model_name"]] = group = grouped.pop(count["model_name"], [])
+        group.append(count)
+    return [total(group) for group in grouped.values()]
+
+
+def cost(counts: list[Count], calculator: CostCalculator | None) -> float | None:
+    """Models have different prices, so the calculator is asked about each."""
+    if calculator is None:
+        return None
+    prices = [calculator(ADKUsageSummary(**count)) for count in by_model(counts) or [total([])]]
+    return None if None in prices else sum(price or 0.0 for price in prices)
