@@ -201,6 +201,8 @@ class _Encoder:
         kind = type(value)
         if objects.is_model(kind):
             fields = objects.model_fields(value)
+            for name in getattr(kind, "__unkeyed_fields__", ()) if self.for_key else ():
+                fields.pop(name, None)
             tree = ["$model", self.name(kind), self.mapping(fields, depth, ".{}")]
             if extras := objects.model_extras(value, fields, for_key=self.for_key):
                 tree.append(self.mapping(extras, depth - 1, ".{}"))
