@@ -1,0 +1,41 @@
+"""The manual's examples run, its links lead somewhere, and it names all that is public."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import kitaru_adk
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
+def test_a_pages_examples_run_as_one_script(page, tmp_path, monkeypatch):
+    monkeypatch.delenv("KITARU_ADK_STORE")
+    script = tmp_path / "example.py"
+    script.write_text("\n".join(python_blocks(page)))
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_reference_names_all_that_is_public():
+    reference = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in kitaru_adk.__all__ if not re.search(rf"[`@]{name}\b", reference)] == []
