@@ -15,7 +15,7 @@ from kitaru_adk.cli.commands import Group
 from kitaru_adk.cli.output import Output
 from kitaru_adk.errors import KitaruError
 
-_MODULES: Final = {"executions": "kitaru_adk.cli.executions"}
+_MODULES: Final = {"run": "kitaru_adk.cli.run", "executions": "kitaru_adk.cli.executions"}
 
 
 class _Root(Group):
