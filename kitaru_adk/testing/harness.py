@@ -2,12 +2,10 @@
 
 import collections
 import contextlib
-import importlib
 import itertools
 import os
 import random
 import shutil
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -76,7 +74,8 @@ def crash_test(
         count = len(reference.ending.points)
         if "after commit" not in reference.ending.points:
             raise KitaruUsageError("The scenario committed nothing, so there is nothing to test. Have it run a flow.")
-        _preload(reference.ending.libraries)
+        assert reference.ending.warmth is not None
+        reference.ending.warmth.take_on()
         control = _Trial(root / "uninterrupted-again", [])
         single = [_Trial(root / f"point-{point}", [point]) for point in range(1, count + 1)]
         chance = random.Random(seed)
@@ -101,16 +100,6 @@ def _workspace(folder: str | os.PathLike[str] | None) -> Iterator[Path]:
     finally:
         if folder is None or not any(root.iterdir()):
             shutil.rmtree(root, ignore_errors=True)
-
-
-def _preload(modules: list[str]) -> None:
-    """ADK imports much of itself on first use. Do that once, before the forks.
-
-    A package that only the scenario imports is left to it: it may first have to set the environment.
-    """
-    for name in [name for name in modules if name.partition(".")[0] in sys.modules]:
-        with contextlib.suppress(ImportError):  # some modules exist only once another has made them
-            importlib.import_module(name)
 
 
 def _draw_kills(chance: random.Random, points: int) -> list[int]:
@@ -180,7 +169,9 @@ class _Bench:
     def _start(self, trial: _Trial) -> Process:
         trial.folder.mkdir(exist_ok=True)
         kill_at = next(iter(trial.kills[len(trial.deaths) :]), None)
-        return Process(self.scenario, trial.folder, trial.call_ledger, kill_at, self.timeout)
+        return Process(
+            self.scenario, trial.folder, trial.call_ledger, kill_at, self.timeout, is_first=not self.reference
+        )
 
     def _judge(self, trial: _Trial) -> str | None:
         trial.calls = trial.call_ledger.entries()

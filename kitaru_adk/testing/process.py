@@ -9,7 +9,6 @@ import os
 import pickle
 import signal
 import sys
-import sysconfig
 import time
 import traceback
 from collections.abc import Callable
@@ -19,16 +18,13 @@ from typing import Any, Final, NoReturn, TypeAlias
 
 from kitaru_adk import settings
 from kitaru_adk.testing.ledger import Ledger
+from kitaru_adk.testing.warmth import Warmth
 from kitaru_adk.testing.watcher import Watcher
 
 Scenario: TypeAlias = Callable[[Path], Any]
 
 _GRACE_SECONDS: Final = 2.0
 _OUTPUT_SHOWN: Final = 4000
-_LIBRARY_FOLDERS: Final = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[1]),
-)
 
 
 @dataclass
@@ -37,15 +33,16 @@ class Ending:
     killed: bool = False
     failure: str | None = None
     outcome: Any = None
-    libraries: list[str] = field(default_factory=list)
-    """The installed modules that it had to import."""
+    warmth: Warmth | None = None
 
 
 class Process:
-    """It starts at once. Call `collect` or `stop`, once."""
+    """It starts at once. Call `collect` or `stop`, once. The first of a test reports what it had to set up."""
 
-    def __init__(self, scenario: Scenario, folder: Path, ledger: Ledger, kill_at: int | None, timeout: float) -> None:
-        self._folder, self._timeout = folder, timeout
+    def __init__(
+        self, scenario: Scenario, folder: Path, ledger: Ledger, kill_at: int | None, timeout: float, *, is_first: bool
+    ) -> None:
+        self._folder, self._timeout, self._is_first = folder, timeout, is_first
         self._ending, self._output = folder / "ending.pickle", folder / "output.txt"
         self._ending.unlink(missing_ok=True)
         self._expires = time.monotonic() + timeout
@@ -83,7 +80,6 @@ class Process:
         return Ending(failure=f"{what}\n{output[-_OUTPUT_SHOWN:]}".strip())
 
     def _live(self, scenario: Scenario, ledger: Ledger, kill_at: int | None) -> NoReturn:
-        known = set(sys.modules)
         watcher = Watcher(ledger, kill_at, die=lambda: self._end(Ending(watcher.points, killed=True)))
         try:
             work = self._isolate()
@@ -92,7 +88,9 @@ class Process:
             outcome = scenario(work)
             if inspect.iscoroutine(outcome):
                 outcome = asyncio.run(outcome)
-            ending = Ending(watcher.points, outcome=outcome, libraries=_libraries(known))
+            ending = Ending(
+                watcher.points, outcome=outcome, warmth=Warmth.of_this_process() if self._is_first else None
+            )
         except BaseException:
             ending = Ending(failure=f"the scenario raised an error\n{traceback.format_exc()}")
         self._end(ending)
@@ -127,11 +125,3 @@ class Process:
         draft.replace(self._ending)
         os.killpg(0, signal.SIGKILL)
         raise AssertionError("SIGKILL was survived")
-
-
-def _libraries(known: set[str]) -> list[str]:
-    """Not the user's own modules, which may do things on import that each process must do afresh."""
-    files = {
-        name: getattr(module, "__file__", None) for name, module in sys.modules.copy().items() if name not in known
-    }
-    return [name for name, file in files.items() if isinstance(file, str) and file.startswith(_LIBRARY_FOLDERS)]

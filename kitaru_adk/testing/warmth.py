@@ -1,0 +1,55 @@
+"""What a process sets up on first use. Set up once before the forks, it is spared in each of them."""
+
+import contextlib
+import importlib
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final
+
+from pydantic import BaseModel
+
+_LIBRARY_FOLDERS: Final = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    str(Path(__file__).parents[1]),
+)
+_LOADED_LATE: Final = ("cryptography", "jsonschema", "sqlite_utils")
+"""Our own dependencies that wait until they are needed."""
+
+
+@dataclass(frozen=True)
+class Warmth:
+    modules: list[str]
+    """Installed ones only: the user's own may do things on import that each process must do afresh."""
+    models: list[tuple[str, str]]
+    """The module and name of each pydantic model whose schema is built. google-genai puts that off until first use."""
+
+    @classmethod
+    def of_this_process(cls) -> "Warmth":
+        files = {name: getattr(module, "__file__", None) for name, module in sys.modules.copy().items()}
+        modules = [name for name, file in files.items() if isinstance(file, str) and file.startswith(_LIBRARY_FOLDERS)]
+        return cls(modules, [_name(model) for model in _models() if model.__pydantic_complete__])
+
+    def take_on(self) -> None:
+        """A package that only the scenario imports is left to it: it may first have to set the environment."""
+        for name in self.modules:
+            package = name.partition(".")[0]
+            if package in sys.modules or package in _LOADED_LATE:
+                with contextlib.suppress(ImportError):  # some modules exist only once another has made them
+                    importlib.import_module(name)
+        built = set(self.models)
+        for model in _models():
+            if not model.__pydantic_complete__ and _name(model) in built:
+                model.model_rebuild(raise_errors=False)
+
+
+def _models(base: type[BaseModel] = BaseModel) -> Iterator[type[BaseModel]]:
+    for model in base.__subclasses__():
+        yield model
+        yield from _models(model)
+
+
+def _name(model: type[BaseModel]) -> tuple[str, str]:
+    return model.__module__, model.__qualname__
