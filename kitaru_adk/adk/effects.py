@@ -2,13 +2,15 @@
 
 import contextlib
 import copy
+import time
 from collections.abc import Collection, Iterator
 from typing import Any, Final
 
+from google.adk.events.event import Event
 from google.adk.events.event_actions import EventActions
 
 from kitaru_adk import values
-from kitaru_adk.adk import forms, internals
+from kitaru_adk.adk import artifacts, forms, internals, private_sessions
 from kitaru_adk.adk.artifacts import Saved
 
 _BY_CALL_ID: Final = ("requested_auth_configs", "requested_tool_confirmations")
@@ -27,7 +29,19 @@ class Watch:
         self._actions = {name: copy.copy(getattr(actions, name)) for name in _PLAIN_ACTIONS}
         self._node = {name: getattr(context, name) for name in _NODE_FIELDS}
         self._had_ended = _has_ended(context)
-        self.saves: list[Saved] = []
+        self._saves: list[Saved] = []
+        self._appended: list[Event] = []
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """While the tool runs: note what it hands to the artifact service and the session service."""
+        saves = artifacts.collectors.set((*artifacts.collectors.get(), self._saves))
+        appended = private_sessions.collector.set((private_sessions.transcript_of(self._context), self._appended))
+        try:
+            yield
+        finally:
+            private_sessions.collector.reset(appended)
+            artifacts.collectors.reset(saves)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -49,13 +63,19 @@ class Watch:
             "node": {
                 name: getattr(context, name) for name, old in self._node.items() if getattr(context, name) is not old
             },
-            "artifacts": [saved._asdict() for saved in self.saves],
+            "artifacts": [saved._asdict() for saved in self._saves],
+            "events": self._appended,
             "ends_invocation": _has_ended(context) and not self._had_ended,
         }
         return {name: effect for name, effect in found.items() if effect}
 
 
 async def apply_effects(effects: dict[str, Any], context: Any) -> None:
+    invocation = internals.invocation(context)
+    assert invocation is not None
+    for event in effects.get("events", ()):
+        event.invocation_id = event.invocation_id and invocation.invocation_id
+        await invocation.session_service.append_event(invocation.session, renewed(event))
     context.state.update(effects.get("state", {}))
     for name, value in effects.get("actions", {}).items():
         setattr(context.actions, name, value)
@@ -65,8 +85,14 @@ async def apply_effects(effects: dict[str, Any], context: Any) -> None:
         setattr(context, name, value)
     for saved in effects.get("artifacts", ()):
         await context.save_artifact(saved["filename"], saved["part"], saved["metadata"])
-    if effects.get("ends_invocation") and (invocation := internals.invocation(context)):
+    if effects.get("ends_invocation"):
         invocation.end_invocation = True
+
+
+def renewed(event: Event) -> Event:
+    """A reused event is a new one, unless the transcript knows better."""
+    event.id, event.timestamp = Event.new_id(), time.time()
+    return event
 
 
 def fingerprints(state: dict[str, Any], keys: Collection[str] | None = None) -> dict[str, str]:

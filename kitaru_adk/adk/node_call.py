@@ -1,7 +1,6 @@
 """A workflow's function node, recorded as a tool call whose result is the events that it yields."""
 
 import contextlib
-import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from google.adk.events.event import Event
 
 from kitaru_adk import values
 from kitaru_adk.adk import forms, internals
+from kitaru_adk.adk.effects import renewed
 from kitaru_adk.adk.relay import Relay
 from kitaru_adk.adk.tool_call import ToolCall
 from kitaru_adk.runtime.pace import LOOPING
@@ -45,10 +45,8 @@ async def run_node(
     if call is None or call.was_relayed:
         return
     for item in relay.result:
-        if isinstance(item, Event):  # a reused event is a new one, unless the transcript knows better
-            item.id, item.timestamp = Event.new_id(), time.time()
         await call.hold_for_lane()
-        yield item
+        yield renewed(item) if isinstance(item, Event) else item
 
 
 @dataclass(kw_only=True, eq=False)

@@ -1,5 +1,6 @@
 """The session service that a recorded runner sees."""
 
+import contextvars
 from typing import Any
 
 from google.adk.events.event import Event
@@ -8,6 +9,11 @@ from google.adk.sessions.session import Session
 
 from kitaru_adk.adk import internals
 from kitaru_adk.adk.transcript import Transcript
+
+collector: contextvars.ContextVar[tuple[Transcript | None, list[Event]] | None] = contextvars.ContextVar(
+    "kitaru_adk.appended_events", default=None
+)
+"""While a tool runs: its transcript, and a list for the events that the tool itself appends to that session."""
 
 
 class PrivateSessions(BaseSessionService):
@@ -43,6 +49,8 @@ class PrivateSessions(BaseSessionService):
             return await self.real.append_event(session, event)
         if event.partial:
             return event
+        if (collecting := collector.get()) and collecting[0] is self.transcript:
+            collecting[1].append(event.model_copy(deep=True))
         earlier = self.transcript.adopt(event)
         for holder in (session,) if session is self.session else (session, self.session):
             await super().append_event(holder, event)

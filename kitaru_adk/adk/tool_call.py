@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kitaru_adk import values
-from kitaru_adk.adk import approvals, artifacts, forms, internals, state
+from kitaru_adk.adk import approvals, forms, internals, state
 from kitaru_adk.adk.coverage import Coverage, Wrapping, recording_place
 from kitaru_adk.adk.effects import Watch, apply_effects, fingerprints
 from kitaru_adk.adk.lanes import Lane
@@ -56,6 +56,8 @@ class ToolCall(Call):
     watch: Watch = field(init=False)
     answers: dict[str, Any] = field(init=False)
     """What people have told it, which makes it another call than the one that asked them."""
+    warning: str | None = field(default=None, init=False)
+    """About its result, and so given again whenever that is reused."""
 
     @classmethod
     def make(
@@ -125,11 +127,8 @@ class ToolCall(Call):
         return {**caller, "arguments": self.arguments, **self.answers, "state": self.starting_state}
 
     async def run(self) -> Any:
-        token = artifacts.collectors.set((*artifacts.collectors.get(), self.watch.saves))
-        try:
+        with self.watch.collecting():
             return await self.invoke()
-        finally:
-            artifacts.collectors.reset(token)
 
     def pack(self, result: Any, sealer: Sealer) -> tuple[Packed, Any]:
         try:
@@ -137,7 +136,8 @@ class ToolCall(Call):
         except UnstorableError as error:
             if error.past_limit:
                 raise
-            self.coverage.warn(f"{error} It is kept in JSON form.")
+            self.warning = f"{error} It is kept in JSON form."
+            self.coverage.warn(self.warning)
         packed = values.pack(result, sealer, f"The result of {self.label}", fallback=forms.json_form)
         return packed, self.scope.attempt.store.peek(packed)
 
@@ -147,13 +147,15 @@ class ToolCall(Call):
         if loose_keys := [key for key, value in written.items() if not forms.is_storable(value)]:
             self.give_up(f"it writes the state key {loose_keys[0]!r}, whose value cannot be stored")
             found = {}
-        elif not forms.is_storable({name: found[name] for name in ("actions", "requests", "node") if name in found}):
-            self.give_up("it sets an action or an output that cannot be stored")
+        elif not forms.is_storable([found.get(name) for name in ("actions", "requests", "node", "events")]):
+            self.give_up("it makes an action, output or event that cannot be stored")
             found = {}
         elif written:
             found["overwrote"] = self._held(written)
         if self.batch.finished:
             found["after"] = list(self.batch.finished)
+        if self.warning:
+            found["warning"] = self.warning
         self._finish(written)
         return found or None
 
@@ -167,6 +169,8 @@ class ToolCall(Call):
         if effects:
             await apply_effects(effects, self.context)
             self._finish(effects.get("state", {}))
+            if "warning" in effects:
+                self.coverage.warn(effects["warning"])
 
     async def line_up(self, effects: Any, *, recorded: bool) -> None:
         if self.transcript is None:
