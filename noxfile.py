@@ -1,4 +1,4 @@
-"""The project's checks. `nox` runs them all; `nox -s tests -- -k replay` passes arguments on to pytest."""
+"""The project's checks. `nox` runs all but `crashes`; `nox -s tests -- -k replay` passes arguments on to pytest."""
 
 import nox
 
@@ -37,3 +37,11 @@ def lowest_adk(session: nox.Session) -> None:
     """The tests that touch ADK, on the oldest release that is supported."""
     session.install("-e", ".[test]", f"google-adk=={LOWEST_ADK}")
     session.run("pytest", "-n", "auto", *(session.posargs or ["tests/adk", "tests/testing"]))
+
+
+@nox.session(default=False)
+def crashes(session: nox.Session) -> None:
+    """Kill every agent shape at every crash point, under each strategy and session service, and print the count."""
+    session.install("-e", ".[test]")
+    # No xdist: the harness keeps every core busy by itself.
+    session.run("pytest", "tests/adk/shapes", "--all-crashes", "-k", "kill_at_every_point", *session.posargs)

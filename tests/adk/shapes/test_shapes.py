@@ -1,0 +1,53 @@
+"""Every shape behaves as on plain ADK: uninterrupted, replayed, and killed at each of its crash points."""
+
+import collections
+import itertools
+
+import pytest
+
+from kitaru_adk.testing import crash_test
+from tests.adk.shapes.conversations import EXEC_ID, as_flow, in_a_flow, in_process, on_plain_adk
+from tests.adk.shapes.table import SHAPES
+from tests.support.services import SERVICES, STRATEGIES
+
+ROTATION = list(zip(SHAPES, itertools.cycle(SERVICES)))
+WHOLE_TURNS = [("sync_tool", "database"), ("artifacts", "memory"), ("confirmation_in_sequence", "sqlite")]
+REPEATED_TRIALS = 5
+
+
+def pytest_generate_tests(metafunc):
+    if "repeated" in metafunc.fixturenames:
+        cases = [(*case, "calls", 0) for case in ROTATION] + [(*case, "runner_call", 2) for case in WHOLE_TURNS]
+        if metafunc.config.getoption("--all-crashes", False):
+            cases = list(itertools.product(SHAPES, SERVICES, STRATEGIES, [REPEATED_TRIALS]))
+        metafunc.parametrize(("name", "service", "strategy", "repeated"), cases)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(("name", "service"), ROTATION)
+def test_a_shape_runs_as_on_plain_adk_and_its_replay_runs_nothing(name, service, strategy, ledger):
+    shape = SHAPES[name]
+    outcome, calls = on_plain_adk(shape, service)
+    assert calls == shape.calls
+
+    assert in_process(in_a_flow, shape, service, strategy) == outcome
+    assert ledger.counts == calls
+
+    assert in_process(lambda: as_flow(shape, service, strategy).replay(EXEC_ID).get()) == outcome
+    assert ledger.counts == calls + collections.Counter(shape.failing if strategy == "calls" else ())
+
+
+def test_a_shape_survives_a_kill_at_every_point(name, service, strategy, repeated, record_property):
+    shape = SHAPES[name]
+    outcome, _ = on_plain_adk(shape, service)
+
+    report = crash_test(lambda folder: in_a_flow(shape, service, strategy), repeated=repeated, seed=len(name))
+
+    assert report.outcome == outcome
+    record_property("crash_points", report.crash_points)
+    record_property("kills", report.kills)
+
+
+def test_explicit_wrappers_in_a_covered_tree_are_recorded_once(client):
+    in_process(in_a_flow, SHAPES["explicit_wrappers"], "memory")
+    assert [call.kind for call in client.executions.get(EXEC_ID).checkpoints] == ["turn", "model", "tool", "model"]

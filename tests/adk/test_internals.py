@@ -1,0 +1,160 @@
+"""What `kitaru_adk.adk.internals` assumes of ADK's private names, checked on plain ADK."""
+
+import importlib.util
+import inspect
+from pathlib import Path
+
+from google.adk.agents import LlmAgent
+from google.adk.auth import AuthConfig
+from google.adk.auth.auth_schemes import CustomAuthScheme
+from google.adk.events import RequestInput
+from google.adk.models.base_llm import BaseLlm
+from google.adk.tools import BaseTool, FunctionTool
+from google.adk.tools.agent_tool import AgentTool
+from google.adk.workflow import FunctionNode, Workflow, node
+from google.genai import types
+
+from kitaru_adk import KitaruADKModel, KitaruADKTool
+from kitaru_adk.adk import internals
+from kitaru_adk.testing import ScriptedModel, call
+from tests.testing.agents import Chat, look_up
+
+LOOK_UP = call("look_up", order="A-17")
+
+
+def clerk(*steps, **options):
+    return LlmAgent(name="clerk", model=ScriptedModel([*steps, "done"]), **options)
+
+
+def calls_in(events):
+    return [asked for event in events for asked in event.get_function_calls()]
+
+
+async def test_a_confirmation_request_and_its_rejection_read_as_expected():
+    chat = Chat(clerk(LOOK_UP, tools=[FunctionTool(look_up, require_confirmation=True)]))
+    _, request = calls_in(await chat.say("go"))
+    assert request.name == internals.CONFIRMATION_REQUEST
+
+    no = types.FunctionResponse(id=request.id, name=request.name, response={"confirmed": False})
+    rejected, *_ = await chat.say(types.Part(function_response=no))
+    assert rejected.get_function_responses()[0].response == internals.REJECTION
+
+
+async def test_a_credential_request_has_the_expected_name():
+    def sign_in(tool_context) -> None:
+        tool_context.request_credential(AuthConfig(auth_scheme=CustomAuthScheme(type="badge"), credential_key="badge"))
+
+    _, request = calls_in(await Chat(clerk(call("sign_in"), tools=[sign_in])).say("go"))
+    assert request.name == internals.CREDENTIAL_REQUEST
+
+
+async def test_a_request_for_input_has_the_expected_name():
+    def ask():
+        return RequestInput(message="Which order?")
+
+    [request] = calls_in(await Chat(Workflow(name="desk", edges=[("START", ask)])).say("go"))
+    assert request.name == internals.INPUT_REQUEST
+
+
+async def test_a_tool_nodes_confirmation_is_named_after_its_path():
+    def choose():
+        return {"order": "A-17"}
+
+    guarded = FunctionTool(look_up, require_confirmation=True)
+    events = await Chat(Workflow(name="desk", edges=[("START", choose, guarded)])).say("go")
+    [asking] = [event for event in events if event.get_function_calls()]
+    assert asking.get_function_calls()[0].id == internals.NODE_CONFIRMATION_PREFIX + asking.node_info.path
+
+
+async def test_drawn_call_ids_have_the_expected_prefix():
+    [asked] = calls_in(await Chat(clerk(LOOK_UP, tools=[look_up])).say("go"))
+    assert asked.id.startswith(internals.DRAWN_ID_PREFIX)
+
+
+async def test_a_request_is_labelled_with_its_agent():
+    [reply] = await Chat(clerk(lambda request: request.config.labels[internals.AGENT_LABEL])).say("go")
+    assert reply.content.parts[0].text == "clerk"
+
+
+async def test_a_function_node_calls_its_function_inside_its_body(monkeypatch):
+    body, seen = vars(FunctionNode)[internals.NODE_BODY], []
+
+    async def watched(self, *, ctx, node_input):
+        seen.append("before")
+        async for item in body(self, ctx=ctx, node_input=node_input):
+            yield item
+        seen.append("after")
+
+    def work():
+        seen.append("function")
+
+    monkeypatch.setattr(FunctionNode, internals.NODE_BODY, watched)
+    await Chat(Workflow(name="desk", edges=[("START", work)])).say("go")
+    assert seen == ["before", "function", "after"]
+
+
+def test_sub_agents_and_nodes_become_delegating_tools_and_an_agent_tool_is_none():
+    helpers = [LlmAgent(name=mode, mode=mode) for mode in ("single_turn", "task")]
+    tools = clerk(sub_agents=helpers, tools=[node(look_up)]).tools
+    assert {type(tool) for tool in tools} == set(internals.DELEGATING_TOOLS)
+    assert not isinstance(AgentTool(clerk()), internals.DELEGATING_TOOLS)
+
+
+async def test_a_context_leads_to_its_live_invocation():
+    def stop(callback_context):
+        internals.invocation(callback_context).end_invocation = True
+
+    assert await Chat(clerk(before_agent_callback=stop)).say("go") == []
+    assert internals.invocation(object()) is None
+
+
+def test_a_tool_gives_its_declaration_and_a_wrapper_renames_it():
+    assert internals.declaration(FunctionTool(look_up)).name == "look_up"
+    assert internals.declaration(KitaruADKTool(look_up, name="find")).name == "find"
+
+
+async def test_the_stand_in_for_a_missing_tool_is_recognised():
+    def handle(tool, args, tool_context, error):
+        return {"missing": internals.is_missing_tool(tool)}
+
+    _, answered, _ = await Chat(clerk(LOOK_UP, on_tool_error_callback=handle)).say("go")
+    assert answered.get_function_responses()[0].response == {"missing": True}
+    assert not internals.is_missing_tool(FunctionTool(look_up))
+
+
+def test_generator_nodes_are_told_from_others():
+    def steps():
+        yield 1
+
+    async def async_steps():
+        yield 1
+
+    assert [internals.is_generator_node(node(f)) for f in (steps, async_steps, look_up)] == [True, True, False]
+
+
+def test_a_parallel_worker_shows_the_node_that_it_wraps():
+    [inner] = internals.inner_nodes(node(look_up, parallel_worker=True))
+    assert isinstance(inner, FunctionNode)
+    assert internals.inner_nodes(inner) == []
+
+
+def test_a_wrapper_defers_its_response_if_its_tool_does():
+    [deferring] = clerk(sub_agents=[LlmAgent(name="helper", mode="task")]).tools
+    assert deferring._defers_response and KitaruADKTool(deferring)._defers_response
+    assert not BaseTool._defers_response and not KitaruADKTool(look_up)._defers_response
+
+
+def test_a_wrapper_routes_instructions_as_its_model_does():
+    class Fixed(ScriptedModel):
+        def _supports_dynamic_instruction_routing(self):
+            return False
+
+    assert not KitaruADKModel(Fixed([]))._supports_dynamic_instruction_routing()
+    if default := getattr(BaseLlm, "_supports_dynamic_instruction_routing", None):  # not in ADK 2.12
+        assert list(inspect.signature(default).parameters) == ["self"]
+        assert KitaruADKModel(ScriptedModel([]))._supports_dynamic_instruction_routing() == default(ScriptedModel([]))
+
+
+def test_the_remote_agent_has_the_name_by_which_it_is_recognised():
+    adk = Path(importlib.util.find_spec("google.adk").origin).parent
+    assert any("\nclass RemoteA2aAgent(" in path.read_text() for path in adk.rglob("*remote_a2a_agent.py"))
