@@ -1,6 +1,7 @@
 """Building the message that answers a handoff."""
 
 from typing import Any
+from urllib.parse import parse_qs, urlsplit
 
 from google.adk.auth.auth_credential import AuthCredential
 from google.genai import types
@@ -111,14 +112,26 @@ def _from_text(secret: str, config: dict[str, Any]) -> dict[str, Any]:
         raise KitaruUsageError("The credential is blank. Give the API key, the token or the redirect URL.")
     if kind in ("oauth2", "openIdConnect"):
         started = (config.get("exchangedAuthCredential") or {}).get("oauth2") or {}
-        answer = "authResponseUri" if "://" in secret else "accessToken"
-        return {"authType": kind, "oauth2": started | {answer: secret}}
+        if ":/" not in secret:
+            return {"authType": kind, "oauth2": started | {"accessToken": secret}}
+        _check_redirect(secret, started.get("state"))
+        return {"authType": kind, "oauth2": started | {"authResponseUri": secret}}
     if kind != "http":
         return {"authType": "apiKey", "apiKey": secret}
     name = scheme.get("scheme", "bearer")
     username, _, password = secret.partition(":")
     credentials = {"username": username, "password": password} if name.lower() == "basic" else {"token": secret}
     return {"authType": "http", "http": {"scheme": name, "credentials": credentials}}
+
+
+def _check_redirect(url: str, state: str | None) -> None:
+    """ADK would ignore such an answer or fail on it, and by then the wait would be settled for good."""
+    address = urlsplit(url)
+    if state is not None and parse_qs(address.fragment or address.query).get("state") != [state]:
+        raise KitaruUsageError(
+            "The redirect URL is not from this sign-in: its state differs. "
+            "Open the address in the request, and give the whole URL that it sends you to."
+        )
 
 
 def request_id_of(handoff: ADKHandoffRequest, kind: str) -> str:

@@ -3,12 +3,12 @@
 import json
 from typing import Any
 
+from kitaru_adk import values
 from kitaru_adk.adk.results import ADKHandoffRequest
 from kitaru_adk.runtime.attempt import Attempt
 from kitaru_adk.runtime.pace import LOOPING
 from kitaru_adk.runtime.scope import Scope
 from kitaru_adk.runtime.waits import Question
-from kitaru_adk.settings import secret_state_keys
 
 
 class _Fresh(set[str | None]):
@@ -20,11 +20,20 @@ class _Fresh(set[str | None]):
 
 def question_text(tool: str | None, arguments: dict[str, Any] | None, hint: str | None = None) -> str:
     shown = (
-        f"{name}={'<secret>' if name in secret_state_keys() else json.dumps(value, ensure_ascii=False, default=str)}"
-        for name, value in sorted((arguments or {}).items())
+        f"{name}={json.dumps(value, ensure_ascii=False, default=str)}"
+        for name, value in sorted(_without_secrets(arguments or {}).items())
     )
     is_own_hint = hint and not hint.startswith("Please approve or reject the tool call")
     return f"Approve {tool}({', '.join(shown)})?" + (f" {hint}" if is_own_hint else "")
+
+
+def _without_secrets(value: Any) -> Any:
+    """A question is stored as text, in which nothing can be sealed."""
+    if isinstance(value, dict):
+        return {name: _without_secrets(item) for name, item in values.with_secrets_marked(value).items()}
+    if isinstance(value, list):
+        return list(map(_without_secrets, value))
+    return "<secret>" if isinstance(value, values.Secret) else value
 
 
 def note_fresh(scope: Scope, handoff: ADKHandoffRequest) -> None:

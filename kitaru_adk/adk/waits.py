@@ -132,8 +132,11 @@ def _values(scope: Scope, questions: list[Question]) -> list[Any]:
     settled = ask_all(scope, questions)
     for question, answer in zip(questions, settled, strict=True):
         if answer.expired:
-            raise KitaruTimeoutError(
+            error = KitaruTimeoutError(
                 f"Wait {question.name!r} of execution {scope.attempt.exec_id} expired unanswered. "
-                "Catch KitaruTimeoutError to go on without it."
+                "Retry the execution to ask again, or catch KitaruTimeoutError to go on without an answer."
             )
+            for expired in (other for other in settled if other.expired):
+                scope.attempt.waits.note_expiry(error, expired)
+            raise error
     return [answer.value for answer in settled]

@@ -26,7 +26,8 @@ def give(
     if settled.status == WaitStatus.WITHDRAWN:
         raise KitaruStateError(f"{where} is no longer asked: the execution is over, or its question has changed.")
     first = store.load(settled.answer)
-    if values.fingerprint(first["value"]) != values.fingerprint(value):
+    # A fingerprint leaves secrets out, so it would take any two credentials for the same.
+    if values.fingerprint(first["value"]) != values.fingerprint(value) or (wait.secret and first["value"] != value):
         raise KitaruStateError(
             f"{where} was already answered differently{' by ' + str(first['by']) if first['by'] else ''}. "
             "The first answer stands."

@@ -9,6 +9,8 @@ from kitaru_adk.runtime.pace import BLOCKING, LOOPING, Pace, complete
 from kitaru_adk.store import Store
 
 _POLL_SECONDS: Final = 0.05
+WITHDRAWN: Final = "withdrawn"
+"""The kind of an entry whose event is no part of its turn as that finally went."""
 
 
 class EventFeed:
@@ -43,14 +45,20 @@ class EventFeed:
         execution = lookup.execution(self._store, self._exec_id)
         is_live = self._store.executions.has_live_owner(execution)  # first, so that its last events are not missed
         if self._after is not None:
-            position = self._store.executions.position_of(execution.number, self._after)
-            if position is None:
-                raise KitaruUsageError(
-                    f"Execution {self._exec_id} has recorded no event {self._after!r}. "
-                    "Pass the id of the last complete event that you received: partial ones are not recorded."
-                )
-            self._position, self._after = position + 1, None
+            self._position, self._after = self._position_of(execution.number, self._after) + 1, None
         entries = self._store.executions.events(execution.number, self._position)
         if entries:
             EventFeed.load_event_classes()
         return is_live, [(entry.position + 1, self._store.load(entry.data)["event"]) for entry in entries]
+
+    def _position_of(self, number: int, event_id: str) -> int:
+        if (position := self._store.executions.position_of(number, event_id)) is not None:
+            return position
+        EventFeed.load_event_classes()
+        for entry in self._store.executions.entries(number):  # the reader may have got it before it was taken back
+            if entry.kind == WITHDRAWN and self._store.load(entry.data)["event"].id == event_id:
+                return entry.position
+        raise KitaruUsageError(
+            f"Execution {self._exec_id} has recorded no event {event_id!r}. "
+            "Pass the id of the last complete event that you received: partial ones are not recorded."
+        )

@@ -15,6 +15,7 @@ from kitaru_adk.runtime.handle import FlowHandle, handle_or_raise
 from kitaru_adk.runtime.launcher import Launcher
 from kitaru_adk.settings import StoreLocation, checked_name, checked_names
 from kitaru_adk.store import open_store
+from kitaru_adk.store.records import ExecutionStatus
 
 P = ParamSpec("P")
 
@@ -93,6 +94,8 @@ class Flow(Generic[P]):
         if not seen:  # it had finished, or runs in another process
             async for event in handle.events():
                 yield event
+            if handle.status == ExecutionStatus.FAILED:
+                handle.get()
 
     def replay(
         self,

@@ -117,6 +117,8 @@ class FlowHandle:
             prompt = f"{hints.printable(pending.question or pending.name)} [{form}] "
             try:
                 typed = _read_line(prompt, secret=pending.secret)
+                if pending.secret and not typed.lstrip().startswith("{"):
+                    kind = "string"  # a key of digits is no number
                 answers.give(self._store, execution, pending.wait_id, _as_typed(typed, kind), by="terminal")
             except EOFError:
                 return False
