@@ -9,6 +9,7 @@ from google.adk.events.event import Event
 from google.genai import types
 
 from kitaru_adk.adk.session import RealSession
+from kitaru_adk.runtime.pace import LOOPING
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import EntryRecord
 
@@ -67,6 +68,7 @@ class TurnArtifacts(BaseArtifactService):
             with attempt.guarded():
                 data = attempt.journal.pack(saved._asdict(), f"The artifact {filename!r}")
             attempt.journal.add_entry(self._slot, ARTIFACT, data)
+            await attempt.commit(LOOPING, durable=False)  # so that a crash leaves at most one save unexplained
         for collector in collectors.get():
             collector.append(saved)
         return saved.version

@@ -11,45 +11,27 @@ from google.adk.sessions.session import Session
 
 from kitaru_adk import values
 from kitaru_adk.adk import artifacts, forms
+from kitaru_adk.adk.origins import Origins, SourceTurn
 from kitaru_adk.adk.session import RealSession
 from kitaru_adk.adk.start import Start
 from kitaru_adk.adk.state import is_shared
 from kitaru_adk.runtime.attempt import Attempt
 from kitaru_adk.runtime.pace import LOOPING
-from kitaru_adk.store.records import EntryRecord
 
 
 def fork_suffix(attempt: Attempt) -> str:
     return f"-replay-{values.hash_of(attempt.exec_id)[:8]}"
 
 
-class _Origins:
-    """What the source's turns started from, and the `user:` and `app:` state as this replay has changed it."""
-
-    def __init__(self, attempt: Attempt) -> None:
-        assert attempt.source is not None
-        self.turns: list[tuple[Start, list[EntryRecord]]] = []
-        for entries in attempt.source.recording.entries.values():
-            if start := Start.read(attempt.store, entries):
-                self.turns.append((start, entries))
-        self.written: dict[tuple[str, str | None], dict[str, Any]] = {}
-
-    def shared_state(self, app: str, user: str) -> dict[str, Any] | None:
-        """None if the source had no turn for this user."""
-        first = next((start for start, _ in self.turns if (start.app, start.user) == (app, user)), None)
-        if first is None:
-            return None
-        found = {key: value for key, value in first.state.items() if is_shared(key)}
-        return found | self.written.get((app, None), {}) | self.written.get((app, user), {})
-
-
 class ReplayedSession(RealSession):
     _is_ready = False
     _last: tuple[Start, list[Event]] | None = None
     """The latest turn of this replay."""
-    _origins: _Origins
-    _found: Start | None
-    """The session as the source first found it."""
+    _turn_count = 0
+    _has_opened = False
+    """Whether the current turn was opened in this attempt."""
+    _origins: Origins
+    _source_turns: list[SourceTurn]
 
     @functools.cached_property
     def _fork_id(self) -> str:
@@ -59,30 +41,39 @@ class ReplayedSession(RealSession):
         if self._is_ready:
             return
         self._is_ready, attempt = True, self.attempt
-        self._origins = await attempt.ask_store(LOOPING, attempt.companion, _Origins)
-        place = (self.app, self.user, self.requested_id)
-        turns = [turn for turn in self._origins.turns if (turn[0].app, turn[0].user, turn[0].session_id) == place]
-        self._found = turns[0][0] if turns else None
+        self._origins = await attempt.ask_store(LOOPING, attempt.companion, Origins)
+        self._source_turns = self._origins.turns_at(self.place)
         self.id = self._fork_id
         if await self._fetch() is None:  # else an earlier attempt made the fork
             self.id = self.requested_id
-            for _, entries in turns:
-                for saved in await attempt.ask_store(LOOPING, artifacts.read, attempt.store, entries):
+            for turn in self._source_turns:
+                for saved in await attempt.ask_store(LOOPING, artifacts.read, attempt.store, turn.entries):
                     self.artifacts_ahead[saved.filename].append(saved.version)
 
+    def follow(self, other: RealSession) -> None:
+        super().follow(other)
+        assert isinstance(other, ReplayedSession)
+        self.id, self.artifacts_ahead, self._held = other.id, other.artifacts_ahead, copy.copy(other._held)
+        self._last, self._turn_count = other._last, other._turn_count
+        if isinstance(other.service, _Scratch):
+            self.service = other.service
+
     async def open(self, initial_state: dict[str, Any] | None) -> tuple[Session, bool]:
+        self._has_opened = True
         if self._last is not None:
             session, created = await self._continued(*self._last), False
-        elif self._found is not None:
-            session, created = await self._as_found(self._found, initial_state), self._found.created
+        elif self._source_turns:
+            found = self._source_turns[0].start
+            session, created = await self._as_found(found, initial_state), found.created
         else:
             session, created = await super().open(initial_state)
-        shared = self._origins.shared_state(self.app, self.user)
-        if shared is not None:
+        if self._turn_count < len(self._source_turns):
+            self._note_shared(self._source_turns[self._turn_count].drift)
+        if created:
+            self._note_shared(initial_state or {})
+        if (shared := self._origins.shared_state(self.app, self.user)) is not None:
             own = {key: value for key, value in session.state.items() if not is_shared(key)}
-            seeded = {key: value for key, value in (initial_state or {}).items() if is_shared(key) and created}
-            self._note_shared(seeded)
-            session.state = own | copy.deepcopy(shared | seeded)
+            session.state = own | copy.deepcopy(shared)
         return session, created
 
     async def _as_found(self, found: Start, initial_state: dict[str, Any] | None) -> Session:
@@ -105,6 +96,8 @@ class ReplayedSession(RealSession):
         before = {event.id for event in await self._history(start)}
         mine = before | {event.id for event in events}
         history = [event for event in real.events if event.id in mine or event.id not in seen] if real else []
+        if all(event.id in mine for event in history):  # else the flow has made its own additions anew
+            history = await self._with_interlude(history)
         state = copy.deepcopy(start.state)
         for event in history:
             if event.id not in before:
@@ -113,14 +106,29 @@ class ReplayedSession(RealSession):
             state |= {key: real.state[key] for key in start.loose_keys if key in real.state}
         return self._session(history, state)
 
+    async def _with_interlude(self, history: list[Event]) -> list[Event]:
+        """Add what others, or a checkpoint that is now reused, appended before the source's next turn."""
+        if self._turn_count >= len(self._source_turns):
+            return history
+        last, upcoming = self._source_turns[self._turn_count - 1 : self._turn_count + 1]
+        if upcoming.start.length == last.start.length + len(last.event_ids):
+            return history
+        theirs, mine = await self._history(upcoming.start), {event.id for event in history}
+        if mine <= {event.id for event in theirs} and last.event_ids <= mine:
+            return theirs
+        known = mine | last.event_ids | {event.id for event in await self._history(last.start)}
+        return history + [event for event in theirs if event.id not in known]
+
     async def before_change(self, start: Start, event_ids: Collection[str]) -> None:
         if self.id != self._fork_id and await self._holds_others(start, event_ids):
             await self._fork()
 
     async def publish(self, start: Start, events: list[Event], *, is_whole: bool) -> bool:
-        self._last = (start, events)
+        if not self._has_opened:
+            self._note_shared(start.state)
+        self._last, self._turn_count, self._has_opened = (start, events), self._turn_count + 1, False
         for event in events:
-            self._note_shared({key: value for key, value in event.actions.state_delta.items() if is_shared(key)})
+            self._note_shared(event.actions.state_delta)
         if self._held is None:
             await self._fetch()
         if self.lacks(events) or (is_whole and await self._ends_early(events)):
@@ -133,7 +141,7 @@ class ReplayedSession(RealSession):
     async def _ends_early(self, events: list[Event]) -> bool:
         """Whether the turn is only the beginning of one that the source made."""
         ids = {event.id for event in events}
-        recorded = ({entry.event_id for entry in entries if entry.event_id} for _, entries in self._origins.turns)
+        recorded = ({entry.event_id for entry in turn.entries if entry.event_id} for turn in self._origins.turns)
         return any(not theirs.isdisjoint(ids) and not theirs <= ids for theirs in recorded)
 
     async def _holds_others(self, start: Start, event_ids: Collection[str]) -> bool:
@@ -167,9 +175,8 @@ class ReplayedSession(RealSession):
         return {key for event in lacking for key in event.actions.state_delta if is_shared(key)}
 
     def _note_shared(self, delta: dict[str, Any]) -> None:
-        for key, value in delta.items():
-            owner = (self.app, self.user if key.startswith("user:") else None)
-            self._origins.written.setdefault(owner, {})[key] = self._as_kept(value)
+        kept = {key: self._as_kept(value) for key, value in delta.items() if is_shared(key)}
+        self._origins.written.update(self.app, self.user, kept)
 
     def _as_kept(self, value: Any) -> Any:
         return forms.json_form(value) if self.is_persistent else value

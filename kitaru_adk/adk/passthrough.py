@@ -5,6 +5,7 @@ import inspect
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from typing import Any
 
+from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.runners import Runner
 from pydantic import BaseModel
 
@@ -23,7 +24,8 @@ async def stream(runner: Any, request: ADKRunRequest, cost_calculator: CostCalcu
         service = runner.session_service
         place: Any = {"app_name": runner.app_name, "user_id": request.user_id, "session_id": request.session_id}
         if await service.get_session(**place) is None:
-            await service.create_session(**place, state=request.initial_state)
+            with contextlib.suppress(AlreadyExistsError):  # another first turn was quicker
+                await service.create_session(**place, state=request.initial_state)
     run = getattr(runner, "run_async", None) or runner.run
     outcome = run(user_id=request.user_id, session_id=request.session_id, new_message=message, **request.run_kwargs)
     events, counts, state_delta = [], [], dict(request.run_kwargs.get("state_delta") or {})

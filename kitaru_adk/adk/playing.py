@@ -3,10 +3,11 @@
 import asyncio
 from typing import Any
 
-from kitaru_adk.adk import artifacts, events, fork, reports
+from kitaru_adk.adk import artifacts, events, fork, forms, reports
 from kitaru_adk.adk.artifacts import TurnArtifacts
 from kitaru_adk.adk.events import StoredEvent
 from kitaru_adk.adk.fork import ReplayedSession
+from kitaru_adk.adk.origins import Place
 from kitaru_adk.adk.results import ADKCallRecord, ADKRunResult
 from kitaru_adk.adk.session import RealSession
 from kitaru_adk.adk.start import Start
@@ -25,6 +26,7 @@ class Sessions:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._known: dict[tuple[int, str, str, str], RealSession] = {}
+        self._last_used: dict[Place, RealSession] = {}
         self._skipped: list[tuple[CheckpointRecord, Start]] = []
         self._skipped_count = 0
 
@@ -40,13 +42,16 @@ class Sessions:
         """Restore this session's turns that lie inside a checkpoint that was reused whole."""
         attempt = self._attempt
         await real.prepare()
+        if real.is_persistent:  # a flow may make a new runner and service for each turn
+            previous, self._last_used[real.place] = self._last_used.get(real.place, real), real
+            if previous is not real:
+                real.follow(previous)
         skipped, self._skipped_count = attempt.skipped[self._skipped_count :], len(attempt.skipped)
         for record in skipped:
             if record.kind == "turn" and (start := await _start_of(attempt, record)):
                 self._skipped.append((record, start))
-        place = (real.app, real.user, real.requested_id)
         for record, start in [
-            (r, start) for r, start in self._skipped if (start.app, start.user, start.session_id) == place
+            (r, start) for r, start in self._skipped if (start.app, start.user, start.session_id) == real.place
         ]:
             self._skipped.remove((record, start))
             outcome = await attempt.load(LOOPING, record.result)
@@ -79,7 +84,7 @@ async def play(turn: Turn, cost_calculator: CostCalculator | None) -> ADKRunResu
         session_id=turn.real.id,
         pending=turn.real.pending,
         answered=turn.answered_ids,
-        state_delta={key: value for item in stored for key, value in item.event.actions.state_delta.items()},
+        state_delta=_state_delta(stored),
         counts=outcome["usage"],
         cost_calculator=cost_calculator,
         calls=_calls(turn, outcome),
@@ -138,6 +143,15 @@ async def _recorded_events(attempt: Attempt, record: CheckpointRecord, outcome: 
         return events.settled(stored)
     by_id = {item.event.id: item for item in stored}
     return [by_id[event_id] for event_id in outcome["events"]]
+
+
+def _state_delta(stored: list[StoredEvent]) -> dict[str, Any]:
+    """What cannot be stored is in JSON form, as it will be when the turn is restored."""
+    return {
+        key: forms.json_form(value) if key in item.loose_keys else value
+        for item in stored
+        for key, value in item.event.actions.state_delta.items()
+    }
 
 
 def _calls(turn: Turn, outcome: dict[str, Any]) -> list[ADKCallRecord]:

@@ -25,7 +25,7 @@ class ADKCallCheckpointPolicy:
 
     def __post_init__(self) -> None:
         by_name = self.tool_checkpoint_config_by_name
-        if not isinstance(by_name, Mapping):
+        if not isinstance(by_name, Mapping) or not all(isinstance(name, str) for name in by_name):
             raise KitaruUsageError(f"tool_checkpoint_config_by_name must map tool names to configs; got {by_name!r}.")
         if not isinstance(self.persist_run_artifacts, bool):
             raise KitaruUsageError(f"persist_run_artifacts must be True or False; got {self.persist_run_artifacts!r}.")

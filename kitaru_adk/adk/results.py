@@ -1,12 +1,15 @@
 """What goes into a turn and what comes out of it."""
 
+import contextlib
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Final, Literal
 
 from google.genai import types
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from kitaru_adk.errors import KitaruUsageError
+
+_PART_FIELDS: Final = {name for own, field in types.Part.model_fields.items() for name in (own, field.alias)}
 
 
 class _Record(BaseModel):
@@ -88,6 +91,7 @@ class ADKRunResult(_Record):
     events: list[dict[str, Any]] = Field(default_factory=list)
     handoffs: list[ADKHandoffRequest] = Field(default_factory=list)
     calls: list[ADKCallRecord] = Field(default_factory=list)
+    """Recorded calls in the order they started, then those that were not recorded."""
     state_delta: dict[str, Any] = Field(default_factory=dict)
     usage: ADKUsageSummary = Field(default_factory=ADKUsageSummary)
     estimated_cost_usd: float | None = None
@@ -95,9 +99,14 @@ class ADKRunResult(_Record):
 
     @field_validator("final_output")
     @classmethod
-    def _content_from_json(cls, value: Any, info: Any) -> Any:
-        is_content = info.mode == "json" and isinstance(value, dict) and value.keys() == {"role", "parts"}
-        return types.Content.model_validate(value) if is_content else value
+    def _content_from_its_dump(cls, value: Any) -> Any:
+        """A dump spells out every field, which tells it from a dict that a stand-in runner gave as its output."""
+        if isinstance(value, dict) and value.keys() == {"role", "parts"}:
+            with contextlib.suppress(ValidationError):
+                content = types.Content.model_validate(value)
+                if value in (content.model_dump(), content.model_dump(mode="json")):
+                    return content
+        return value
 
 
 def final_output_preview(final_output: Any, *, max_chars: int = 500) -> str:
@@ -121,4 +130,5 @@ def text_of(value: Any) -> str:
     for name in ("text", "parts", "content"):
         if fields.get(name) is not None:
             return text_of(fields[name])
-    return "" if isinstance(value, types.Part | types.Content) else str(value)
+    is_wordless = isinstance(value, types.Part | types.Content) or (fields and fields.keys() <= _PART_FIELDS)
+    return "" if is_wordless else str(value)

@@ -44,6 +44,8 @@ class KitaruADKRunner:
         call_checkpoint_policy: ADKCallCheckpointPolicy | None = None,
         cost_calculator: CostCalculator | None = None,
     ) -> None:
+        if isinstance(runner, KitaruADKRunner):
+            raise KitaruUsageError(f"Runner {runner.name!r} is already a KitaruADKRunner. Wrap its .runner instead.")
         if hasattr(runner, "sub_agents") or not (hasattr(runner, "run_async") or hasattr(runner, "run")):
             raise KitaruUsageError(
                 f"KitaruADKRunner wraps an ADK Runner, such as InMemoryRunner(agent=...); got {type(runner).__name__}."
@@ -52,6 +54,8 @@ class KitaruADKRunner:
             raise KitaruUsageError(
                 f"checkpoint_strategy must be 'calls' or 'runner_call'; got {checkpoint_strategy!r}."
             )
+        if not isinstance(auto_wrap, bool):
+            raise KitaruUsageError(f"auto_wrap must be True or False; got {auto_wrap!r}.")
         if not (cost_calculator is None or callable(cost_calculator)):
             raise KitaruUsageError(
                 f"cost_calculator must be a function of an ADKUsageSummary; got {cost_calculator!r}."

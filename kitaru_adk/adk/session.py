@@ -39,6 +39,8 @@ class RealSession:
     ) -> None:
         self.attempt, self.service, self.artifact_service = attempt, service, artifact_service
         self.app, self.user, self.requested_id = app, user, session_id
+        self.place = (app, user, session_id)
+        self.is_persistent = not isinstance(service, InMemorySessionService)
         self.id = session_id
         """Where events go."""
         self.snapshots, self.pending = Snapshots(attempt), handoffs.Pending()
@@ -49,9 +51,9 @@ class RealSession:
         self._held: set[str] | None = None
         """The ids of its events, when it was last seen."""
 
-    @property
-    def is_persistent(self) -> bool:
-        return not isinstance(self.service, InMemorySessionService)
+    def follow(self, other: "RealSession") -> None:
+        """The last turn on this session reached it through another service object."""
+        self.pending, self.known_agents = other.pending, other.known_agents
 
     @contextlib.asynccontextmanager
     async def locked(self, holder: str) -> AsyncIterator[None]:
@@ -110,8 +112,10 @@ class RealSession:
                 lacking = [event for event in history if event.id not in self._held] + lacking
         withheld = self._keys_to_withhold(start, lacking, session)
         lacking = [_without(event, withheld) for event in lacking]
-        if is_overtaken:
-            now = max(time.time(), session.last_update_time + _TICK_SECONDS)
+        # Events reused from another execution may be older than those they follow, and SQL services sort by time.
+        latest = session.events[-1].timestamp if session.events else 0.0
+        if is_overtaken or lacking[0].timestamp < latest - _TICK_SECONDS:
+            now = max(time.time(), max(latest, session.last_update_time) + _TICK_SECONDS)
             lacking = [e.model_copy(update={"timestamp": now + n * _TICK_SECONDS}) for n, e in enumerate(lacking)]
         await self._append(session, lacking)
         return is_overtaken

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Final
 
 from google.adk.events.event import Event
 from google.adk.sessions.session import Session
@@ -25,6 +25,8 @@ from kitaru_adk.runtime.pace import LOOPING
 from kitaru_adk.runtime.scope import Scope, current_scope, log
 from kitaru_adk.store.records import Value
 from kitaru_adk.values import Digest
+
+_ABORTED: Final = "INVOCATION_ABORTED"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -140,10 +142,17 @@ class Turn(CoveringCall):
             async with contextlib.aclosing(events):
                 async for event in events:
                     await self._show(transcript, event)
-        except Exception:
-            transcript.fail()
+        except BaseException as error:
+            self._withdraw_abort(transcript)
+            if isinstance(error, Exception):
+                transcript.fail()
             raise
         return self._outcome(transcript)
+
+    def _withdraw_abort(self, transcript: Transcript) -> None:
+        """ADK answers the open calls of a cancelled run with errors. A retry would give them a second answer."""
+        while transcript.events and transcript.events[-1].event.error_code == _ABORTED:
+            transcript.events.pop().withdraw(self.scope.attempt.journal)
 
     async def _show(self, transcript: Transcript, event: Event) -> None:
         if not event.partial:

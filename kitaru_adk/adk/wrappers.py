@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+from google.adk.agents.base_agent import BaseAgent
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.registry import LLMRegistry
@@ -29,7 +30,7 @@ class KitaruADKModel(internals.ModelForwarding, BaseLlm):
         self, model: Any, *, name: str | None = None, call_policy: ADKCallCheckpointPolicy | None = None
     ) -> None:
         wrapped = LLMRegistry.new_llm(model) if isinstance(model, str) else model
-        if not hasattr(wrapped, "generate_content_async"):
+        if isinstance(wrapped, type) or not hasattr(wrapped, "generate_content_async"):
             raise KitaruUsageError(f"KitaruADKModel takes a BaseLlm or a model's name; got {model!r}.")
         own_name = getattr(wrapped, "model", None) or name or type(wrapped).__name__
         label = checked_name(own_name if name is None else name, "A model's name")
@@ -68,6 +69,8 @@ class KitaruADKTool(internals.ToolForwarding, BaseTool):  # type: ignore[overrid
     def __init__(
         self, tool: Any, *, name: str | None = None, call_policy: ADKCallCheckpointPolicy | None = None
     ) -> None:
+        if isinstance(tool, BaseAgent):
+            raise KitaruUsageError(f"KitaruADKTool was given the agent {tool.name!r}. Give it AgentTool(agent).")
         if not hasattr(tool, "run_async") and not callable(tool):
             raise KitaruUsageError(
                 f"KitaruADKTool takes a BaseTool or a function; got {tool!r}. Leave toolsets to auto_wrap."
