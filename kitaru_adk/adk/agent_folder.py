@@ -21,6 +21,7 @@ from kitaru_adk.adk import waits
 from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult, text_of
 from kitaru_adk.adk.runner import KitaruADKRunner
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError
+from kitaru_adk.runtime import hints
 from kitaru_adk.runtime.checkpoint import checkpoint
 from kitaru_adk.runtime.flow import flow
 from kitaru_adk.runtime.pace import on_new_loop
@@ -96,7 +97,7 @@ def _app(folder: Path) -> App:
         raise KitaruUsageError(
             f"There is no agent folder at {folder}. Name the folder that holds agent.py or root_agent.yaml."
         )
-    warnings.filterwarnings("ignore", message=r"\[EXPERIMENTAL\]")  # about services that the user did not choose
+    _quieten_adk()
     _imports.switch_to(folder)
     before = dict(os.environ)
     try:
@@ -109,6 +110,21 @@ def _app(folder: Path) -> App:
         ) from error
     finally:
         _keep_own_variables(before)
+
+
+def _quieten_adk() -> None:
+    """Logging that the agent sets up itself still gets everything."""
+    warnings.filterwarnings("ignore", message=r"\[EXPERIMENTAL\]")  # about services that the user did not choose
+    if logging.lastResort is not None:
+        logging.lastResort.addFilter(_without_traceback)
+
+
+def _without_traceback(record: logging.LogRecord) -> bool:
+    """ADK logs hundreds of lines for one failed tool, whose traceback the execution holds anyway."""
+    if record.name.startswith("google_adk") and record.exc_info:
+        record.msg, record.args = hints.printable(f"{record.getMessage()} ({record.exc_info[1]!r})"), None
+        record.exc_info = record.exc_text = None
+    return True
 
 
 def _keep_own_variables(before: dict[str, str]) -> None:

@@ -1,4 +1,6 @@
 import importlib
+import json
+import logging
 import os
 import pty
 import shlex
@@ -70,6 +72,7 @@ def folder(code, name="shop", **files):
 def elsewhere():
     os.makedirs("elsewhere", exist_ok=True)
     os.chdir("elsewhere")
+    logging.root.handlers.clear()  # pytest's, which would swallow what ADK logs
 
 
 def on_terminal(typed, *words):
@@ -200,7 +203,7 @@ def test_a_kill_is_resumed_and_a_failure_retried_from_another_folder(ledger):
     """
     assert cli("run", folder(code), "go", "--exec-id", "job").code == KILLED
     failed = executions("resume", "job", prepare=elsewhere)
-    assert (failed.code, "no van" in failed.out) == (1, True)
+    assert (failed.code, "no van" in failed.out, "Traceback" in failed.err) == (1, True, False)
     assert "{'shipped': True}" in executions("retry", "job", prepare=elsewhere).out
     assert ledger.counts == {"model": 3, "pay": 1, "ship": 3}
 
@@ -213,6 +216,18 @@ def test_a_replay_runs_only_what_an_edit_changed(ledger):
     folder(PAYS.replace("], pay)", "], pay, instruction='Be brief.')"))
     assert "instruction changed" in executions("replay", "job", prepare=elsewhere).out
     assert ledger.counts == {"model": 2}
+
+
+def test_a_moved_folder_with_an_edited_tool_is_replayed_from_that_tool(ledger):
+    cli("run", folder(PAYS), "go", "--exec-id", "job")
+    ledger.clear()
+    Path("new").mkdir()
+    moved = Path("shop").rename("new/shop").resolve()
+    assert "There is no agent folder at" in executions("replay", "job").out
+    (moved / "agent.py").write_text((moved / "agent.py").read_text().replace('"paid"', '"has paid"'))
+    replay = executions("replay", "job", "--flow-overrides", json.dumps({"folder": str(moved)}), "--at", "pay")
+    assert "{'has paid': 5}" in replay.out
+    assert ledger.counts == {"pay": 1, "model": 1}
 
 
 def test_recovering_two_folders_of_one_name_gives_each_its_own_modules_and_env(client):
