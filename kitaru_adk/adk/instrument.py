@@ -27,7 +27,7 @@ from google.adk.workflow import FunctionNode
 from kitaru_adk.adk import code_call, coverage, internals, model_call, node_call, usage
 from kitaru_adk.adk.coverage import ModelSite, model_site
 from kitaru_adk.adk.private_sessions import PrivateSessions, transcript_of
-from kitaru_adk.adk.tool_call import ToolCall, run_tool
+from kitaru_adk.adk.tool_call import RUNS_OTHER_NODES, ToolCall, run_tool
 from kitaru_adk.adk.transcript import Transcript
 from kitaru_adk.runtime.scope import Scope, current_scope
 
@@ -88,7 +88,7 @@ def _around_run_node(original: Any) -> Any:
         scope = current_scope()
         for outer in scope.lineage() if scope else ():
             if isinstance(outer.call, ToolCall) and outer.call.context is self and outer.record is not None:
-                outer.call.repeatable, outer.record.reason = False, "it runs other nodes, whose calls are recorded"
+                outer.call.repeatable, outer.record.reason = False, RUNS_OTHER_NODES
         return await original(self, *args, **kwargs)
 
     return run_node

@@ -3,7 +3,7 @@
 import contextvars
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Final
 
 from kitaru_adk import values
 from kitaru_adk.adk import approvals, forms, internals, state
@@ -18,6 +18,8 @@ from kitaru_adk.runtime.pace import LOOPING
 from kitaru_adk.runtime.scope import Scope
 from kitaru_adk.store.records import CheckpointStatus
 from kitaru_adk.values import Packed, Sealer, UnstorableError
+
+RUNS_OTHER_NODES: Final = "it runs other nodes, whose calls are recorded"
 
 _entered: contextvars.ContextVar[Any] = contextvars.ContextVar("kitaru_adk.tool_context", default=None)
 

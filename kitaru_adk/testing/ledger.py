@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kitaru_adk.store import open_store
-from kitaru_adk.store.records import CheckpointStatus
+from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
 
 
 class Place(NamedTuple):
@@ -39,19 +39,35 @@ class Ledger:
         """After a kill, and before anything else runs: ask the store which of the dead process's calls are in doubt."""
         entries = _read(self._latest)
         executions = {(entry.place.store, entry.place.execution) for entry in entries if entry.place}
-        unfinished = {place for store, number in executions for place in _unfinished(store, number)}
-        _append(self._settled, (dataclasses.replace(entry, in_doubt=entry.place in unfinished) for entry in entries))
+        records = {
+            Place(store, number, record.slot): record
+            for store, number in executions
+            for record in open_store(store).executions.checkpoints(number)
+        }
+        _append(
+            self._settled, (_settled(entry, records.get(entry.place) if entry.place else None) for entry in entries)
+        )
         self._latest.unlink(missing_ok=True)
 
     def entries(self) -> list[Entry]:
         return _read(self._settled) + _read(self._latest)
 
 
-def _unfinished(store: str, execution: int) -> Iterator[Place]:
-    for record in open_store(store).executions.checkpoints(execution):
-        # Running a failed execution again is a retry, which repeats the calls that failed it.
-        if record.status in (CheckpointStatus.RUNNING, CheckpointStatus.IN_DOUBT) or record.rerun:
-            yield Place(store, execution, record.slot)
+def _settled(entry: Entry, record: CheckpointRecord | None) -> Entry:
+    if record is None:
+        return entry
+    # Running a failed execution again is a retry, which repeats the calls that failed it.
+    is_unfinished = record.status in (CheckpointStatus.RUNNING, CheckpointStatus.IN_DOUBT) or bool(record.rerun)
+    return dataclasses.replace(entry, in_doubt=is_unfinished or _starts_plain_code(entry, record))
+
+
+def _starts_plain_code(entry: Entry, record: CheckpointRecord) -> bool:
+    """Starting a node that runs other nodes again is no repeat, though an effect that is noted in it is."""
+    if record.status != CheckpointStatus.UNTRACKED or entry.name != f"{record.kind} {record.name!r}":
+        return False
+    from kitaru_adk.adk.tool_call import RUNS_OTHER_NODES  # it imports ADK, as has any scenario that gets here
+
+    return record.reason == RUNS_OTHER_NODES
 
 
 def _append(path: Path, entries: Iterable[Entry]) -> None:

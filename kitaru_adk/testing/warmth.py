@@ -1,9 +1,11 @@
 """What a process sets up on first use. Set up once before the forks, it is spared in each of them."""
 
 import contextlib
+import functools
 import importlib
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +13,13 @@ from typing import Final
 
 from pydantic import BaseModel
 
+from kitaru_adk.store import open_store
+
 _LIBRARY_FOLDERS: Final = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     str(Path(__file__).parents[1]),
 )
-_LOADED_LATE: Final = ("cryptography", "jsonschema", "sqlite_utils")
+_LOADED_LATE: Final = ("cryptography", "jsonschema")
 """Our own dependencies that wait until they are needed."""
 
 
@@ -43,6 +47,22 @@ class Warmth:
         for model in _models():
             if not model.__pydantic_complete__ and _name(model) in built:
                 model.model_rebuild(raise_errors=False)
+        _make_a_store()
+        if "google.adk.runners" in sys.modules:
+            _rehearse()
+
+
+@functools.cache
+def _make_a_store() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        open_store(Path(folder) / "store.db")
+
+
+@functools.cache
+def _rehearse() -> None:
+    from kitaru_adk.testing.rehearsal import rehearse  # it imports ADK
+
+    rehearse()
 
 
 def _models(base: type[BaseModel] = BaseModel) -> Iterator[type[BaseModel]]:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 
+import sqlalchemy.orm
 from google.adk.apps.app import App
 from google.adk.artifacts import InMemoryArtifactService
 from google.adk.runners import Runner
@@ -15,6 +16,8 @@ from tests.adk.shapes.parts import APPROVE
 from tests.support.ledger import Ledger
 from tests.support.processes import KILLED, in_child
 from tests.support.services import session_service
+
+sqlalchemy.orm.configure_mappers()  # or each process does it for the database service
 
 WHO = {"user_id": "ada", "session_id": "visit"}
 EXEC_ID = "talk"

@@ -4,14 +4,18 @@ import collections
 import itertools
 
 import pytest
+from google.adk.workflow import Workflow, node
 
-from kitaru_adk.testing import crash_test
+from kitaru_adk.testing import crash_test, note_call
 from tests.adk.shapes.conversations import EXEC_ID, as_flow, in_a_flow, in_process, on_plain_adk
+from tests.adk.shapes.parts import Shape
 from tests.adk.shapes.table import SHAPES
+from tests.support.processes import in_child
 from tests.support.services import SERVICES, STRATEGIES
 
-ROTATION = list(zip(SHAPES, itertools.cycle(SERVICES)))
-WHOLE_TURNS = [("sync_tool", "database"), ("artifacts", "memory"), ("confirmation_in_sequence", "sqlite")]
+# The database service costs twice what the others do, so it comes round less often.
+ROTATION = list(zip(SHAPES, itertools.cycle(["memory", "sqlite", "memory", "sqlite", "database"])))
+WHOLE_TURNS = [("model_given_by_name", "database"), ("artifacts", "memory"), ("confirmation_in_sequence", "sqlite")]
 REPEATED_TRIALS = 5
 
 
@@ -33,7 +37,7 @@ def test_a_shape_runs_as_on_plain_adk_and_its_replay_runs_nothing(name, service,
     assert in_process(in_a_flow, shape, service, strategy) == outcome
     assert ledger.counts == calls
 
-    assert in_process(lambda: as_flow(shape, service, strategy).replay(EXEC_ID).get()) == outcome
+    assert in_child(lambda: as_flow(shape, service, strategy).replay(EXEC_ID).get()) == outcome
     assert ledger.counts == calls + collections.Counter(shape.failing if strategy == "calls" else ())
 
 
@@ -49,5 +53,16 @@ def test_a_shape_survives_a_kill_at_every_point(name, service, strategy, repeate
 
 
 def test_explicit_wrappers_in_a_covered_tree_are_recorded_once(client):
-    in_process(in_a_flow, SHAPES["explicit_wrappers"], "memory")
+    in_child(in_a_flow, SHAPES["explicit_wrappers"], "memory")
     assert [call.kind for call in client.executions.get(EXEC_ID).checkpoints] == ["turn", "model", "tool", "model"]
+
+
+def test_an_effect_in_a_node_that_runs_other_nodes_is_caught_repeating():
+    @node(rerun_on_resume=True)
+    async def plan(ctx):
+        note_call("email")
+        return await ctx.run_node(node(lambda: 1, name="one"))
+
+    planner = Shape(lambda: Workflow(name="plans", edges=[("START", plan)]), calls={})
+    with pytest.raises(AssertionError, match="email ran 2 times instead of 1"):
+        crash_test(lambda folder: in_a_flow(planner, "memory"))
