@@ -59,7 +59,10 @@ def in_authenticated_tool(config):
 
 
 def in_tool_node(config):
-    return workflow(FunctionNode(func=dict, name="no_arguments"), asking_tool(config))
+    def no_arguments():
+        return {}
+
+    return workflow(no_arguments, asking_tool(config))
 
 
 def in_function_node(config):

@@ -1,11 +1,13 @@
 import contextlib
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import httpx
+import pytest
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "chat_server.py"
 
@@ -61,14 +63,10 @@ def test_an_answer_survives_a_lost_reader_and_a_killed_server(client):
         assert "no event 'unknown'" in next(ask(process, 1, after="unknown"))["error"]
 
 
-def test_live_mode_names_the_missing_credentials():
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("GOOGLE_", "GEMINI_"))}
-    run = subprocess.run(
-        [sys.executable, EXAMPLE, "--mode", "live", "--port", "0"],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=60,
-    )
-    assert run.returncode == 2
-    assert "GEMINI_API_KEY" in run.stderr and "Traceback" not in run.stderr
+def test_live_mode_names_the_missing_credentials(monkeypatch, capsys):
+    for name in [name for name in os.environ if name.startswith(("GOOGLE_", "GEMINI_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), "--mode", "live", "--port", "0"])
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+    assert "GEMINI_API_KEY" in capsys.readouterr().err
