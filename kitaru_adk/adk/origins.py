@@ -58,7 +58,7 @@ class Origins:
     def shared_state(self, app: str, user: str) -> dict[str, Any] | None:
         """None if the source had no turn for this user."""
         first = next((turn.start for turn in self.turns if (turn.start.app, turn.start.user) == (app, user)), None)
-        return first and _shared_changes({}, first.state) | self.written.of(app, user)
+        return None if first is None else _shared_changes({}, first.state) | self.written.of(app, user)
 
 
 def _shared_changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:

@@ -61,7 +61,7 @@ class KitaruADKRunner:
                 f"cost_calculator must be a function of an ADKUsageSummary; got {cost_calculator!r}."
             )
         own_name: Any = getattr(runner, "app_name", None) or getattr(runner, "name", None)
-        self.name = checked_name(own_name if name is None else name, "A runner's name").strip()
+        self.name: str = checked_name(own_name if name is None else name, "A runner's name").strip()
         self.runner, self.checkpoint_strategy = runner, checkpoint_strategy
         self._auto_wrap, self._cost_calculator = auto_wrap, cost_calculator
         self._config = checked_config(
