@@ -8,14 +8,13 @@ from google.adk.events.event import Event
 
 from kitaru_adk import values
 from kitaru_adk.adk import forms
+from kitaru_adk.runtime.feed import WITHDRAWN
 from kitaru_adk.runtime.journal import Journal
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import EntryRecord
 from kitaru_adk.values import Packed, Sealer, UnstorableError
 
 EVENT: Final = "event"
-WITHDRAWN: Final = "withdrawn"
-"""An event of an earlier attempt that is no part of the turn as it finally went."""
 
 
 @dataclass(slots=True, eq=False)

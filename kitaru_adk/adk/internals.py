@@ -6,6 +6,7 @@ from typing import Any, Final
 from google.adk.agents.invocation_context import InvocationContext
 from google.adk.tools._node_tool import NodeTool
 from google.adk.tools.agent_tool import _SingleTurnAgentTool, _TaskAgentTool
+from google.adk.utils._schema_utils import schema_to_json_schema
 from google.genai import types
 
 CONFIRMATION_REQUEST: Final = "adk_request_confirmation"
@@ -31,6 +32,11 @@ def invocation(context: Any) -> InvocationContext | None:
 def declaration(tool: Any) -> types.FunctionDeclaration | None:
     declared: types.FunctionDeclaration | None = tool._get_declaration() if hasattr(tool, "_get_declaration") else None
     return declared
+
+
+def json_schema(schema: Any) -> dict[str, Any]:
+    """What ADK makes of a `RequestInput`'s schema, which may be a Python type."""
+    return schema_to_json_schema(schema)
 
 
 def is_missing_tool(tool: Any) -> bool:

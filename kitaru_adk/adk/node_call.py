@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from google.adk.events.event import Event
+from google.adk.events.request_input import RequestInput
 
 from kitaru_adk import values
 from kitaru_adk.adk import forms, internals
@@ -56,7 +57,7 @@ class NodeCall(ToolCall):
     def pack(self, result: Any, sealer: Sealer) -> tuple[Packed, Any]:
         what = f"The output of node {self.name!r}"
         try:
-            return values.pack(result, sealer, what), result
+            return values.pack(list(map(_without_types, result)), sealer, what), result
         except UnstorableError as error:
             if error.past_limit:
                 raise
@@ -74,3 +75,10 @@ class NodeCall(ToolCall):
     async def hold_for_lane(self) -> None:
         if transcript := self.transcript:
             await transcript.script.hold_until(lambda: transcript.script.is_next(self.lane), LOOPING)
+
+
+def _without_types(item: Any) -> Any:
+    """A class cannot be stored, and ADK only sends the JSON Schema of the one that a request for input names."""
+    if isinstance(item, RequestInput) and item.response_schema is not None:
+        return item.model_copy(update={"response_schema": internals.json_schema(item.response_schema)})
+    return item

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import sys
 from pathlib import Path
 from typing import Final
 
@@ -14,7 +13,7 @@ from kitaru_adk.cli.commands import Command, pass_output
 from kitaru_adk.cli.next_steps import next_steps
 from kitaru_adk.cli.output import Line, Output, Span
 from kitaru_adk.errors import KitaruExecutionError, KitaruTimeoutError, KitaruUsageError
-from kitaru_adk.runtime import lookup
+from kitaru_adk.runtime import lookup, terminal
 from kitaru_adk.runtime.client import Executions
 from kitaru_adk.runtime.handle import FlowHandle
 from kitaru_adk.store import Store, open_store
@@ -70,9 +69,9 @@ def _is_no_call_for_an_answer(record: logging.LogRecord) -> bool:
 
 def _ask_on_terminal(store: Store, handle: FlowHandle) -> None:
     """Unlike `handle.wait()`, this gives up at the end of input and leaves the execution waiting."""
-    if sys.stdin is None or not sys.stdin.isatty():
+    if not terminal.is_present():
         return
-    while handle.status is ExecutionStatus.WAITING and handle._prompt(lookup.execution(store, handle.exec_id)):
+    while handle.status is ExecutionStatus.WAITING and terminal.ask(store, lookup.execution(store, handle.exec_id)):
         with contextlib.suppress(KitaruTimeoutError):  # it has parked again
             handle.wait(timeout=0)
 

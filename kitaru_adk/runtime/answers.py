@@ -4,6 +4,7 @@ from typing import Any
 
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError, KitaruWaitValidationError
+from kitaru_adk.runtime.waits import read_question
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import ExecutionRecord, WaitRecord, WaitStatus
 from kitaru_adk.values import Secret, View
@@ -15,10 +16,12 @@ def give(
     """The first answer wins. The same one again changes nothing, and a different one is an error."""
     wait = _select(store, execution, selector)
     where = f"Wait {wait.name!r} ({wait.wait_id}) of execution {execution.exec_id}"
-    schema = store.load(wait.question, View.JSON)["schema"]
-    if schema is not None:
-        value = _validated(value, schema, where, secret=bool(wait.secret))
-    answer = {"value": Secret(value) if wait.secret else value, "by": by, "comment": comment}
+    question = read_question(store, wait, View.JSON)
+    values.fingerprint(value, f"The answer to wait {wait.name!r}", envelope=False, fallback=repr)  # its limits
+    is_secret = bool(wait.secret) or _mentions(value, question["secret_names"])
+    if question["schema"] is not None:
+        value = _validated(value, question["schema"], where, secret=is_secret)
+    answer = {"value": Secret(value) if is_secret else value, "by": by, "comment": comment}
     values.fingerprint(value, f"The answer to wait {wait.name!r}", envelope=False)
     settled = store.answer(execution.number, wait, values.pack(answer, store.sealer, envelope=True))
     if settled.status == WaitStatus.EXPIRED:
@@ -27,11 +30,17 @@ def give(
         raise KitaruStateError(f"{where} is no longer asked: the execution is over, or its question has changed.")
     first = store.load(settled.answer)
     # A fingerprint leaves secrets out, so it would take any two credentials for the same.
-    if values.fingerprint(first["value"]) != values.fingerprint(value) or (wait.secret and first["value"] != value):
+    if values.fingerprint(first["value"]) != values.fingerprint(value) or (is_secret and first["value"] != value):
         raise KitaruStateError(
             f"{where} was already answered differently{' by ' + str(first['by']) if first['by'] else ''}. "
             "The first answer stands."
         )
+
+
+def _mentions(value: Any, names: list[str]) -> bool:
+    if isinstance(value, dict):
+        return any(name in names or _mentions(item, names) for name, item in value.items())
+    return isinstance(value, list) and any(_mentions(item, names) for item in value)
 
 
 def _select(store: Store, execution: ExecutionRecord, selector: str) -> WaitRecord:

@@ -18,6 +18,7 @@ from kitaru_adk.runtime.recording import Recording
 from kitaru_adk.runtime.replay import Plan, Source
 from kitaru_adk.runtime.retries import with_retries
 from kitaru_adk.runtime.scope import Scope
+from kitaru_adk.runtime.waits import read_question
 from kitaru_adk.store import Store
 from kitaru_adk.store.attempts import Superseded
 from kitaru_adk.store.records import Batch, Ending, ExecutionRecord, ExecutionStatus, Lease, Value
@@ -185,7 +186,7 @@ class Driver:
                 resume = hints.command(store, "resume", exec_id)
                 logger.warning("Execution %s sleeps until %s. After that: %s", exec_id, until, resume)
             else:
-                content = store.load(wait.question, values.View.JSON)
+                content = read_question(store, wait, values.View.JSON)
                 example = "true" if (content["schema"] or {}).get("type") == "boolean" else "JSON"
                 answer = hints.command(store, "input", exec_id, "--wait", wait.wait_id, "--value", example, "--resume")
                 question = hints.printable(content["question"] or wait.name)

@@ -1,8 +1,5 @@
 """`FlowHandle`: one execution, as its starter sees it."""
 
-import getpass
-import json
-import sys
 import time
 from typing import Any, Final
 
@@ -11,9 +8,8 @@ from kitaru_adk.errors import (
     KitaruExecutionError,
     KitaruStateError,
     KitaruTimeoutError,
-    KitaruWaitValidationError,
 )
-from kitaru_adk.runtime import answers, hints, lookup, views
+from kitaru_adk.runtime import hints, lookup, terminal
 from kitaru_adk.runtime.driver import Outcome
 from kitaru_adk.runtime.feed import EventFeed
 from kitaru_adk.runtime.launcher import Launcher
@@ -90,7 +86,7 @@ class FlowHandle:
     async def _wait(self, pace: Pace, timeout: float | None) -> Any:
         checked_seconds(timeout, "timeout", zero=True)
         deadline = None if timeout is None else time.monotonic() + timeout
-        can_prompt = pace.blocking and timeout is None and sys.stdin is not None and sys.stdin.isatty()
+        can_prompt = pace.blocking and timeout is None and terminal.is_present()
         definition = self._launcher.definition
         while True:
             execution = await pace.run(self._store.database, self._read)
@@ -106,25 +102,8 @@ class FlowHandle:
                     f"Execution {self.exec_id} is still {execution.status} after {timeout:g} s. It was not stopped."
                 )
             if can_prompt and execution.status == ExecutionStatus.WAITING:
-                can_prompt = self._prompt(execution)
+                can_prompt = terminal.ask(self._store, execution)
             await pace.sleep(_POLL_SECONDS)
-
-    def _prompt(self, execution: ExecutionRecord) -> bool:
-        """Ask the oldest pending question on the terminal. False once there is no one there."""
-        for pending in views.pending_waits(self._store, execution)[:1]:
-            kind = (pending.schema or {}).get("type")
-            form = {"boolean": "y/n", "string": "text"}.get(str(kind), "JSON")
-            prompt = f"{hints.printable(pending.question or pending.name)} [{form}] "
-            try:
-                typed = _read_line(prompt, secret=pending.secret)
-                if pending.secret and not typed.lstrip().startswith("{"):
-                    kind = "string"  # a key of digits is no number
-                answers.give(self._store, execution, pending.wait_id, _as_typed(typed, kind), by="terminal")
-            except EOFError:
-                return False
-            except (KitaruWaitValidationError, KitaruStateError) as error:
-                print(hints.printable(str(error)), file=sys.stderr)
-        return True
 
 
 def handle_or_raise(launcher: Launcher, outcome: Outcome) -> FlowHandle:
@@ -132,21 +111,3 @@ def handle_or_raise(launcher: Launcher, outcome: Outcome) -> FlowHandle:
     if outcome.execution.status == ExecutionStatus.FAILED:
         raise handle._error(outcome.execution)
     return handle
-
-
-def _read_line(prompt: str, *, secret: bool) -> str:
-    if secret:
-        return getpass.getpass(prompt)
-    print(prompt, end="", file=sys.stderr, flush=True)  # standard output may be a program's input
-    return input()
-
-
-def _as_typed(text: str, kind: Any) -> Any:
-    if kind == "string":
-        return text
-    if kind == "boolean":
-        return {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}.get(text.strip().lower())
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text

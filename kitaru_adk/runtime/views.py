@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Final, Literal, cast
 
+from kitaru_adk.runtime.waits import read_question
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import (
     CheckpointRecord,
@@ -149,7 +150,7 @@ def pending_waits(store: Store, record: ExecutionRecord) -> list[PendingWait]:
     now, pending = store.database.now(), []
     for wait in store.executions.waits(record.number):
         if wait.status == WaitStatus.PENDING and not wait.timer and (wait.expires_at is None or wait.expires_at > now):
-            content = store.load(wait.question, View.LENIENT)
+            content = read_question(store, wait, View.LENIENT)
             pending.append(
                 PendingWait(
                     wait_id=wait.wait_id,

@@ -4,13 +4,14 @@ Nothing here touches the database: new waits are written when the attempt ends, 
 """
 
 import collections
+import json
 import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from kitaru_adk import values
+from kitaru_adk import settings, values
 from kitaru_adk.runtime import failures, strands
 from kitaru_adk.runtime.journal import Journal
 from kitaru_adk.runtime.recording import Recording
@@ -103,7 +104,7 @@ class Waits:
             secret=question.secret,
             opened_at=now,
             expires_at=None if question.expires_in is None else now + question.expires_in,
-            question=self._journal.pack(content),
+            question=self._journal.pack(_as_stored(content)),
         )
         inherited = _take(self._inheritance[key], task)
         if inherited and inherited.status in _SETTLED and (question.timer or not question.about):
@@ -128,6 +129,17 @@ class Waits:
     def _reopen(self, wait: WaitRecord) -> None:
         wait.status, wait.settled_at, wait.carried = WaitStatus.PENDING, None, False
         self._journal.put_wait(wait)
+
+
+def _as_stored(content: dict[str, Any]) -> dict[str, Any]:
+    # The schema is text, or a property with a secret's name would be sealed. Whoever answers may not know those names.
+    return content | {"schema": json.dumps(content["schema"]), "secret_names": sorted(settings.secret_state_keys())}
+
+
+def read_question(store: Store, wait: WaitRecord, view: values.View) -> dict[str, Any]:
+    """Its "question", "schema", "metadata" and "secret_names"."""
+    content: dict[str, Any] = store.load(wait.question, view)
+    return content | {"schema": json.loads(content["schema"])}
 
 
 def _by_key(waits: list[WaitRecord]) -> dict[str, list[WaitRecord]]:

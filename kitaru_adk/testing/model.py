@@ -111,7 +111,7 @@ class ScriptedModel(BaseLlm):
         if isinstance(part, str):
             return types.Part(text=part)
         if isinstance(part, types.Part):
-            return part
+            return part.model_copy(deep=True)  # a step may list one part twice
         raise KitaruUsageError(
             f"ScriptedModel {self.model!r} cannot answer with {part!r}. A step is text, call(...), a list of those, "
             "a Part, a Content, an LlmResponse, an exception, or a function of the request that returns one."

@@ -158,3 +158,11 @@ def test_a_wrapper_routes_instructions_as_its_model_does():
 def test_the_remote_agent_has_the_name_by_which_it_is_recognised():
     adk = Path(importlib.util.find_spec("google.adk").origin).parent
     assert any("\nclass RemoteA2aAgent(" in path.read_text() for path in adk.rglob("*remote_a2a_agent.py"))
+
+
+async def test_a_request_for_input_carries_the_json_schema_of_its_type():
+    def ask():
+        yield RequestInput(response_schema=list[int])
+
+    [request] = calls_in(await Chat(Workflow(name="form", edges=[("START", ask)])).say("go"))
+    assert request.args["response_schema"] == internals.json_schema(list[int])

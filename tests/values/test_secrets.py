@@ -62,3 +62,13 @@ def test_a_wait_can_be_answered_when_its_schema_has_a_field_with_a_secret_name(c
     handle = ask_for_login.run()
     client.executions.input(handle.exec_id, wait="login", value={"token": SECRET})
     assert handle.wait(timeout=10) == SECRET
+
+
+def test_an_answer_is_sealed_also_by_a_process_that_does_not_know_the_secret_names(client, tmp_path):
+    configure(secret_state_keys=["token"])
+    handle = ask_for_login.run()
+    configure(secret_state_keys=None)
+    client.executions.input(handle.exec_id, wait="login", value={"token": SECRET})
+    assert not any(SECRET.encode() in file.read_bytes() for file in tmp_path.glob("store.db*"))
+    configure(secret_state_keys=["token"])
+    assert handle.wait(timeout=10) == SECRET
