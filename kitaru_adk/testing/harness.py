@@ -46,6 +46,7 @@ class CrashReport:
 def crash_test(
     scenario: Scenario,
     *,
+    sample: int | None = None,
     repeated: int = 0,
     seed: int = 0,
     timeout: float = 60,
@@ -59,12 +60,15 @@ def crash_test(
 
     There is one trial for each crash point: just before and just after each commit, at the start of each call, and
     after each `note_call`. Each must give the outcome of an uninterrupted run and make the same real calls, repeating
-    only those that were in doubt. `repeated` adds trials with two to four kills in a row, drawn from `seed`.
+    only those that were in doubt. `sample` tries only that many points, spread over the whole run. `repeated` adds
+    trials with two to four kills in a row. Both are drawn from `seed`.
 
     `timeout` is the seconds that one process may take. Under `folder`, if given, a failed trial's files are kept.
     """
     if not callable(scenario):
         raise KitaruUsageError(f"crash_test() needs a function of a folder; got {scenario!r}. Pass it uncalled.")
+    if sample is not None and (type(sample) is not int or sample < 1):
+        raise KitaruUsageError(f"sample must be a count of crash points, one or more, or None for all; got {sample!r}.")
     if type(repeated) is not int or repeated < 0:
         raise KitaruUsageError(f"repeated must be a count of trials, zero or more; got {repeated!r}.")
     checked_seconds(timeout or 0, "timeout")
@@ -77,9 +81,9 @@ def crash_test(
         assert reference.ending.warmth is not None
         reference.ending.warmth.take_on()
         control = _Trial(root / "uninterrupted-again", [])
-        single = [_Trial(root / f"point-{point}", [point]) for point in range(1, count + 1)]
         chance = random.Random(seed)
         several = [_Trial(root / f"repeated-{number}", _draw_kills(chance, count)) for number in range(repeated)]
+        single = [_Trial(root / f"point-{point}", [point]) for point in _draw_points(chance, count, sample or count)]
         _Bench(scenario, timeout, folder is not None, reference).run([control, *single, *several])
     return CrashReport(
         outcome=reference.ending.outcome,
@@ -100,6 +104,13 @@ def _workspace(folder: str | os.PathLike[str] | None) -> Iterator[Path]:
     finally:
         if folder is None or not any(root.iterdir()):
             shutil.rmtree(root, ignore_errors=True)
+
+
+def _draw_points(chance: random.Random, points: int, wanted: int) -> list[int]:
+    """One from each of `wanted` equal stretches, so that no part of the run is left out."""
+    wanted = min(wanted, points)
+    ends = [points * stretch // wanted for stretch in range(wanted + 1)]
+    return [chance.randint(before + 1, last) for before, last in itertools.pairwise(ends)]
 
 
 def _draw_kills(chance: random.Random, points: int) -> list[int]:

@@ -115,6 +115,7 @@ def test_a_missing_session_is_refused():
         comparable_session(None)
 
 
+@pytest.mark.costly
 def test_an_agent_inside_one_checkpoint_passes_the_crash_test():
     @checkpoint
     async def conversation():
@@ -124,6 +125,6 @@ def test_an_agent_inside_one_checkpoint_passes_the_crash_test():
     async def support():
         return await conversation()
 
-    report = crash_test(lambda folder: support.with_options(exec_id="support").run().get())
+    report = crash_test(lambda folder: support.with_options(exec_id="support").run().get(), sample=5)
     assert report.outcome == comparable_session(asyncio.run(confirmed_refund()))
     assert report.calls == {"checkpoint conversation()": 1, "refund paid": 1}

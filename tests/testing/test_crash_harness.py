@@ -51,9 +51,28 @@ def test_a_correct_flow_passes_with_a_real_kill_at_every_point(ledger):
 
 
 def test_repeated_trials_kill_several_times_and_follow_the_seed():
-    first, second = (crash_test(running(lambda: charge(1)), repeated=4, seed=7) for _ in range(2))
+    first, second = (crash_test(running(lambda: charge(1)), sample=2, repeated=4, seed=7) for _ in range(2))
     assert first == second
     assert first.kills > first.crash_points + first.repeated_trials
+
+
+def test_a_sample_has_one_point_from_each_stretch_of_the_run_and_none_twice(ledger):
+    def scenario(folder):
+        ledger.note(folder.parent.name)
+        return running(lambda: charge(1))(folder)
+
+    def tried(**options):
+        ledger.clear()
+        report = crash_test(scenario, **options)
+        points = sorted(int(name.removeprefix("point-")) for name in ledger.counts if name.startswith("point-"))
+        assert report.crash_points == report.kills == len(points)
+        return points
+
+    every = tried()
+    assert tried(sample=1000) == every
+    samples = [tried(sample=2, seed=seed) for seed in (0, 1)]
+    assert all(early <= len(every) // 2 < late for early, late in samples)
+    assert samples[0] != samples[1]
 
 
 async def test_parallel_and_nested_calls_in_doubt_may_repeat():
@@ -201,6 +220,8 @@ def test_a_broken_scenario_is_reported(scenario, expected):
         (lambda folder: 1, {}, "committed nothing"),
         (3, {}, "needs a function"),
         (running(two_charges), {"repeated": -1}, "repeated must be"),
+        (running(two_charges), {"sample": 0}, "sample must be"),
+        (running(two_charges), {"sample": 0.5}, "sample must be"),
         (running(two_charges), {"timeout": 0}, "timeout must be"),
     ],
 )
