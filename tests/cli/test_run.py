@@ -3,6 +3,7 @@ import json
 import logging
 import os
 import pty
+import re
 import shlex
 import shutil
 import sqlite3
@@ -117,6 +118,15 @@ def test_the_output_is_the_final_text_and_a_chosen_id_runs_once(ledger):
     again = cli(*words, "-o", "json", prepare=elsewhere).json
     assert (again["command"], again["item"]["result"]) == ("run", "{'paid': 5}")
     assert ledger.counts == {"model": 2, "pay": 1}
+
+
+def test_get_shows_the_time_and_tokens_of_each_model_call(client):
+    cli("run", folder(PAYS), "go", "--exec-id", "job")
+    execution, out = client.executions.get("job"), executions("get", "job").out
+    rows = [line for line in out.splitlines() if re.search(r"scripted +model +completed +[\d.]+ ?m?s", line)]
+    tokens = [int(re.search(r"(\d+) tokens", row)[1]) for row in rows]
+    assert len(tokens) == 2
+    assert sum(tokens) == execution.usage.total_tokens > 0
 
 
 def test_an_app_keeps_its_session_where_adk_run_does_and_loads_its_services():

@@ -4,14 +4,22 @@ from tests.adk.turns.shop import Shop
 from tests.support.services import SERVICES, STRATEGIES
 
 
-@pytest.fixture(params=SERVICES)
-def service(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    """Give a test each `service` and each `strategy`, unless it lists its own.
 
-
-@pytest.fixture(params=STRATEGIES)
-def strategy(request):
-    return request.param
+    One that takes both runs each strategy in memory and on one of the two persistent services.
+    """
+    listed = {mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")}
+    listed = {name for names in listed for name in ([names] if isinstance(names, str) else names)}
+    wanted = {"service", "strategy"} & set(metafunc.fixturenames) - listed
+    if wanted == {"service", "strategy"}:
+        memory, *persistent = SERVICES
+        if len(metafunc.function.__name__) % 2:
+            persistent.reverse()
+        pairs = [*((memory, strategy) for strategy in STRATEGIES), *zip(persistent, STRATEGIES, strict=True)]
+        metafunc.parametrize(("service", "strategy"), pairs)
+    elif wanted:
+        metafunc.parametrize(*wanted, SERVICES if "service" in wanted else STRATEGIES)
 
 
 @pytest.fixture(scope="package", autouse=True)

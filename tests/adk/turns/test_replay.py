@@ -4,8 +4,10 @@ from google.adk.events import Event, EventActions
 from kitaru_adk import KitaruExecutionError, KitaruUsageError, checkpoint, flow
 from tests.adk.turns.shop import Shop, ask, die_once, fail_once, statuses, text
 from tests.support.processes import KILLED, in_child
+from tests.support.services import SERVICES
 
 
+@pytest.mark.parametrize("service", SERVICES)
 def test_a_replay_in_a_new_process_makes_no_call_and_ends_with_the_same_session(ledger, service, strategy):
     def fail_at_the_end():
         shop = Shop(ledger, service, strategy, hooks={"end": fail_once})

@@ -16,8 +16,10 @@ from kitaru_adk import (
 from kitaru_adk.testing import ScriptedModel, call
 from tests.adk.turns.shop import Shop, ask, die_once, fail_once, statuses, text
 from tests.support.processes import KILLED, in_child
+from tests.support.services import SERVICES
 
 
+@pytest.mark.parametrize("service", SERVICES)
 def test_a_kill_mid_turn_leaves_the_session_of_an_uninterrupted_run(ledger, service, strategy):
     messages = ("price tea", "add tea, pay now")
     assert in_child(lambda: Shop(ledger, service, strategy, hooks={"pay now": die_once}).run(*messages)) == KILLED
@@ -286,3 +288,28 @@ def test_a_rename_while_parked_is_named_and_loses_nothing(ledger, client, strate
         approved_after(edit, Shop(ledger, "sqlite", strategy))
     assert "refunded" in approved_after(reword, Shop(ledger, "sqlite", strategy)).get()
     assert ledger.counts == {"model": 3, "add tea": 1, "refund tea": 1}
+
+
+def test_an_approval_still_reaches_its_call_after_another_turn_on_the_session(ledger, client):
+    park_and_approve(Shop(ledger, "sqlite"), client)
+    Shop(ledger, "sqlite").run("add jam", exec_id="y")
+    approved_after(lambda shop: None, shop := Shop(ledger, "sqlite")).get()
+    assert (ledger.counts["refund tea"], shop.session().state) == (1, {"cart": ["tea", "jam"]})
+
+
+def test_a_session_takes_a_new_turn_after_its_parked_execution_is_cancelled(ledger, client):
+    park_and_approve(Shop(ledger, "sqlite"), client)
+    client.executions.cancel("x")
+    [result] = Shop(ledger, "sqlite").run("add jam", exec_id="y")
+    assert (result.status, result.handoffs, ledger.counts["refund tea"]) == ("completed", [], 0)
+
+
+def test_a_failure_among_parallel_tools_publishes_no_open_call_and_spares_the_finished_one(ledger):
+    shop = Shop(ledger, "sqlite", hooks={"pay now": fail_once})
+    shop.agent.model = ScriptedModel([[call("add", item="tea"), call("pay", item="now")], "Done."])
+    with pytest.raises(KitaruExecutionError):
+        shop.run("go")
+    assert [event.author for event in shop.session().events] == ["user"]
+    shop.run("go")
+    assert ledger.counts == {"add tea": 1, "pay now": 2}
+    assert shop.comparable() == shop.plain("go")

@@ -1,12 +1,15 @@
 import asyncio
 import contextlib
+import os
+import signal
 import sqlite3
 
 import pytest
 from google.adk.artifacts import FileArtifactService
 from google.adk.events import Event, EventActions
 
-from kitaru_adk import KitaruClient, KitaruExecutionError, flow, recover
+from kitaru_adk import KitaruClient, KitaruExecutionError, KitaruStateError, configure, flow, recover
+from kitaru_adk.store import open_store
 from tests.adk.turns.shop import Shop, ask, die_once, fail_once, text
 from tests.support.processes import KILLED, Child, in_child, wait_until
 
@@ -40,6 +43,40 @@ def test_turns_from_two_processes_queue(ledger, client, service):
     [second] = shop.run("add jam", exec_id="b")
     assert first.result() == second.warnings == []
     assert shop.comparable() == shop.plain("add tea", "add jam")
+
+
+def test_a_turn_that_was_killed_does_not_hold_up_the_session(ledger):
+    assert in_child(lambda: Shop(ledger, "sqlite", hooks={"pay now": die_once}).run("add tea, pay now")) == KILLED
+    assert Child(lambda: len(Shop(ledger, "sqlite").run("add jam", exec_id="y"))).result(timeout=10) == 1
+    shop = Shop(ledger, "sqlite")
+    [result] = shop.run("add tea, pay now")
+    assert shop.said() == ["add jam", "add tea, pay now"]
+    assert "Something else wrote" in result.warnings[0]
+    assert ledger.counts["add tea"] == 1
+
+
+def test_a_paused_owner_adds_nothing_to_the_session_after_takeover(ledger, client, strategy):
+    def pause():
+        open_store().database.read(lambda _: os.kill(os.getpid(), signal.SIGSTOP))  # never amid a lease renewal
+
+    def paused():
+        configure(lease_seconds=0.3)
+        shop = Shop(ledger, "sqlite", strategy, hooks={"model#2": pause})
+        with pytest.raises(KitaruStateError):
+            shop.run("add tea, pay now")
+
+    owner = Child(paused)
+    try:
+        wait_until(lambda: ledger.counts["model"] == 2 and client.executions.get("x").crashed)
+        Child(lambda: len(Shop(ledger, "sqlite", strategy).run("add tea, pay now"))).result(timeout=10)
+        calls = ledger.calls
+    finally:
+        os.kill(owner.pid, signal.SIGCONT)
+    owner.result()
+    shop = Shop(None, "sqlite")
+    assert shop.comparable() == shop.plain("add tea, pay now")
+    if strategy == "calls":
+        assert ledger.calls == calls
 
 
 @persistent
@@ -185,6 +222,7 @@ def test_a_fork_has_its_own_artifacts(ledger, strategy, on_disk):
     assert (shop.bills(), shop.bills(results[1].session_id)) == ([b"one", b"two"], [b"one", b"three"])
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(("strategy", "executions"), [("calls", "one"), ("runner_call", "one"), ("calls", "many")])
 def test_the_store_grows_linearly_with_the_turns_of_a_session(strategy, executions):
     def size_after(turns):
