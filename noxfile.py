@@ -34,9 +34,13 @@ def tests(session: nox.Session) -> None:
 
 @nox.session(name="lowest-adk")
 def lowest_adk(session: nox.Session) -> None:
-    """The tests that touch ADK, on the oldest release that is supported."""
+    """The tests that depend most on ADK, on the oldest release that is supported."""
     session.install("-e", ".[test]", f"google-adk=={LOWEST_ADK}")
-    session.run("pytest", "-n", "auto", *(session.posargs or ["tests/adk", "tests/testing"]))
+    paths = ["tests/adk", "tests/testing/test_scripted_model.py", "tests/testing/test_comparable_session.py"]
+    # A whole-turn checkpoint touches little of ADK, so the shapes alone try it here.
+    names = "(test_shapes.py or not runner_call) and not litellm"
+    subset = [*paths, "-m", "not costly and not live_gemini", "-k", names]
+    session.run("pytest", "-n", "auto", *(session.posargs or subset))
 
 
 @nox.session(default=False)
@@ -44,4 +48,4 @@ def crashes(session: nox.Session) -> None:
     """Kill every agent shape at every crash point, under each strategy and session service, and print the count."""
     session.install("-e", ".[test]")
     # No xdist: the harness keeps every core busy by itself.
-    session.run("pytest", "tests/adk/shapes", "--all-crashes", "-k", "kill_at_every_point", *session.posargs)
+    session.run("pytest", "tests/adk/shapes", "--all-crashes", "-k", "survives_being_killed", *session.posargs)

@@ -1,7 +1,27 @@
+import gc
+
 import pytest
 
 import kitaru_adk
 from tests.support.ledger import Ledger
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "costly: takes seconds and adds little on another ADK; `lowest-adk` leaves it out"
+    )
+
+
+def pytest_collection_modifyitems(items):
+    # A fork costs in proportion to the memory of its parent, and importing LiteLLM doubles that.
+    items.sort(key=lambda item: "litellm" in item.name)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def imports_are_frozen():
+    """Each full collection would otherwise walk all of ADK, and copy every page that is shared with a fork."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

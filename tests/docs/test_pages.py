@@ -1,13 +1,12 @@
 """The manual's examples run, its links lead somewhere, and it names all that is public."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import kitaru_adk
+from tests.examples import scripts
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,8 +21,8 @@ def test_a_pages_examples_run_as_one_script(page, tmp_path, monkeypatch):
     monkeypatch.delenv("KITARU_ADK_STORE")
     script = tmp_path / "example.py"
     script.write_text("\n".join(python_blocks(page)))
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    assert done.returncode == 0, done.stderr
+    done = scripts.run_in_new_python(script) if page.name == "README.md" else scripts.run(script)
+    assert done.code == 0, done.err
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,5 +1,6 @@
 """Running part of a test in a real process of its own. Forking spares each one the import of ADK."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -19,6 +20,7 @@ class Child:
         self._results, sender = context.Pipe(duplex=False)
 
         def main():
+            gc.freeze()  # a collection would copy every page that is shared with the parent
             try:
                 sender.send((True, function(*args, **kwargs)))
             except BaseException:

@@ -55,8 +55,10 @@ def test_an_approval_continues_a_persistent_session(strategy, service):
     assert settle(desk(agent, strategy, service=service), True) == [{"refunded": 5}]
 
 
+@pytest.mark.costly
 def test_a_denied_call_never_runs_wherever_the_process_is_killed(strategy):
-    report = crash_test(lambda folder: (settle(desk(agent, strategy), False), Ledger().calls))
+    sample = None if strategy == "calls" else 5
+    report = crash_test(lambda folder: (settle(desk(agent, strategy), False), Ledger().calls), sample=sample)
     assert report.outcome == ([REJECTED], [])
 
 

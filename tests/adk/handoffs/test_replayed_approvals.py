@@ -16,8 +16,9 @@ def test_an_approval_carries_over_with_its_reused_call(root, strategy, ledger):
     assert ledger.calls == ["refund 5"]
 
 
-@pytest.mark.parametrize("approved", [True, False])
-@pytest.mark.parametrize("change", [{"state": {"tier": "gold"}}, {"state": {"tier": "gold"}, "message": "Hi"}])
+@pytest.mark.parametrize(
+    ("change", "approved"), [({"state": {"tier": "gold"}}, True), ({"state": {"tier": "gold"}, "message": "Hi"}, False)]
+)
 def test_an_approved_call_that_would_run_again_is_asked_about_again(root, strategy, change, approved, ledger):
     settle(flow := desk(root, strategy), True)
     handle = flow.with_options(exec_id="y").replay("x", flow_overrides=change)

@@ -2,7 +2,7 @@ import pytest
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-crashes", action="store_true", help="crash every shape under every strategy and service")
+    parser.addoption("--all-crashes", action="store_true", help="every point, shape, strategy and service")
 
 
 @pytest.fixture(autouse=True)

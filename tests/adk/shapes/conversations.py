@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 
 import sqlalchemy.orm
 from google.adk.apps.app import App
@@ -25,11 +26,17 @@ EXEC_ID = "talk"
 
 def in_process(function, *args):
     """What a function returns in a new process, or `KILLED`. Later processes are spared what it had to set up."""
-    ending = in_child(lambda: (function(*args), Warmth.of_this_process()))
+
+    def run():
+        modules = len(sys.modules)
+        return function(*args), Warmth.of_this_process() if len(sys.modules) > modules else None
+
+    ending = in_child(run)
     if ending == KILLED:
         return KILLED
     result, warmth = ending
-    warmth.take_on()
+    if warmth:
+        warmth.take_on()
     return result
 
 

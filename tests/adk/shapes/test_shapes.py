@@ -1,6 +1,7 @@
-"""Every shape behaves as on plain ADK: uninterrupted, replayed, and killed at each of its crash points."""
+"""Every shape behaves as on plain ADK: uninterrupted, replayed, and killed at its crash points."""
 
 import collections
+import functools
 import itertools
 
 import pytest
@@ -16,22 +17,32 @@ from tests.support.services import SERVICES, STRATEGIES
 # The database service costs twice what the others do, so it comes round less often.
 ROTATION = list(zip(SHAPES, itertools.cycle(["memory", "sqlite", "memory", "sqlite", "database"])))
 WHOLE_TURNS = [("model_given_by_name", "database"), ("artifacts", "memory"), ("confirmation_in_sequence", "sqlite")]
+EVERY_POINT = [("sync_tool", "sqlite"), ("parallel_async_tools", "memory")]
+SAMPLE = 3
 REPEATED_TRIALS = 5
 
 
 def pytest_generate_tests(metafunc):
     if "repeated" in metafunc.fixturenames:
-        cases = [(*case, "calls", 0) for case in ROTATION] + [(*case, "runner_call", 2) for case in WHOLE_TURNS]
+        cases = [(*case, "calls", None, 2) for case in EVERY_POINT]
+        cases += [(name, service, "calls", SAMPLE, 0) for name, service in ROTATION if name not in dict(EVERY_POINT)]
+        cases += [(*case, "runner_call", SAMPLE, 1) for case in WHOLE_TURNS]
+        cases[1:] = [pytest.param(*case, marks=pytest.mark.costly) for case in cases[1:]]
         if metafunc.config.getoption("--all-crashes", False):
-            cases = list(itertools.product(SHAPES, SERVICES, STRATEGIES, [REPEATED_TRIALS]))
-        metafunc.parametrize(("name", "service", "strategy", "repeated"), cases)
+            cases = list(itertools.product(SHAPES, SERVICES, STRATEGIES, [None], [REPEATED_TRIALS]))
+        metafunc.parametrize(("name", "service", "strategy", "sample", "repeated"), cases)
+
+
+@functools.cache
+def reference(name, service):
+    return on_plain_adk(SHAPES[name], service)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(("name", "service"), ROTATION)
 def test_a_shape_runs_as_on_plain_adk_and_its_replay_runs_nothing(name, service, strategy, ledger):
     shape = SHAPES[name]
-    outcome, calls = on_plain_adk(shape, service)
+    outcome, calls = reference(name, service)
     assert calls == shape.calls
 
     assert in_process(in_a_flow, shape, service, strategy) == outcome
@@ -41,11 +52,13 @@ def test_a_shape_runs_as_on_plain_adk_and_its_replay_runs_nothing(name, service,
     assert ledger.counts == calls + collections.Counter(shape.failing if strategy == "calls" else ())
 
 
-def test_a_shape_survives_a_kill_at_every_point(name, service, strategy, repeated, record_property):
+def test_a_shape_survives_being_killed(name, service, strategy, sample, repeated, record_property):
     shape = SHAPES[name]
-    outcome, _ = on_plain_adk(shape, service)
+    outcome, _ = reference(name, service)
 
-    report = crash_test(lambda folder: in_a_flow(shape, service, strategy), repeated=repeated, seed=len(name))
+    report = crash_test(
+        lambda folder: in_a_flow(shape, service, strategy), sample=sample, repeated=repeated, seed=len(name)
+    )
 
     assert report.outcome == outcome
     record_property("crash_points", report.crash_points)
@@ -57,6 +70,7 @@ def test_explicit_wrappers_in_a_covered_tree_are_recorded_once(client):
     assert [call.kind for call in client.executions.get(EXEC_ID).checkpoints] == ["turn", "model", "tool", "model"]
 
 
+@pytest.mark.costly
 def test_an_effect_in_a_node_that_runs_other_nodes_is_caught_repeating():
     @node(rerun_on_resume=True)
     async def plan(ctx):

@@ -29,6 +29,7 @@ def fetcher(size, last_step):
     return lambda: agent("clerk", [call("fetch"), last_step], tools=[fetch])
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("megabytes", [3, 20])
 def test_a_large_result_is_stored_and_its_tool_runs_once(megabytes, ledger):
     build = fetcher(megabytes * MEGABYTE, after_a_crash(lambda request: str(len(last_tool_result(request)["page"]))))

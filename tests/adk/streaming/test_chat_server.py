@@ -39,6 +39,7 @@ def of_kind(kind, events):
     return [event for event in events if event["kind"] == kind]
 
 
+@pytest.mark.costly
 def test_an_answer_survives_a_lost_reader_and_a_killed_server(client):
     with server() as process:
         assert process.url.startswith("http://127.0.0.1:")
