@@ -1,4 +1,4 @@
-"""The project's checks. `nox` runs all but `crashes`; `nox -s tests -- -k replay` passes arguments on to pytest."""
+"""The project's checks. `nox` runs the quick ones; `nox -s tests -- -k replay` passes arguments on to pytest."""
 
 import nox
 
@@ -49,3 +49,10 @@ def crashes(session: nox.Session) -> None:
     session.install("-e", ".[test]")
     # No xdist: the harness keeps every core busy by itself.
     session.run("pytest", "tests/adk/shapes", "--all-crashes", "-k", "survives_being_killed", *session.posargs)
+
+
+@nox.session(default=False)
+def bench(session: nox.Session) -> None:
+    """Measure beside bare ADK and DBOS. `nox -s bench -- turns --chart FILE` runs one benchmark and draws it."""
+    session.install("-e", ".", "dbos", "dbos-google-adk", "matplotlib", env={"UV_COMPILE_BYTECODE": "1"})
+    session.run("python", "-m", "tests.benchmarks", *session.posargs)

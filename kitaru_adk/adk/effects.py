@@ -3,15 +3,15 @@
 import contextlib
 import copy
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any, Final
 
 from google.adk.events.event import Event
 from google.adk.events.event_actions import EventActions
 
-from kitaru_adk import values
-from kitaru_adk.adk import artifacts, forms, internals, private_sessions
+from kitaru_adk.adk import artifacts, internals, private_sessions
 from kitaru_adk.adk.artifacts import Saved
+from kitaru_adk.adk.state import fingerprints
 
 _BY_CALL_ID: Final = ("requested_auth_configs", "requested_tool_confirmations")
 _PLAIN_ACTIONS: Final = [
@@ -93,12 +93,6 @@ def renewed(event: Event) -> Event:
     """A reused event is a new one, unless the transcript knows better."""
     event.id, event.timestamp = Event.new_id(), time.time()
     return event
-
-
-def fingerprints(state: dict[str, Any], keys: Collection[str] | None = None) -> dict[str, str]:
-    chosen = state if keys is None else {key: state[key] for key in keys if key in state}
-    marked = values.with_secrets_marked(chosen)
-    return {key: values.fingerprint(value, fallback=forms.keyed_form) for key, value in marked.items()}
 
 
 def _has_ended(context: Any) -> bool:

@@ -1,11 +1,13 @@
 """ADK's objects in the forms that are stored, shown and hashed."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any, Final
 
 from google.genai import types
 from pydantic import BaseModel
+from pydantic.alias_generators import to_camel
 from pydantic_core import to_jsonable_python
 
 from kitaru_adk import values
@@ -15,6 +17,8 @@ from kitaru_adk.values import Packed, Sealer, UnstorableError
 
 _UUID: Final = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _DRAWN_ID: Final = re.compile(internals.DRAWN_ID_PREFIX + _UUID.pattern)
+
+camel_case = functools.cache(to_camel)
 
 
 def json_form(value: Any) -> Any:
@@ -42,12 +46,10 @@ def is_storable(value: Any) -> bool:
 
 
 def frozen_arguments(arguments: Mapping[str, Any], sealer: Sealer, owner: str) -> dict[str, Packed]:
-    frozen = {}
-    for name, value in values.with_secrets_marked(arguments).items():
-        what = f"The argument {name!r} of {owner}"
-        frozen[name] = packed = values.pack(value, sealer, what, fallback=keyed_form)
-        packed.digest = values.fingerprint(value, what, fallback=keyed_form)
-    return frozen
+    return {
+        name: values.freeze(value, sealer, f"The argument {name!r} of {owner}", fallback=keyed_form)
+        for name, value in values.with_secrets_marked(arguments).items()
+    }
 
 
 def as_message(message: Any) -> types.Content | None:

@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
-from pydantic.alias_generators import to_camel
-
 from kitaru_adk.adk import internals
+from kitaru_adk.adk.forms import camel_case
 from kitaru_adk.adk.results import ADKHandoffRequest
 
 EventDict: TypeAlias = Mapping[str, Any]
@@ -13,9 +12,9 @@ EventDict: TypeAlias = Mapping[str, Any]
 
 def read(fields: Any, name: str) -> Any:
     """A field of an event's dict, in either letter case."""
-    if not isinstance(fields, Mapping):
+    if not isinstance(fields, dict | Mapping):
         return None
-    return fields[name] if name in fields else fields.get(to_camel(name) if "_" in name else name)
+    return fields[name] if name in fields else fields.get(camel_case(name))
 
 
 def parts(event: EventDict, kind: str) -> list[Mapping[str, Any]]:

@@ -55,7 +55,7 @@ class PrivateSessions(BaseSessionService):
         for holder in (session,) if session is self.session else (session, self.session):
             await super().append_event(holder, event)
             holder.last_update_time = event.timestamp
-        self.transcript.write(event, earlier)
+        self.transcript.write(event, earlier, self.session.state)
         return event
 
     async def create_session(self, **arguments: Any) -> Session:

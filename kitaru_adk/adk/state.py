@@ -1,6 +1,6 @@
 """A tool's starting state: that of the committed events, not the live state that its siblings are writing to."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -8,6 +8,7 @@ from google.adk.events.event import Event
 from google.adk.sessions.state import State
 
 from kitaru_adk import settings, values
+from kitaru_adk.adk import forms
 from kitaru_adk.adk.lanes import Lane
 from kitaru_adk.values import Packed, Sealer, UnstorableError
 
@@ -32,6 +33,19 @@ def updated(state: Frozen, delta: Mapping[str, Any], sealer: Sealer, warn: Calla
     return state
 
 
+def fingerprints(state: Mapping[str, Any], keys: Collection[str] | None = None) -> dict[str, str]:
+    chosen = state if keys is None else {key: state[key] for key in keys if key in state}
+    marked = values.with_secrets_marked(chosen)
+    return {key: _fingerprint(value) for key, value in marked.items()}
+
+
+def _fingerprint(value: Any) -> str:
+    try:
+        return values.fingerprint(value, fallback=forms.keyed_form)
+    except ValueError:  # past a limit, or it contains itself
+        return type(value).__qualname__
+
+
 @dataclass(slots=True)
 class Batch:
     """The tool calls that one event asks for."""
@@ -42,6 +56,8 @@ class Batch:
     """Indexes into `call_ids`, in the order in which the calls finished."""
     written: dict[str, str] = field(default_factory=dict)
     """The fingerprints of what the finished calls wrote."""
+    temporary: dict[str, str] = field(default_factory=dict)
+    """The fingerprints of the `temp:` keys, which no event holds."""
 
 
 class CommittedState:
@@ -52,14 +68,15 @@ class CommittedState:
         self._by_lane: dict[Lane, Frozen] = {}
         """The state after each lane's latest event, oldest first."""
 
-    def commit(self, event: Event) -> None:
+    def commit(self, event: Event, live: Mapping[str, Any]) -> None:
         if event.actions.state_delta:
             self._current = updated(self._current, event.actions.state_delta, self._sealer, self._warn)
         lane = Lane.of_event(event)
         self._by_lane.pop(lane, None)
         self._by_lane[lane] = self._current
         if call_ids := [call.id for call in event.get_function_calls()]:
-            self._batches.update(dict.fromkeys(call_ids, Batch(self._current, call_ids)))
+            temporary = fingerprints(live, [key for key in live if key.startswith(State.TEMP_PREFIX)])
+            self._batches.update(dict.fromkeys(call_ids, Batch(self._current, call_ids, temporary=temporary)))
 
     def batch_of(self, call_id: str | None) -> Batch | None:
         return self._batches.get(call_id)

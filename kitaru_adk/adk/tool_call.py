@@ -8,10 +8,10 @@ from typing import Any, Final
 from kitaru_adk import values
 from kitaru_adk.adk import approvals, forms, internals, state
 from kitaru_adk.adk.coverage import Coverage, Wrapping, recording_place
-from kitaru_adk.adk.effects import Watch, apply_effects, fingerprints
+from kitaru_adk.adk.effects import Watch, apply_effects
 from kitaru_adk.adk.lanes import Lane
 from kitaru_adk.adk.private_sessions import transcript_of
-from kitaru_adk.adk.state import Batch, Frozen
+from kitaru_adk.adk.state import Batch, Frozen, fingerprints
 from kitaru_adk.runtime import differences, engine
 from kitaru_adk.runtime.call import Call, Given
 from kitaru_adk.runtime.pace import LOOPING
@@ -153,7 +153,7 @@ class ToolCall(Call):
             self.give_up("it makes an action, output or event that cannot be stored")
             found = {}
         elif written:
-            found["overwrote"] = self._held(written)
+            found["overwrote"] = self._held([*written, *self.watch.pending, *self.batch.temporary])
         if self.batch.finished:
             found["after"] = list(self.batch.finished)
         if self.warning:
@@ -207,8 +207,8 @@ class ToolCall(Call):
 
     def obstacle(self, effects: Any) -> str | None:
         overwrote = (effects or {}).get("overwrote", {})
-        held = self._held(overwrote)
-        return next((f"state key {key!r} differs" for key in held if held[key] != overwrote[key]), None)
+        held = self._held([*overwrote, *self.watch.pending] if overwrote else ())
+        return next((f"state key {key!r} differs" for key in held if held[key] != overwrote.get(key)), None)
 
     async def before_repeating(self) -> Given | None:
         confirmation = self.context.tool_confirmation
@@ -224,7 +224,7 @@ class ToolCall(Call):
 
     def _held(self, keys: Any) -> dict[str, str | None]:
         """What these keys hold, counting its callbacks and the siblings that have finished."""
-        start, later = self.batch.state, self.batch.written | self.watch.pending
+        start, later = self.batch.state, self.batch.temporary | self.batch.written | self.watch.pending
         watched = (key for key in keys if key not in self.ignored_keys)
         return {key: later.get(key) or (start[key].digest if key in start else None) for key in watched}
 

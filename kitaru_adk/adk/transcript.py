@@ -1,6 +1,7 @@
 """The events of one run of a runner, written down as ADK appends them."""
 
 from collections.abc import Callable, Collection
+from typing import Any
 
 from google.adk.events.event import Event
 from google.adk.sessions.state import State
@@ -56,7 +57,7 @@ class Transcript:
             }
         return earlier
 
-    def write(self, event: Event, earlier: StoredEvent | None) -> None:
+    def write(self, event: Event, earlier: StoredEvent | None, live_state: dict[str, Any]) -> None:
         journal, store = self._attempt.journal, self._attempt.store
         with self._attempt.guarded():
             packed, loose_keys = events.pack(event, store.sealer)
@@ -73,7 +74,7 @@ class Transcript:
             entry = journal.add_entry(self._slot, events.EVENT, data)
         self._by_id[event.id] = stored = StoredEvent(copy, entry, loose_keys)
         self.events.append(stored)
-        self.state.commit(event)
+        self.state.commit(event, live_state)
 
     def show(self, event: Event) -> None:
         """The runner has yielded the event, so readers of the execution get it too."""

@@ -1,6 +1,7 @@
 """Looking over an agent tree without running it."""
 
-from collections.abc import Iterator
+import difflib
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from google.adk.agents.llm_agent import LlmAgent
@@ -80,6 +81,16 @@ def blind_spots(tree: list[Any], run_config: Any) -> Iterator[str]:
                 f"State inside the MCP server of {member.name!r} is not recorded: "
                 "a call that is reused after a crash does not reach the server."
             )
+
+
+def misspelt_tools(tree: list[Any], names: Collection[str]) -> Iterator[str]:
+    """Toolsets and ADK itself add tools later, so only a name that is nearly a known one can be called wrong."""
+    tools = [tool for member in tree for tool in _tools(member)] if names else ()
+    known = [getattr(tool, "name", None) or getattr(tool, "__name__", "") for tool in tools]
+    has_toolset = any(isinstance(tool, BaseToolset) for tool in tools)
+    for name in set(names).difference(known, (member.name for member in tree)):
+        for meant in difflib.get_close_matches(name, known, 1, 0.85 if has_toolset else 0.6):
+            yield f"tool_checkpoint_config_by_name names {name!r}, which no agent lists. Did you mean {meant!r}?"
 
 
 def _is_a(thing: Any, class_name: str) -> bool:

@@ -131,6 +131,9 @@ class Turn(CoveringCall):
             self.coverage.warnings.update(
                 dict.fromkeys(tree.blind_spots(self.tree, self.request.run_kwargs.get("run_config")))
             )
+            configured = self.coverage.policy.tool_checkpoint_config_by_name if self.coverage.policy else ()
+            for warning in tree.misspelt_tools(self.tree, configured):
+                self.coverage.warn(warning)
         runner = instrument.watched(self.runner)
         runner.session_service = PrivateSessions(runner.session_service, session, transcript)
         runner.artifact_service = await self._artifacts(session.events)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final, TypeAlias
 
 from google.adk.models.llm_response import LlmResponse
-from pydantic.alias_generators import to_camel
 
+from kitaru_adk.adk.forms import camel_case
 from kitaru_adk.adk.results import ADKUsageSummary
 
 Count: TypeAlias = dict[str, Any]
@@ -27,7 +27,7 @@ def of_responses(responses: Iterable[LlmResponse], model: str | None) -> Count |
 
 
 def of_report(report: Mapping[str, Any], model: str | None) -> Count:
-    counts = {ours: report.get(theirs) or report.get(to_camel(theirs)) or 0 for ours, theirs in _ADK_NAMES.items()}
+    counts = {ours: report.get(theirs) or report.get(camel_case(theirs)) or 0 for ours, theirs in _ADK_NAMES.items()}
     return {"model_name": model, **counts}
 
 

@@ -3,7 +3,8 @@
 import asyncio
 import collections
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Final, TypeVar
 
@@ -113,19 +114,9 @@ class Attempt:
         if self.closed:
             raise Parked
 
-    @contextlib.contextmanager
-    def guarded(self, refusal: type[KitaruError] = KitaruStateError) -> Iterator[None]:
+    def guarded(self, refusal: type[KitaruError] = KitaruStateError) -> "_Guard":
         """Keep the store's troubles out of the flow's error handling: they are no outcome of any call."""
-        try:
-            yield
-        except WasCancelled:
-            raise self.interrupt(Cancelled()) from None
-        except Superseded:
-            raise self.interrupt(Abandoned(superseded(self.exec_id))) from None
-        except KitaruBackendError as error:
-            raise self.interrupt(Abandoned(error)) from None
-        except refusal as error:
-            raise self.interrupt(Refused(error)) from None
+        return _Guard(self, refusal)
 
     async def ask_store(self, pace: Pace, operation: Callable[..., T], *arguments: Any) -> T:
         with self.guarded():
@@ -148,6 +139,8 @@ class Attempt:
         await self.ask_store(pace, self.journal.commit, starting, ending)
         if durable:
             self._unsynced = self.store.database.commits
+            if not pace.blocking:
+                self.store.database.start_sync()  # the disk works while ADK prepares the next call
 
     async def sync(self, pace: Pace) -> None:
         if self.store.database.synced < self._unsynced:
@@ -169,6 +162,30 @@ class Attempt:
         """Wait for the calls in flight, but for those that are only waiting to be unwound."""
         while self.in_flight - self.stalled and not self.abandoned:
             await pace.sleep(POLL_SECONDS)
+
+
+@dataclass(slots=True)
+class _Guard:
+    """A class, since a generator would cost more than most of what it guards."""
+
+    attempt: Attempt
+    refusal: type[KitaruError]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return
+        attempt = self.attempt
+        if isinstance(error, WasCancelled):
+            raise attempt.interrupt(Cancelled()) from None
+        if isinstance(error, Superseded):
+            raise attempt.interrupt(Abandoned(superseded(attempt.exec_id))) from None
+        if isinstance(error, KitaruBackendError):
+            raise attempt.interrupt(Abandoned(error)) from None
+        if isinstance(error, self.refusal):
+            raise attempt.interrupt(Refused(error)) from None
 
 
 def superseded(exec_id: str) -> KitaruStateError:

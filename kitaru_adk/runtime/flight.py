@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import logging
 from typing import Any, NoReturn
 
 from kitaru_adk import probes
@@ -15,6 +16,8 @@ from kitaru_adk.runtime.retries import with_retries
 from kitaru_adk.runtime.scope import Scope
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
 from kitaru_adk.values import UnstorableError
+
+logger = logging.getLogger("kitaru_adk")
 
 
 class Flight:
@@ -110,7 +113,15 @@ class Flight:
         else:
             try:
                 async with asyncio.timeout(seconds) as timer:
-                    return await self.call.run()
+                    result = await self.call.run()
+                if asyncio.get_running_loop().time() > (timer.when() or 0):
+                    logger.warning(
+                        "%s outlasted its timeout of %g s by blocking the event loop, where no timeout can stop it. "
+                        "Its result is kept. Make it async, with its blocking part in asyncio.to_thread.",
+                        self.call.label,
+                        seconds,
+                    )
+                return result
             except TimeoutError:
                 if not timer.expired():
                     raise

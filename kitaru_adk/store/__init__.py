@@ -71,7 +71,7 @@ def open_store(location: settings.StoreLocation | None = None) -> Store:
     path = _path(location)
     with _opening:
         store = _stores.get(path)
-        if store is None or (isinstance(store.database, SqliteDatabase) and store.database.was_replaced()):
+        if store is None or (isinstance(store.database, SqliteDatabase) and store.database.needs_reopening()):
             store = _stores[path] = Store(SqliteDatabase(path))
             _recent.append(store)
         return store

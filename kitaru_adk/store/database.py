@@ -54,6 +54,9 @@ class Database(Protocol):
     def sync_soon(self) -> Future[None]:
         """`sync` on another thread, shared with whoever else is asking."""
 
+    def start_sync(self) -> None:
+        """`sync_soon`, for a caller that has other work to do before it needs the outcome."""
+
     def now(self) -> float:
         """The clock that leases and waits are measured by."""
 

@@ -26,6 +26,7 @@ from kitaru_adk.store import sqlite_schema
 from kitaru_adk.store.database import LOCK_TIMEOUT_SECONDS, Busy, T, Transaction, this_thread
 from kitaru_adk.store.presence import Presence
 from kitaru_adk.store.syncer import Syncer
+from kitaru_adk.store.write_ahead_log import WriteAheadLog
 
 _COMMITS_PER_CHECKPOINT: Final = 500
 _ADVICE: Final = {
@@ -37,14 +38,13 @@ _ADVICE: Final = {
     sqlite3.SQLITE_IOERR: "a read or write failed. Check that its disk is sound and not full, then try again",
 }
 
-_sync_file = getattr(os, "fdatasync", os.fsync)
-
 
 class SqliteDatabase:
     def __init__(self, path: Path) -> None:
         self.location = str(path)
         self.commits = self.synced = self._checkpointed = 0
         self._connection: sqlite3.Connection | None = None
+        self._log = WriteAheadLog(self.location)
         self._start_in_process()
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -81,9 +81,9 @@ class SqliteDatabase:
     def is_dead(self, owner: int) -> bool:
         return self._presence.is_gone(owner)
 
-    def was_replaced(self) -> bool:
+    def needs_reopening(self) -> bool:
         try:
-            return os.stat(self.location).st_ino != self._inode
+            return self._log.failure is not None or os.stat(self.location).st_ino != self._inode
         except OSError:
             return True
 
@@ -146,19 +146,14 @@ class SqliteDatabase:
             connection.execute(f"PRAGMA {pragma}")
         connection.execute("PRAGMA user_version")  # opens the log, and keeps it from being removed
         self._connection = connection
+        self._log = WriteAheadLog(self.location, self._log.failure)  # with no connection open, it may have been removed
         return connection
 
     def sync(self) -> None:
         commits = self.commits
         if commits > self.synced:
             try:
-                # SQLite holds no lock on the log, so it is safe to open. If it is gone, it was checkpointed and synced.
-                with contextlib.suppress(FileNotFoundError):
-                    log = os.open(f"{self.location}-wal", os.O_RDWR)
-                    try:
-                        _sync_file(log)
-                    finally:
-                        os.close(log)
+                self._log.sync()
             except OSError as error:
                 raise self._error(f"{_ADVICE[sqlite3.SQLITE_IOERR]} ({error.strerror})") from error
             self.synced = max(self.synced, commits)
@@ -169,6 +164,9 @@ class SqliteDatabase:
 
     def sync_soon(self) -> Future[None]:
         return self._syncer.request(self.sync)
+
+    def start_sync(self) -> None:
+        self._syncer.start(self.sync)
 
     def _checkpoint(self, connection: sqlite3.Connection) -> None:
         connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Final
 
 _IDLE_SECONDS: Final = 5.0
+_HANDOVER_SECONDS: Final = 0.0003
 
 
 class Syncer:
@@ -14,7 +15,16 @@ class Syncer:
         self._lock = threading.Lock()
         self._requests: queue.SimpleQueue[tuple[Future[None], Callable[[], None]]] = queue.SimpleQueue()
         self._next: Future[None] | None = None
-        self._running = False
+        self._running = self._is_syncing = False
+        self._woken = threading.Lock()
+
+    def start(self, sync: Callable[[], None]) -> None:
+        """`request`, for a caller that goes on working. Unless it lets go of the GIL once, the thread cannot begin."""
+        is_idle = self._next is None and not self._is_syncing
+        self._woken.acquire(blocking=False)
+        self.request(sync)
+        if is_idle:
+            self._woken.acquire(timeout=_HANDOVER_SECONDS)
 
     def request(self, sync: Callable[[], None]) -> Future[None]:
         with self._lock:
@@ -38,10 +48,13 @@ class Syncer:
                         return
                 continue
             with self._lock:
-                self._next = None
+                self._next, self._is_syncing = None, True
+            if self._woken.locked():
+                self._woken.release()
             try:
                 sync()
             except Exception as error:
                 done.set_exception(error)
             else:
                 done.set_result(None)
+            self._is_syncing = False

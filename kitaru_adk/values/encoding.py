@@ -21,6 +21,8 @@ _ENVELOPE_LIMITS: Final = (8 * MAX_BYTES, MAX_DEPTH + 24)
 _BLOB_BYTES: Final = 1024
 _REF_BYTES: Final = 76
 _CONTAINER_BYTES: Final = 16  # also keeps a blob's nesting under orjson's own limit
+_JSON_SCALARS: Final = frozenset({int, float, bool, type(None)})
+_STR: Final = frozenset({str})
 _HOLD_MORE_THAN_FIELDS: Final = (dict, list, set, frozenset, tuple, str, bytes, int, float, BaseException)
 
 Fallback: TypeAlias = Callable[[Any], Any]
@@ -48,6 +50,8 @@ def pack(
     fallback: Fallback | None = None,
 ) -> Packed:
     """Encode a value for the store. `what` names it in the error if that cannot be done."""
+    if _is_small_scalar(value):
+        return Packed(orjson.dumps(value).decode(), {})
     encoder = _Encoder(sealer, fallback, envelope=envelope)
     return Packed(encoder.document(value, what).decode(), encoder.blobs)
 
@@ -61,11 +65,24 @@ def fingerprint(value: Any, what: str = "A value", *, envelope: bool = True, fal
     return hashlib.sha256(_Encoder(None, fallback, envelope=envelope).document(value, what)).hexdigest()
 
 
-def freeze(value: Any, sealer: sealing.Sealer, what: str) -> Packed:
+def freeze(value: Any, sealer: sealing.Sealer, what: str, *, fallback: Fallback | None = None) -> Packed:
     """Pack a value together with its fingerprint."""
-    packed = pack(value, sealer, what)
-    packed.digest = fingerprint(value, what)
+    if _is_small_scalar(value):
+        data = orjson.dumps(value)
+        return Packed(data.decode(), {}, hashlib.sha256(data).hexdigest())
+    packed = pack(value, sealer, what, fallback=fallback)
+    packed.digest = fingerprint(value, what, fallback=fallback)
     return packed
+
+
+def _is_small_scalar(value: Any) -> bool:
+    """Whether plain JSON is both its stored and its fingerprinted form."""
+    kind = type(value)
+    if kind is str:
+        return len(value) < _BLOB_BYTES and bool(value.isascii())
+    if kind is int:
+        return bool(-(2**63) <= value < 2**63)
+    return value is None or kind is bool or (kind is float and math.isfinite(value))
 
 
 def hash_of(*parts: str | int | None) -> str:
@@ -107,13 +124,12 @@ class _Encoder:
             if len(value) < _BLOB_BYTES and value.isascii():
                 self.size += len(value) + 3
                 return value
-        elif (
-            value is None
-            or kind is bool
-            or (kind is int and -(2**63) <= value < 2**63)
-            or (kind is float and math.isfinite(value))
-        ):
-            self.size += 6
+        elif kind in _JSON_SCALARS:
+            if _is_small_scalar(value):
+                self.size += 6
+                return value
+        elif (kind is dict or kind is list) and not value and depth < self.max_depth:
+            self.size += _CONTAINER_BYTES
             return value
 
         start, cut_before, identity = self.size, self.cut_size, id(value)
@@ -131,7 +147,7 @@ class _Encoder:
         else:
             self.enclosing.add(identity)
             self.size += _CONTAINER_BYTES
-            if kind is dict and all(type(key) is str and _is_utf8(key) for key in value):
+            if kind is dict and _STR.issuperset(map(type, value)) and _is_utf8("".join(value)):
                 tree = self.mapping(value, depth + 1, "[{!r}]")
             elif kind is list:
                 self.check_size(3 * len(value))  # the least that an item counts for
@@ -187,18 +203,21 @@ class _Encoder:
     def mapping(self, values: dict[str, Any], depth: int, step: str) -> dict[str, Any]:
         if not self.telltales.isdisjoint(values):
             values = sealing.with_secrets_marked(values)
-        trees = {}
-        for name, value in values.items():
-            self.size += len(name) + 4
-            try:
-                trees[name] = self.tree(value, depth)
-            except _Refusal as refusal:
-                refusal.steps.append(step.format(name))
-                raise
+        trees = values.copy()
+        try:
+            for name, value in values.items():
+                if type(value) is str and len(value) < _BLOB_BYTES and value.isascii():  # most are, so spare the call
+                    self.size += len(name) + len(value) + 7
+                else:
+                    self.size += len(name) + 4
+                    trees[name] = self.tree(value, depth)
+        except _Refusal as refusal:
+            refusal.steps.append(step.format(name))
+            raise
         return trees
 
     def tagged(self, value: Any, depth: int) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if objects.is_model(kind):
             fields = objects.model_fields(value)
             for name in getattr(kind, "__unkeyed_fields__", ()) if self.for_key else ():

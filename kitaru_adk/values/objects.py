@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 
+@functools.lru_cache(maxsize=4096)
 def is_model(cls: type) -> bool:
     # By attribute, so that reading a store does not import pydantic.
     return hasattr(cls, "__pydantic_fields__") and hasattr(cls, "model_construct")

@@ -5,6 +5,7 @@ an event, a tool's state change and a result.
 """
 
 import base64
+import functools
 import hashlib
 from collections.abc import Callable, Mapping, Set
 from typing import Any
@@ -24,7 +25,12 @@ _CREDENTIAL_REQUEST = "adk_request_credential"
 
 def telltale_names() -> frozenset[str]:
     """A mapping that has none of these keys holds no secret of its own."""
-    return _CREDENTIAL_HOLDERS | _CREDENTIAL_MARKS | {"response", "http_options"} | settings.secret_state_keys()
+    return _telltales(settings.secret_state_keys())
+
+
+@functools.lru_cache(maxsize=1)
+def _telltales(configured: frozenset[str]) -> frozenset[str]:
+    return _CREDENTIAL_HOLDERS | _CREDENTIAL_MARKS | {"response", "http_options"} | configured
 
 
 def secret_names(mapping: Mapping[Any, Any]) -> Set[str]:
@@ -38,7 +44,8 @@ def secret_names(mapping: Mapping[Any, Any]) -> Set[str]:
 
 
 def with_secrets_marked(values: Mapping[Any, Any]) -> dict[Any, Any]:
-    names = secret_names(values)
+    if telltale_names().isdisjoint(values) or (names := secret_names(values)).isdisjoint(values):
+        return dict(values)
     return {
         name: Secret(value) if name in names and value is not None and type(value) not in _MARKED else value
         for name, value in values.items()

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 
 import pytest
 from google.adk.agents import LlmAgent
@@ -224,3 +225,21 @@ def test_a_timeout_inside_an_agent_tool_loses_no_state_on_retry(ledger):
     with pytest.raises(KitaruExecutionError, match="timeout"):
         run({"add tea": lambda: asyncio.sleep(30)}, run_checkpoint_config={"timeout": 0.4})
     assert run().state_delta == {"cart": ["tea"]}
+
+
+def test_a_misspelt_tool_name_in_a_policy_is_warned_of(ledger):
+    policy = ADKCallCheckpointPolicy(tool_checkpoint_config_by_name={"pya": {"on_interrupt": "ask"}})
+    [result] = Shop(ledger, call_checkpoint_policy=policy).run("pay now")
+    assert result.warnings == ["tool_checkpoint_config_by_name names 'pya', which no agent lists. Did you mean 'pay'?"]
+
+
+def test_a_tool_that_blocks_the_loop_past_its_timeout_is_warned_of(ledger, caplog):
+    policy = ADKCallCheckpointPolicy(tool_checkpoint_config={"timeout": 0.01})
+    shop = Shop(ledger, call_checkpoint_policy=policy)
+
+    def nap():
+        time.sleep(0.03)
+
+    shop.agent.model, shop.agent.tools = ScriptedModel([call("nap"), "ok"]), [nap]
+    shop.run("go")
+    assert "tool 'nap' outlasted its timeout of 0.01 s by blocking the event loop" in caplog.text

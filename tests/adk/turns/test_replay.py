@@ -2,6 +2,7 @@ import pytest
 from google.adk.events import Event, EventActions
 
 from kitaru_adk import KitaruExecutionError, KitaruUsageError, checkpoint, flow
+from kitaru_adk.testing import ScriptedModel, call
 from tests.adk.turns.shop import Shop, ask, die_once, fail_once, statuses, text
 from tests.support.processes import KILLED, in_child
 from tests.support.services import SERVICES
@@ -250,3 +251,25 @@ def test_a_replay_sees_shared_state_that_changed_between_turns_as_its_source_did
     ledger.clear()
     shop.replay()
     assert ledger.calls == []
+
+
+@pytest.mark.parametrize(
+    ("callback", "key"), [("before_tool_callback", "rate"), ("before_agent_callback", "temp:rate")]
+)
+def test_a_mutation_is_not_reused_over_state_that_no_event_holds_yet(ledger, callback, key):
+    def shop_at(rate):
+        def set_rate(callback_context=None, tool_context=None, **_):
+            (callback_context or tool_context).state[key] = rate
+
+        def price(tool_context):
+            tool_context.state["price"] = 10 * tool_context.state[key]
+
+        shop = Shop(ledger)
+        shop.agent.model, shop.agent.tools = ScriptedModel([call("price"), "ok"]), [price]
+        setattr(shop.agent, callback, set_rate)
+        return shop
+
+    shop_at(1).run("go")
+    [result] = shop_at(2).replay()
+    assert result.state_delta["price"] == 20
+    assert f"state key {key!r} differs" in [record.reason for record in result.calls]
