@@ -217,7 +217,7 @@ class _Encoder:
         return trees
 
     def tagged(self, value: Any, depth: int) -> Any:
-        kind: Any = type(value)
+        kind: type = type(value)
         if objects.is_model(kind):
             fields = objects.model_fields(value)
             for name in getattr(kind, "__unkeyed_fields__", ()) if self.for_key else ():

@@ -30,6 +30,7 @@ def main(names, chart):
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     figures = []
+    click.echo("| Measure | Ratio | From |\n|---|---|---|")
     # Redrawn only between benchmarks: a thread that animates it would disturb them.
     with Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as progress:
         task = progress.add_task("", total=len(names or BENCHMARKS))
@@ -37,11 +38,10 @@ def main(names, chart):
             progress.update(task, description=name, refresh=True)
             with tempfile.TemporaryDirectory(prefix=".bench-", dir=os.getcwd()) as folder, contextlib.chdir(folder):
                 configure(store=Path(folder, "store.db"))
-                figures += asyncio.run(collect(name))
+                figures += (found := asyncio.run(collect(name)))
+            for figure in found:
+                print(f"| {figure.measure} | {figure.shown} | {figure.detail} |", flush=True)
             progress.advance(task)
-    click.echo("| Measure | Ratio | From |\n|---|---|---|")
-    for figure in figures:
-        click.echo(f"| {figure.measure} | {figure.shown} | {figure.detail} |")
     if chart:
         from tests.benchmarks.chart import draw
 

@@ -1,24 +1,40 @@
 """Bytes stored, and what ten times the work costs."""
 
 import contextlib
+import gc
 import os
 import sqlite3
 import statistics
+import sys
 import time
-import tracemalloc
 from unittest import mock
 
 from kitaru_adk import flow
 from tests.benchmarks.agents import bare_turn, durable_turn, make_runner, new_id
-from tests.benchmarks.checkpoints import many_checkpoints
+from tests.benchmarks.checkpoints import many_checkpoints, nothing
 from tests.benchmarks.figures import Figure, medians, ms
+
+
+def live_blocks():
+    """Tracing bytes would slow ADK too much for 500 turns."""
+    gc.collect()
+    return sys.getallocatedblocks()
 
 
 @flow
 async def many_turns(turns, calls=0, size=16):
-    runner = make_runner(calls, size)
+    runner, before = make_runner(calls, size), live_blocks()
     for _ in range(turns):
         await durable_turn(runner, "s")
+    return live_blocks() - before
+
+
+@flow
+def many_steps(count):
+    before = live_blocks()
+    for number in range(count):
+        nothing(number)
+    return live_blocks() - before
 
 
 def file_bytes(store):
@@ -27,15 +43,12 @@ def file_bytes(store):
 
 
 async def bytes_and_memory(measured, *arguments):
-    """What one execution adds to a store that is already in use, and the most memory that it and ADK hold."""
+    """What one execution adds to a store that is already in use, and the memory blocks that it and ADK hold at its end."""
     store = f"{new_id()}.db"
     await many_checkpoints.with_options(store=store).run_async(1)
     before = file_bytes(store)
-    tracemalloc.start()
-    await measured.with_options(store=store).run_async(*arguments)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    return file_bytes(store) - before, peak
+    handle = await measured.with_options(store=store).run_async(*arguments)
+    return file_bytes(store) - before, handle.get()
 
 
 @flow
@@ -68,12 +81,12 @@ async def measure():
         small, large = [await bytes_and_memory(many_turns, count) for count in (50, 500)]
         added = (await seconds_added_to_each.run_async(500)).get()
     yield tenfold("turns: bytes", small[0], large[0], kb)
-    yield tenfold("turns: memory", small[1], large[1], kb)
+    yield tenfold("turns: memory", small[1], large[1], "{:,} blocks".format)
     # By medians, because one garbage collection is as long as many turns' added time.
     yield tenfold("turns: added time", *[statistics.median(added[:count]) * count for count in (50, 500)], ms)
     counts = (1000, 10_000)
-    small, large = [await bytes_and_memory(many_checkpoints, count) for count in counts]
+    small, large = [await bytes_and_memory(many_steps, count) for count in counts]
     yield tenfold("checkpoints: bytes", small[0], large[0], kb)
-    yield tenfold("checkpoints: memory", small[1], large[1], kb)
+    yield tenfold("checkpoints: memory", small[1], large[1], "{:,} blocks".format)
     times = await medians({count: lambda count=count: many_checkpoints.run(count) for count in counts}, rounds=3)
     yield tenfold("checkpoints: time", *times.values(), ms)
