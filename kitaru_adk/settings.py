@@ -11,6 +11,7 @@ from kitaru_adk.errors import KitaruUsageError
 
 DEFAULT_STORE: Final = ".kitaru/store.db"
 DEFAULT_LEASE_SECONDS: Final = 10.0
+_ALWAYS_SECRET: Final = frozenset({"axonflow_user_token"})
 
 StoreLocation: TypeAlias = str | os.PathLike[str]
 
@@ -31,7 +32,7 @@ UNSET: Final = Unset.UNSET
 class _Configured:
     store: StoreLocation | None = None
     encryption_key: str | bytes | None = None
-    secret_state_keys: frozenset[str] = frozenset()
+    secret_state_keys: frozenset[str] = _ALWAYS_SECRET
     lease_seconds: float | None = None
 
 
@@ -51,7 +52,7 @@ def configure(
     if encryption_key is not UNSET:
         _configured.encryption_key = encryption_key
     if secret_state_keys is not UNSET:
-        _configured.secret_state_keys = frozenset(checked_names(secret_state_keys, "secret_state_keys"))
+        _configured.secret_state_keys = _ALWAYS_SECRET.union(checked_names(secret_state_keys, "secret_state_keys"))
     if lease_seconds is not UNSET:
         _configured.lease_seconds = checked_seconds(lease_seconds, "lease_seconds")
 

@@ -1,27 +1,43 @@
 """A code executor's run, recorded as a tool call."""
 
+import contextvars
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from google.adk.code_executors.code_execution_utils import CodeExecutionInput, CodeExecutionResult
 
-from kitaru_adk.adk import forms
+from kitaru_adk.adk import forms, gated_calls, gating
 from kitaru_adk.adk.coverage import recording_place
 from kitaru_adk.adk.lanes import Lane
 from kitaru_adk.adk.private_sessions import transcript_of
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime import engine
-from kitaru_adk.runtime.call import Call
 from kitaru_adk.runtime.pace import BLOCKING, complete, running_loop
 
+_is_executing = contextvars.ContextVar("kitaru_adk.is_executing", default=False)
 
-def execute(executor: Any, invocation: Any, code: CodeExecutionInput, invoke: Callable[[], Any]) -> Any:
-    place = recording_place(None)
-    if place is None or isinstance(place[0].call, _CodeCall):
+
+def execute(executor: Any, invocation: Any, code: CodeExecutionInput, run: Callable[[CodeExecutionInput], Any]) -> Any:
+    if _is_executing.get():  # an executor's super() or delegate
+        return run(code)
+    token = _is_executing.set(True)
+    try:
+        return _execute(executor, invocation, code, run)
+    finally:
+        _is_executing.reset(token)
+
+
+def _execute(executor: Any, invocation: Any, code: CodeExecutionInput, run: Callable[[CodeExecutionInput], Any]) -> Any:
+    name, step, invoke = type(executor).__name__, None, functools.partial(run, code)
+    if gating.active_gates():
+        step = gating.Step(kind="tool", name=name, args={"code": code.code}, context=invocation)
+        invoke = functools.partial(gated_calls.code_result, step, code, run)
+    if (place := recording_place(None)) is None:
         return invoke()
     scope, coverage = place
-    name, rules = type(executor).__name__, coverage.rules()
+    rules = coverage.rules()
     config = rules.for_tool(name)
     if config is None or not coverage.auto_wrap:
         coverage.note_untracked("tool", name, by_choice=config is None)
@@ -40,12 +56,13 @@ def execute(executor: Any, invocation: Any, code: CodeExecutionInput, invoke: Ca
             keeps_inputs=rules.keeps_inputs,
             invocation=invocation,
             invoke=invoke,
+            step=step,
         )
     return complete(engine.perform(scope, call, BLOCKING))
 
 
 @dataclass(kw_only=True, eq=False)
-class _CodeCall(Call):
+class _CodeCall(gating.GatedCheckpoint):
     kind = "tool"
 
     invocation: Any

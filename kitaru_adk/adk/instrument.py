@@ -1,13 +1,15 @@
 """All of this library's patching of ADK.
 
-Each patch is a pass-through on a class. It is put there when a turn first needs it, and does nothing outside a flow.
+Each patch is a pass-through on a class. It is put there when a turn first needs it, and does nothing outside a flow
+or a governed run.
 
 | Method | Why |
 |---|---|
-| a model's `generate_content_async`, a tool's `run_async`, an executor's `execute_code` | to record the call |
-| `FunctionNode`'s body | the same |
-| `Context.run_node` | a call that runs nodes writes to the session, so it cannot be answered whole |
-| `Runner.run_async` | `AgentTool` makes a runner of its own, which may be given no plugins |
+| a model's `generate_content_async`, a tool's `run_async`, an executor's `execute_code` | to gate and record the call |
+| a tool's `check_require_confirmation` | the gate must come before ADK's confirmation |
+| `FunctionNode`'s body | to record it |
+| `Context.run_node` | a call that runs nodes writes to the session, so it cannot be answered whole; a task is handed over here |
+| `Runner.run_async` | `AgentTool` makes a runner of its own, which may be given no plugins; a governed run begins here |
 """
 
 import contextlib
@@ -24,7 +26,7 @@ from google.adk.runners import Runner
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.workflow import FunctionNode
 
-from kitaru_adk.adk import code_call, coverage, internals, model_call, node_call, usage
+from kitaru_adk.adk import code_call, coverage, gated_calls, gating, internals, model_call, node_call, usage
 from kitaru_adk.adk.coverage import ModelSite, model_site
 from kitaru_adk.adk.private_sessions import PrivateSessions, transcript_of
 from kitaru_adk.adk.tool_call import RUNS_OTHER_NODES, ToolCall, run_tool
@@ -61,15 +63,32 @@ def _around_model(original: Any) -> Any:
 
 def _around_tool(original: Any) -> Any:
     async def run_async(self: Any, *positional: Any, **named: Any) -> Any:
-        invoke = functools.partial(original, self, *positional, **named)
+        def invoke(args: dict[str, Any]) -> Any:
+            return original(self, *positional, **named | ({"args": args} if "args" in named else {}))
+
         return await run_tool(self, named.get("args", {}), named.get("tool_context"), invoke)
 
     return run_async
 
 
+def _around_confirmation(original: Any) -> Any:
+    async def check_require_confirmation(self: Any, args: Any, tool_context: Any) -> Any:
+        if gating.approaching.get() is tool_context and tool_context.tool_confirmation is None:
+            return False  # it is asked again behind the gate
+        return await original(self, args, tool_context)
+
+    return check_require_confirmation
+
+
+def cover_tool(cls: type) -> None:
+    _patch(cls, "run_async", _around_tool)
+    if gating.active_gates() and hasattr(cls, "check_require_confirmation"):
+        _patch(cls, "check_require_confirmation", _around_confirmation)
+
+
 def _around_executor(original: Any) -> Any:
     def execute_code(self: Any, invocation_context: Any, code_execution_input: Any) -> Any:
-        invoke = functools.partial(original, self, invocation_context, code_execution_input)
+        invoke = functools.partial(original, self, invocation_context)
         return code_call.execute(self, invocation_context, code_execution_input, invoke)
 
     return execute_code
@@ -84,12 +103,15 @@ def _around_node(original: Any) -> Any:
 
 
 def _around_run_node(original: Any) -> Any:
-    async def run_node(self: Any, *args: Any, **kwargs: Any) -> Any:
+    async def run_node(self: Any, node: Any, node_input: Any = None, **options: Any) -> Any:
         scope = current_scope()
         for outer in scope.lineage() if scope else ():
             if isinstance(outer.call, ToolCall) and outer.call.context is self and outer.record is not None:
                 outer.call.repeatable, outer.record.reason = False, RUNS_OTHER_NODES
-        return await original(self, *args, **kwargs)
+        invoke = functools.partial(original, self, node, **options)
+        if gating.active_gates() and (call_id := internals.task_call_id(node, options)):
+            return await gated_calls.task_result(self, node.name, call_id, node_input, invoke)
+        return await invoke(node_input)
 
     return run_node
 
@@ -114,11 +136,21 @@ def _around_runner(original: Any) -> Any:
                 transcript.fail()
             raise
 
-    def run_async(self: Any, **arguments: Any) -> Any:
+    def run(runner: Any, arguments: dict[str, Any]) -> Any:
         scope = current_scope()
-        if scope is None or isinstance(self.session_service, PrivateSessions) or coverage.enclosing(scope) is None:
-            return original(self, **arguments)
-        return nested(self, scope, arguments)
+        if scope is None or isinstance(runner.session_service, PrivateSessions) or coverage.enclosing(scope) is None:
+            return original(runner, **arguments)
+        return nested(runner, scope, arguments)
+
+    async def governed(runner: Any, arguments: dict[str, Any]) -> AsyncGenerator[Event]:
+        arguments["new_message"] = copy.deepcopy(arguments.get("new_message"))  # a gate may mask a result in it
+        gated = gating.gated_run(run(watched(runner, _USHER), arguments), gating.new_gates(runner))
+        async with contextlib.aclosing(gated) as events:
+            async for event in events:
+                yield event
+
+    def run_async(self: Any, **arguments: Any) -> Any:
+        return (governed if gating.is_governed(self) else run)(self, arguments)
 
     return run_async
 
@@ -165,7 +197,7 @@ class _Watcher(BasePlugin):
 
     async def before_tool_callback(self, *, tool: Any, tool_args: Any, tool_context: Any) -> None:
         if not internals.is_missing_tool(tool):
-            _patch(type(tool), "run_async", _around_tool)
+            cover_tool(type(tool))
         elif scope := current_scope():
             _refuse_if_recorded(scope, tool.name, tool_context.function_call_id)
 
@@ -178,16 +210,21 @@ def _refuse_if_recorded(scope: Scope, name: str, call_id: str) -> None:
         raise scope.attempt.diverge(what, "Give the tool its name back and retry")
 
 
-_WATCHER = _Watcher(name="kitaru_adk")
+_WATCHER, _USHER = _Watcher(name="kitaru_adk"), gating.Usher(name="kitaru_adk_usher")
 
 
-def watched(runner: Any) -> Any:
-    """A shallow copy of a runner, whose calls reach the recording functions."""
-    _patch_models()
+def install() -> None:
     _patch(FunctionNode, internals.NODE_BODY, _around_node)
     _patch(Context, "run_node", _around_run_node)
     _patch(Runner, "run_async", _around_runner)
+
+
+def watched(runner: Any, *plugins: BasePlugin) -> Any:
+    """A shallow copy of a runner, whose calls reach the recording functions. These plugins go before its own."""
+    install()
+    _patch_models()
     runner = copy.copy(runner)
     runner.plugin_manager = manager = copy.copy(runner.plugin_manager)
-    manager.plugins = [_WATCHER, *(plugin for plugin in manager.plugins if plugin is not _WATCHER)]
+    first = [_WATCHER, *plugins]
+    manager.plugins = first + [plugin for plugin in manager.plugins if plugin not in first]
     return runner

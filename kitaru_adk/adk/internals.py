@@ -4,6 +4,7 @@ import inspect
 from typing import Any, Final
 
 from google.adk.agents.invocation_context import InvocationContext
+from google.adk.tools._confirmation_utils import apply_confirmation_gate
 from google.adk.tools._node_tool import NodeTool
 from google.adk.tools.agent_tool import _SingleTurnAgentTool, _TaskAgentTool
 from google.adk.utils._schema_utils import schema_to_json_schema
@@ -32,6 +33,28 @@ def invocation(context: Any) -> InvocationContext | None:
 def declaration(tool: Any) -> types.FunctionDeclaration | None:
     declared: types.FunctionDeclaration | None = tool._get_declaration() if hasattr(tool, "_get_declaration") else None
     return declared
+
+
+async def confirmation_pause(tool: Any, args: dict[str, Any], context: Any) -> dict[str, str] | None:
+    """What ADK does before a tool that has not been confirmed. None if it needs no confirmation."""
+    if (pause := await apply_confirmation_gate(tool, args, context)) is not None:
+        context.actions.skip_summarization = True
+    return pause
+
+
+def is_task_tool(tool: Any) -> bool:
+    """Calling it does nothing: ADK hands the task over itself, by running the agent as a node."""
+    return isinstance(tool, _TaskAgentTool)
+
+
+def task_call_id(node: Any, options: dict[str, Any]) -> str | None:
+    """The id of the model's call, if `Context.run_node` with these options hands a task over."""
+    call_id = options.get("run_id")
+    return (
+        call_id
+        if getattr(node, "mode", None) == "task" and call_id == options.get("override_isolation_scope")
+        else None
+    )
 
 
 def json_schema(schema: Any) -> dict[str, Any]:

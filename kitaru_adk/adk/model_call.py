@@ -1,6 +1,7 @@
 """One model call. Explicit wrappers and automatic coverage both lead to `generate`."""
 
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -11,15 +12,15 @@ from google.genai import types
 from pydantic import ValidationError
 
 from kitaru_adk import values
-from kitaru_adk.adk import forms, internals, usage
+from kitaru_adk.adk import forms, gated_calls, gating, internals, usage
 from kitaru_adk.adk.coverage import Coverage, ModelSite, Wrapping, model_site, recording_place
+from kitaru_adk.adk.gating import Step
 from kitaru_adk.adk.lanes import Lane
 from kitaru_adk.adk.private_sessions import transcript_of
 from kitaru_adk.adk.relay import Relay
 from kitaru_adk.adk.requests import Requests
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime import differences, engine
-from kitaru_adk.runtime.call import Call
 from kitaru_adk.runtime.pace import LOOPING
 from kitaru_adk.runtime.scope import Scope
 from kitaru_adk.values import Packed, Sealer
@@ -31,12 +32,15 @@ def generate(
     model_name: str, request: LlmRequest, stream: bool, send: Callable[[], Responses], wrapping: Wrapping | None = None
 ) -> Responses:
     """The responses to a request, from its record if it has one. `send` really calls the model."""
+    site, step = model_site.get(), None
+    site = site if site is not None and site.request is request else None
+    if gating.active_gates() and not gated_calls.is_being_sent(request, model_name):
+        step = Step(kind="model", name=model_name, request=request, context=site and site.context)
+        send = functools.partial(gated_calls.responses, step, send)
     place = recording_place(wrapping)
     if place is None or isinstance(place[0].call, ModelCall):  # else it is a model's super(), delegate or fallback
         return send()
     scope, coverage = place
-    site = model_site.get()
-    site = site if site is not None and site.request is request else None
     if site is not None and site.is_handled:
         return send()
     name, rules = wrapping.name if wrapping else model_name, coverage.rules(wrapping)
@@ -55,12 +59,13 @@ def generate(
         request=request,
         site=site,
         send=send,
+        step=step,
     )
     return call.streamed() if stream else call.responses()
 
 
 @dataclass(kw_only=True, eq=False)
-class ModelCall(Call):
+class ModelCall(gating.GatedCheckpoint):
     kind = "model"
 
     scope: Scope

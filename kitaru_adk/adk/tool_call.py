@@ -1,19 +1,20 @@
 """One tool call. Explicit wrappers and automatic coverage both lead to `run_tool`."""
 
 import contextvars
+import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Final
 
 from kitaru_adk import values
-from kitaru_adk.adk import approvals, forms, internals, state
+from kitaru_adk.adk import approvals, forms, gated_calls, gating, internals, state
 from kitaru_adk.adk.coverage import Coverage, Wrapping, recording_place
 from kitaru_adk.adk.effects import Watch, apply_effects
 from kitaru_adk.adk.lanes import Lane
 from kitaru_adk.adk.private_sessions import transcript_of
 from kitaru_adk.adk.state import Batch, Frozen, fingerprints
 from kitaru_adk.runtime import differences, engine
-from kitaru_adk.runtime.call import Call, Given
+from kitaru_adk.runtime.call import Given
 from kitaru_adk.runtime.pace import LOOPING
 from kitaru_adk.runtime.scope import Scope
 from kitaru_adk.store.records import CheckpointStatus
@@ -28,23 +29,31 @@ async def run_tool(
     tool: Any,
     args: dict[str, Any],
     context: Any,
-    invoke: Callable[[], Awaitable[Any]],
+    invoke: gated_calls.Invoke,
     wrapping: Wrapping | None = None,
 ) -> Any:
     """A tool's result, from its record if it has one. `invoke` really calls the tool."""
     # With the same context again, it is a tool's super() or delegate.
-    if _entered.get() is context or isinstance(tool, internals.DELEGATING_TOOLS) or not internals.invocation(context):
-        return await invoke()
+    if _entered.get() is context or internals.is_task_tool(tool) or not internals.invocation(context):
+        return await invoke(args)
+    step, run = None, functools.partial(invoke, args)
+    if gating.active_gates():
+        step = gated_calls.tool_step(tool, wrapping.name if wrapping else tool.name, args, context)
+        run = functools.partial(gated_calls.tool_result, step, invoke)
     token = _entered.set(context)
     try:
-        call = ToolCall.make(tool, args, context, invoke, wrapping)
-        return await (invoke() if call is None else call.perform())
+        if isinstance(tool, internals.DELEGATING_TOOLS):
+            return await (run() if step is None else gated_calls.delegation_result(step, invoke))
+        if (call := ToolCall.make(tool, args, context, run, wrapping)) is None:
+            return await run()
+        call.step = step
+        return await call.perform()
     finally:
         _entered.reset(token)
 
 
 @dataclass(kw_only=True, eq=False)
-class ToolCall(Call):
+class ToolCall(gating.GatedCheckpoint):
     kind = "tool"
 
     scope: Scope
@@ -159,7 +168,7 @@ class ToolCall(Call):
         if self.warning:
             found["warning"] = self.warning
         self._finish(written)
-        return found or None
+        return found | (super().effects() or {}) or None
 
     def give_up(self, reason: str) -> None:
         """What it did cannot be done again from a record, so every attempt runs it."""
@@ -208,7 +217,8 @@ class ToolCall(Call):
     def obstacle(self, effects: Any) -> str | None:
         overwrote = (effects or {}).get("overwrote", {})
         held = self._held([*overwrote, *self.watch.pending] if overwrote else ())
-        return next((f"state key {key!r} differs" for key in held if held[key] != overwrote.get(key)), None)
+        differing = (f"state key {key!r} differs" for key in held if held[key] != overwrote.get(key))
+        return next(differing, super().obstacle(effects))
 
     async def before_repeating(self) -> Given | None:
         confirmation = self.context.tool_confirmation

@@ -118,8 +118,8 @@ class KitaruADKTool(internals.ToolForwarding, BaseTool):  # type: ignore[overrid
 
     @covers
     async def run_async(self, *, args: dict[str, Any], tool_context: Any) -> Any:
-        async def invoke() -> Any:
-            result = self.wrapped.run_async(args=args, tool_context=tool_context)
+        async def invoke(final_args: dict[str, Any]) -> Any:
+            result = self.wrapped.run_async(args=final_args, tool_context=tool_context)
             return await result if inspect.isawaitable(result) else result
 
         return await run_tool(self.wrapped, args, tool_context, invoke, self._wrapping)

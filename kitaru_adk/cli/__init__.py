@@ -15,7 +15,7 @@ from kitaru_adk.cli.commands import Group
 from kitaru_adk.cli.output import Output
 from kitaru_adk.errors import KitaruError
 
-_MODULES: Final = {"run": "kitaru_adk.cli.run", "executions": "kitaru_adk.cli.executions"}
+_MODULES: Final = ("run", "executions", "approvals", "policy", "evidence", "signer")
 
 
 class _Root(Group):
@@ -25,7 +25,7 @@ class _Root(Group):
         return list(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return importlib.import_module(_MODULES[cmd_name]).command if cmd_name in _MODULES else None
+        return importlib.import_module(f"{__name__}.{cmd_name}").command if cmd_name in _MODULES else None
 
 
 @click.group(cls=_Root, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

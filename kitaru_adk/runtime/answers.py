@@ -17,6 +17,8 @@ def give(
     wait = _select(store, execution, selector)
     where = f"Wait {wait.name!r} ({wait.wait_id}) of execution {execution.exec_id}"
     question = read_question(store, wait, View.JSON)
+    if question["command"]:
+        raise KitaruStateError(f"{where} is answered elsewhere. Use `{question['command']}`.")
     values.fingerprint(value, f"The answer to wait {wait.name!r}", envelope=False, fallback=repr)  # its limits
     is_secret = bool(wait.secret) or _mentions(value, question["secret_names"])
     if question["schema"] is not None:

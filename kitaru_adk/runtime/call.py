@@ -2,12 +2,16 @@
 
 import abc
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from kitaru_adk import values
 from kitaru_adk.runtime.config import CheckpointConfig
+from kitaru_adk.runtime.pace import Pace
 from kitaru_adk.store.records import CheckpointRecord
 from kitaru_adk.values import Packed, Sealer
+
+if TYPE_CHECKING:
+    from kitaru_adk.runtime.scope import Scope
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +56,9 @@ class Call(abc.ABC):
     @abc.abstractmethod
     async def inputs(self) -> dict[str, Any]:
         """All that the key covers, by names that read well in "... changed"."""
+
+    async def admit(self, scope: "Scope", pace: Pace) -> None:  # noqa: B027
+        """Before each try is recorded as started. It may park the execution, which leaves nothing in doubt."""
 
     @abc.abstractmethod
     async def run(self) -> Any:

@@ -75,7 +75,9 @@ class Driver:
             return Ending(ExecutionStatus.COMPLETED, result=self._stored(result)), None
         except Parked:
             assert self._attempt is not None
-            return Ending(ExecutionStatus.WAITING, open_waits=frozenset(self._attempt.waits.open)), None
+            waits = self._attempt.waits
+            recheck_in = min(waits.rechecks, default=None)
+            return Ending(ExecutionStatus.WAITING, open_waits=frozenset(waits.open), recheck_in=recheck_in), None
         except Cancelled:
             return Ending(ExecutionStatus.CANCELLED), None
         except DryRunOver as over:
@@ -189,5 +191,6 @@ class Driver:
                 content = read_question(store, wait, values.View.JSON)
                 example = "true" if (content["schema"] or {}).get("type") == "boolean" else "JSON"
                 answer = hints.command(store, "input", exec_id, "--wait", wait.wait_id, "--value", example, "--resume")
+                answer = content["command"] or answer
                 question = hints.printable(content["question"] or wait.name)
                 logger.warning("Execution %s is waiting: %s\nTo answer: %s", exec_id, question, answer)

@@ -77,6 +77,8 @@ class Flight:
             last, self.scope = self.scope, Scope(attempt, self.outer, self.call, record)
             attempt.in_flight.add(self.scope)
             attempt.in_flight.discard(last)
+        attempt.check()
+        await self.call.admit(self.scope, self.pace)
         await self._start()
         try:
             with self.scope.entered():

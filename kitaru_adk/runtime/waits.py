@@ -35,6 +35,12 @@ class Question:
     """From the stored answer to the value. A `ValueError` rejects the answer, and the question is asked again."""
     about: str | None = None
     """For a question of the runtime's own: what identifies it, in place of its content. No replay inherits it."""
+    wait_id: str | None = None
+    """Its id, if it stands for something that has one."""
+    command: str | None = None
+    """What a person must type to answer it, if `executions input` will not do."""
+    recheck_in: float | None = None
+    """Its answer is kept elsewhere: wake the execution after this many seconds, to look."""
     timer: bool = False
     secret: bool = False
 
@@ -58,6 +64,7 @@ class Waits:
             _take(self._inheritance[wait.key], wait.task)
         self.open: dict[str, WaitRecord] = {}
         """The waits that this attempt has reached and found unanswered."""
+        self.rechecks: list[float] = []
         self.any_carried = False
         self._expiries: list[tuple[BaseException, str]] = []
 
@@ -75,6 +82,7 @@ class Waits:
         answer = self._answer(wait, question) if wait.status in _SETTLED else None
         if answer is None:
             self.open[wait.wait_id] = wait
+            self.rechecks += [] if question.recheck_in is None else [question.recheck_in]
         else:
             self.any_carried |= answer.carried and not wait.timer
         return answer
@@ -96,7 +104,7 @@ class Waits:
         self._counts[key] += 1
         wait = WaitRecord(
             position=len(waits),
-            wait_id=values.hash_of(self._recording.execution.exec_id, key, self._counts[key])[:12],
+            wait_id=question.wait_id or values.hash_of(self._recording.execution.exec_id, key, self._counts[key])[:12],
             name=question.name,
             key=key,
             task=task,
@@ -104,7 +112,7 @@ class Waits:
             secret=question.secret,
             opened_at=now,
             expires_at=None if question.expires_in is None else now + question.expires_in,
-            question=self._journal.pack(_as_stored(content)),
+            question=self._journal.pack(_as_stored(content) | {"command": question.command}),
         )
         inherited = _take(self._inheritance[key], task)
         if inherited and inherited.status in _SETTLED and (question.timer or not question.about):
@@ -137,7 +145,7 @@ def _as_stored(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_question(store: Store, wait: WaitRecord, view: values.View) -> dict[str, Any]:
-    """Its "question", "schema", "metadata" and "secret_names"."""
+    """Its "question", "schema", "metadata", "secret_names" and "command"."""
     content: dict[str, Any] = store.load(wait.question, view)
     return content | {"schema": json.loads(content["schema"])}
 

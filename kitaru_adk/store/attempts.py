@@ -77,8 +77,7 @@ class Attempts:
         """Write a batch, and the record of a call that is about to start."""
 
         def write(db: Transaction) -> None:
-            if _fence(db, lease) == ExecutionStatus.CANCELLED and starting is not None:
-                raise WasCancelled
+            (_fence if starting is None else admit)(db, lease)
             _write_batch(db, lease, batch)
             if starting is not None:
                 CHECKPOINTS.write(db, lease.number, starting)
@@ -126,8 +125,7 @@ class Attempts:
         """Take a named lock if it is free. It lasts until it is released or its attempt is over."""
 
         def lock(db: Transaction) -> bool:
-            if _fence(db, lease) == ExecutionStatus.CANCELLED:
-                raise WasCancelled
+            admit(db, lease)
             held = db.execute("SELECT execution, epoch, holder FROM locks WHERE name = ?", (name,)).fetchone()
             if held is not None and tuple(held) != (lease.number, lease.epoch, holder):
                 owners = executions.select(db, "WHERE number = ? AND epoch = ?", held[0], held[1])
@@ -142,6 +140,12 @@ class Attempts:
     def unlock(self, lease: Lease, name: str) -> None:
         query = "DELETE FROM locks WHERE name = ? AND execution = ? AND epoch = ?"
         self._database.write(lambda db: db.execute(query, (name, lease.number, lease.epoch)), routine=True)
+
+
+def admit(db: Transaction, lease: Lease) -> None:
+    """Raise unless the lease's owner may begin something new."""
+    if _fence(db, lease) == ExecutionStatus.CANCELLED:
+        raise WasCancelled
 
 
 def _fence(db: Transaction, lease: Lease) -> str:

@@ -132,6 +132,26 @@ class WaitRecord:
     """The value, who gave it, and their comment."""
 
 
+@dataclass(slots=True, kw_only=True)
+class ApprovalRecord:
+    approval_id: str
+    run_id: str
+    execution: int | None
+    """The execution that it parks, if that is in this store."""
+    call_key: str
+    arguments: str
+    """A fingerprint of the call's name and arguments."""
+    terms: str
+    """A fingerprint of all else that it is bound to: the policy, who asked, and a confirmation's payload."""
+    status: str = WaitStatus.PENDING
+    uses: int = 0
+    opened_at: float
+    expires_at: float
+    settled_at: float | None = None
+    request: Value
+    answer: Value | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Lease:
     """The right of one attempt to write to one execution."""
@@ -160,3 +180,5 @@ class Ending:
     result: Value | None = None
     failure: Value | None = None
     open_waits: frozenset[str] = frozenset()
+    recheck_in: float | None = None
+    """The seconds after which it should look for an answer that cannot wake it."""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Final, Generic, TypeVar
 
 from kitaru_adk.store.database import Transaction
-from kitaru_adk.store.records import CheckpointRecord, EntryRecord, ExecutionRecord, WaitRecord
+from kitaru_adk.store.records import ApprovalRecord, CheckpointRecord, EntryRecord, ExecutionRecord, WaitRecord
 
 MIGRATIONS: Final[list[Callable[[Transaction], None]]] = []
 """`MIGRATIONS[n]` takes a store from format n + 1 to the next, inside the transaction that records the new version."""
@@ -76,6 +76,7 @@ EXECUTIONS: Final = Table("executions", columns_of(ExecutionRecord), ("number",)
 CHECKPOINTS: Final = OwnedRows("checkpoints", CheckpointRecord)
 ENTRIES: Final = OwnedRows("entries", EntryRecord)
 WAITS: Final = OwnedRows("waits", WaitRecord)
+APPROVALS: Final = Table("approvals", columns_of(ApprovalRecord), ("approval_id",))
 
 TABLES: Final = [
     EXECUTIONS,
@@ -85,6 +86,10 @@ TABLES: Final = [
     Table("tags", {"tag": str, "execution": int}, ("tag", "execution")),
     Table("blobs", {"address": bytes, "data": bytes}, ("address",)),
     Table("locks", {"name": str, "execution": int, "epoch": int, "holder": str}, ("name",)),
+    APPROVALS,
+    Table("tallies", {"call_key": str, "bucket": str, "counted_at": float, "amount": float}, ("call_key", "bucket")),
+    Table("outbox", {"number": int, "channel": str, "due_at": float, "tries": int, "message": str}, ("number",)),
+    Table("tickets", {"name": str, "ticket": str, "opened_at": float}, ("name",)),
 ]
 
 INDEXES: Final = [
@@ -93,4 +98,8 @@ INDEXES: Final = [
     "CREATE INDEX executions_by_status ON executions (status, number)",
     "CREATE INDEX executions_by_wake ON executions (wake_at) WHERE wake_at IS NOT NULL",
     "CREATE INDEX checkpoints_by_cache_key ON checkpoints (cache_key, ended_at) WHERE cache_key IS NOT NULL",
+    "CREATE INDEX approvals_by_call ON approvals (call_key)",
+    "CREATE INDEX approvals_pending ON approvals (execution) WHERE status = 'pending'",
+    "CREATE INDEX tallies_by_bucket ON tallies (bucket, counted_at)",
+    "CREATE INDEX outbox_by_channel ON outbox (channel, due_at)",
 ]

@@ -1,6 +1,6 @@
 """The life of a wait's row: opened, then answered, expired or withdrawn."""
 
-from kitaru_adk.store import blobs
+from kitaru_adk.store import approvals, blobs
 from kitaru_adk.store.database import Database, Transaction
 from kitaru_adk.store.records import Ending, ExecutionStatus, WaitRecord, WaitStatus
 from kitaru_adk.store.schema import WAITS, id_range
@@ -16,6 +16,7 @@ def expire(db: Transaction, number: int, now: float) -> None:
 
 def withdraw(db: Transaction, number: int) -> None:
     db.execute(f"UPDATE waits SET status = ? WHERE {_PENDING}", (WaitStatus.WITHDRAWN, *id_range(number)))
+    approvals.withdraw_all(db, number)
 
 
 def leave(db: Transaction, number: int, ending: Ending, now: float) -> float | None:
@@ -24,12 +25,13 @@ def leave(db: Transaction, number: int, ending: Ending, now: float) -> float | N
         withdraw(db, number)
     if ending.status != ExecutionStatus.WAITING:
         return None
-    wakes = []
+    wakes = [] if ending.recheck_in is None else [now + ending.recheck_in]
     for wait in WAITS.read(db, number):
         if wait.wait_id not in ending.open_waits:
             if wait.status == WaitStatus.PENDING:
                 wait.status = WaitStatus.WITHDRAWN
                 WAITS.write(db, number, wait)
+                approvals.withdraw(db, wait.wait_id)
         elif wait.status == WaitStatus.ANSWERED:  # while the attempt was running
             wakes.append(now)
         elif wait.expires_at is not None:
@@ -39,19 +41,35 @@ def leave(db: Transaction, number: int, ending: Ending, now: float) -> float | N
 
 def answer(database: Database, number: int, position: int, value: Packed) -> WaitRecord:
     """Settle a wait if it is still open. Returns the wait as it then stands, whoever settled it."""
-
-    def settle(db: Transaction) -> WaitRecord:
-        now = database.now()
-        expire(db, number, now)
-        wait = WAITS.read(db, number, start=position)[0]
-        if wait.status == WaitStatus.PENDING:
-            wait.status, wait.answer, wait.settled_at = WaitStatus.ANSWERED, value.text, now
-            blobs.write(db, value.blobs)
-            WAITS.write(db, number, wait)
-            query = "UPDATE executions SET wake_at = ? WHERE number = ? AND status = ?"
-            db.execute(query, (now, number, ExecutionStatus.WAITING))
-        return wait
-
-    wait = database.write(settle)
+    wait = database.write(lambda db: _settle(db, number, position, value, database.now()))
     database.sync()
+    return wait
+
+
+def answer_approval(database: Database, approval_id: str, value: Packed) -> None:
+    """Settle an approval if it is still open, and with it the wait on which it has parked an execution."""
+
+    def settle(db: Transaction) -> None:
+        approval, now = approvals.by_id(db, approval_id), database.now()
+        if approval is not None and approval.execution is not None:
+            for wait in WAITS.read(db, approval.execution, "wait_id = ?", approval_id):
+                _settle(db, approval.execution, wait.position, value, now)
+        blobs.write(db, value.blobs)
+        approvals.settle(db, approval_id, value.text, now)
+
+    database.write(settle)
+    database.sync()
+
+
+def _settle(db: Transaction, number: int, position: int, value: Packed, now: float) -> WaitRecord:
+    expire(db, number, now)
+    wait = WAITS.read(db, number, start=position)[0]
+    if wait.status == WaitStatus.PENDING:
+        wait.status, wait.answer, wait.settled_at = WaitStatus.ANSWERED, value.text, now
+        blobs.write(db, value.blobs)
+        WAITS.write(db, number, wait)
+        query = "UPDATE executions SET wake_at = ? WHERE number = ? AND status = ?"
+        db.execute(query, (now, number, ExecutionStatus.WAITING))
+        if (approval := approvals.by_id(db, wait.wait_id)) and approval.execution == number:
+            approvals.settle(db, wait.wait_id, value.text, now)
     return wait

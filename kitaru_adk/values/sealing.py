@@ -7,6 +7,7 @@ an event, a tool's state change and a result.
 import base64
 import functools
 import hashlib
+import hmac
 from collections.abc import Callable, Mapping, Set
 from typing import Any
 
@@ -73,8 +74,15 @@ class Sealer:
                 "configure(encryption_key=...) or $KITARU_ADK_KEY, or put the store's key file back."
             ) from None
 
+    def derived_key(self, purpose: str, *, create: bool) -> bytes:
+        """32 bytes that only the holder of the store's key can compute, and that tell nothing of it."""
+        return hmac.digest(self._key(create=create), purpose.encode(), "sha256")
+
     def _cipher(self, *, create: bool) -> Any:
         from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
+        return AESSIV(hashlib.sha512(self._key(create=create)).digest())
+
+    def _key(self, *, create: bool) -> bytes:
         key = settings.encryption_key() or self._stored_key(create)
-        return AESSIV(hashlib.sha512((key.encode() if isinstance(key, str) else key).strip()).digest())
+        return (key.encode() if isinstance(key, str) else key).strip()

@@ -1,0 +1,98 @@
+"""Waiting for a person's answer: a recorded call parks its execution, and any other is held without a thread."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import shlex
+import time
+from typing import Final
+
+from kitaru_adk.adk.approvals import question_text
+from kitaru_adk.adk.gating import Step
+from kitaru_adk.governance.authority import Authority, LocalAuthority, Petition, Ruling, Unreachable
+from kitaru_adk.governance.decisions import Decision, Verdict, strictest
+from kitaru_adk.runtime import hints
+from kitaru_adk.runtime.pace import LOOPING
+from kitaru_adk.runtime.scope import Scope
+from kitaru_adk.runtime.waits import Question
+
+logger = logging.getLogger("kitaru_adk")
+
+_POLL_SECONDS: Final = (0.02, 1.0)
+_RECHECK_SECONDS: Final = (1.0, 300.0)
+
+
+async def settled(authority: Authority, petition: Petition, step: Step) -> Ruling:
+    """The ruling on a call, once it is no longer an ask."""
+    ruling = await authority.decide(petition)
+    while ruling.decision.verdict == Verdict.ASK:
+        try:
+            if step.scope is None:
+                await _hold(authority, petition, ruling)
+            else:
+                await _park(authority, petition, ruling, step.scope, step)
+            ruling = await authority.decide(petition)
+        except Unreachable as outage:  # even an open gate: it is known that this call needs a person
+            return Ruling(decision=Decision(Verdict.DENY, f"The call needs an approval, and {outage}"))
+    return ruling
+
+
+def without_authority(decisions: list[Decision]) -> Ruling:
+    """An open gate's ruling in an outage. The deciders still count, and no one can be asked."""
+    decision = strictest(decisions)
+    masks = [each.replacement for each in decisions if each.replacement is not None]
+    verdict = Verdict.DENY if decision.verdict == Verdict.ASK else decision.verdict
+    return Ruling(decision=dataclasses.replace(decision, verdict=verdict, replacement=masks[-1] if masks else None))
+
+
+async def _hold(authority: Authority, petition: Petition, ruling: Ruling) -> None:
+    assert ruling.approval_id is not None
+    logger.warning("%s\nTo answer: %s", hints.printable(_question(petition, ruling)), _command(authority, ruling))
+    try:
+        while await authority.is_pending(ruling.approval_id):
+            await asyncio.sleep(_pause(ruling, _POLL_SECONDS))
+    except asyncio.CancelledError:
+        with contextlib.suppress(Exception):  # then it expires
+            await authority.withdraw(ruling.approval_id)
+        raise
+
+
+async def _park(authority: Authority, petition: Petition, ruling: Ruling, scope: Scope, step: Step) -> None:
+    """Returns only if the answer has come in the meantime."""
+    assert ruling.approval_id is not None and ruling.expires_at is not None
+    attempt, call = scope.attempt, petition.call
+    is_linked = isinstance(authority, LocalAuthority) and authority.lease is not None
+    question = Question(
+        name=f"approve_{call.name}",
+        text=_question(petition, ruling),
+        json_schema={"type": "boolean"},
+        metadata={"approval_id": ruling.approval_id, "tool_name": call.name, "tool_args": call.args},
+        expires_in=max(ruling.expires_at - attempt.store.database.now(), 0),
+        command=None if is_linked else _command(authority, ruling),
+        about=f"approval {ruling.approval_id}",
+        wait_id=ruling.approval_id,
+        # An answer that is given elsewhere cannot wake the execution, so that looks for it.
+        recheck_in=None if is_linked else _pause(ruling, _RECHECK_SECONDS),
+    )
+    with attempt.guarded():
+        is_open = attempt.waits.ask(question) is None
+    # Whoever answers after this commit finds the wait, and an answer that came before it is found here.
+    await attempt.commit(LOOPING)
+    if is_open and await authority.is_pending(ruling.approval_id):
+        raise await scope.park_after_others(step.pace)
+    attempt.waits.open.pop(ruling.approval_id, None)
+    await asyncio.sleep(_POLL_SECONDS[0])  # the two clocks may differ on whether it has expired
+
+
+def _pause(ruling: Ruling, bounds: tuple[float, float]) -> float:
+    """The longer no one has answered, the less often it is worth looking."""
+    return min(max((time.time() - (ruling.opened_at or 0)) / 10, bounds[0]), bounds[1])
+
+
+def _command(authority: Authority, ruling: Ruling) -> str:
+    return shlex.join(["kitaru-adk", "approvals", "approve", ruling.approval_id or "", *authority.options])
+
+
+def _question(petition: Petition, ruling: Ruling) -> str:
+    return question_text(petition.call.name, petition.call.args, ruling.decision.reason)

@@ -1,0 +1,265 @@
+"""The owner of the policy, the approvals and the evidence. It runs inside the agent's process, or inside a signer."""
+
+import dataclasses
+import functools
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal, Protocol, TypeVar
+
+from kitaru_adk import values
+from kitaru_adk.governance.approvals import view
+from kitaru_adk.governance.decisions import Decision, GatedCall, Verdict, strictest
+from kitaru_adk.governance.evidence.log import EvidenceLog
+from kitaru_adk.governance.policy import Judgement, Policy
+from kitaru_adk.runtime.pace import LOOPING
+from kitaru_adk.store import Store, approvals, attempts, blobs
+from kitaru_adk.store.database import Transaction
+from kitaru_adk.store.records import ApprovalRecord, Lease, WaitStatus
+
+T = TypeVar("T")
+
+PARKED_SECONDS: Final = 7 * 86400.0
+"""How long an ask that parks its execution stays open, if its rule does not say."""
+
+
+class Unreachable(Exception):
+    """The authority gave no answer, which is the one failure that an open gate lets a call through on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Petition:
+    call: GatedCall
+    decisions: list[Decision] = field(default_factory=list)
+    """Those of the deciders in the agent's process."""
+    asked_args: dict[str, Any] | None = None
+    """What the model asked for, if a callback has changed that."""
+    hold_seconds: float | None = None
+    """How long the caller can wait for a person. None if it parks."""
+    keeps_approval: bool = False
+    """The call may safely be repeated, so one approval covers every attempt at it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ruling:
+    decision: Decision
+    """While it is an ask, the approval is pending: petition again later."""
+    approval_id: str | None = None
+    approval_status: str | None = None
+    opened_at: float | None = None
+    expires_at: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What only the agent's process can know."""
+
+    kind: Literal["outcome", "model_response"]
+    call: GatedCall
+    status: Literal["ok", "error", "paused", "not_executed", "replaced"]
+    contents: dict[str, Any] = field(default_factory=dict)
+    """What the evidence commits to without holding it."""
+    decisions: list[Decision] = field(default_factory=list)
+    """About the result."""
+    call_ids: list[str] = field(default_factory=list)
+    """The tool calls that a response asks for."""
+    record_id: str | None = None
+    """A report whose id the run already has is left out."""
+
+
+class Authority(Protocol):
+    @property
+    def options(self) -> list[str]:
+        """What tells the command line where it is."""
+
+    async def untrusted_tools(self) -> list[str]: ...
+    async def judge(self, call: GatedCall) -> Decision:
+        """What the policy alone would say. Nothing is recorded."""
+
+    async def decide(self, petition: Petition) -> Ruling: ...
+    async def is_pending(self, approval_id: str) -> bool: ...
+    async def withdraw(self, approval_id: str) -> None: ...
+    async def screen(self, call: GatedCall, result: dict[str, Any]) -> Decision | None: ...
+    async def record(self, report: Report) -> None: ...
+    async def close(self, run_id: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class LocalAuthority:
+    store: Store
+    policy: Policy
+    log: EvidenceLog
+    requester: str | None = None
+    """The OS user who is asking, where a signer knows that."""
+    lease: Lease | None = None
+    """That of the asking execution, where this store holds it."""
+
+    @property
+    def options(self) -> list[str]:
+        return ["--store", self.store.database.location]
+
+    async def untrusted_tools(self) -> list[str]:
+        return list(self.policy.untrusted)
+
+    async def judge(self, call: GatedCall) -> Decision:
+        decisions = (await self._read(lambda db: self._judgement(db, call))).decisions
+        return dataclasses.replace(strictest(decisions), replacement=_replacement(decisions))
+
+    async def decide(self, petition: Petition) -> Ruling:
+        ruling = await self._write(lambda db: self._decide(db, petition))
+        if ruling.approval_status == "approved":  # or a power cut could give the approval back after its call has run
+            await LOOPING.sync(self.store.database, self.store.database.commits)
+        return ruling
+
+    async def is_pending(self, approval_id: str) -> bool:
+        record = await self._read(lambda db: approvals.by_id(db, approval_id))
+        return bool(record and record.status == WaitStatus.PENDING and record.expires_at > self.store.database.now())
+
+    async def withdraw(self, approval_id: str) -> None:
+        def withdraw(db: Transaction) -> None:
+            approvals.withdraw(db, approval_id)
+            if record := approvals.by_id(db, approval_id):
+                self._note_approval(db, record)
+
+        await self._write(withdraw)
+
+    async def screen(self, call: GatedCall, result: dict[str, Any]) -> Decision | None:
+        return self.policy.screen(call, result)
+
+    async def record(self, report: Report) -> None:
+        call = report.call
+        fields = _subject(call) | {"status": report.status, "rules": _rules(report.decisions)}
+        if report.kind == "model_response":
+            fields["call_ids"] = report.call_ids
+
+        def record(db: Transaction) -> None:
+            if report.status == "paused":  # nothing was done, and ADK will make the same call again
+                approvals.untally(db, call.key)
+                for used in approvals.of_call(db, call.key, _resumption_key(call))[-1:]:
+                    approvals.put(db, dataclasses.replace(used, call_key=_resumption_key(call), uses=0))
+            self.log.append(db, call.run_id, report.kind, fields, report.contents, report.record_id)
+
+        await self._write(record)
+
+    async def close(self, run_id: str) -> None:
+        await self._write(lambda db: self.log.close(db, run_id))
+        await LOOPING.sync(self.store.database, self.store.database.commits)
+
+    async def _read(self, operation: Callable[[Transaction], T]) -> T:
+        return await LOOPING.run(self.store.database, self.store.database.read, operation)
+
+    async def _write(self, operation: Callable[[Transaction], T]) -> T:
+        return await LOOPING.run(self.store.database, self.store.database.write, operation)
+
+    def _judgement(self, db: Transaction, call: GatedCall) -> Judgement:
+        def usage(bucket: str, window: float) -> tuple[int, float]:
+            return approvals.tallied(db, bucket, self.store.database.now() - window, but_for=call.key)
+
+        return self.policy.judge(call, usage)
+
+    def _decide(self, db: Transaction, petition: Petition) -> Ruling:
+        """One transaction, so that no two calls fit into the room that a limit has for one."""
+        if self.lease is not None:
+            attempts.admit(db, self.lease)
+        call, judgement = petition.call, self._judgement(db, petition.call)
+        decisions = judgement.decisions + petition.decisions
+        decision = dataclasses.replace(strictest(decisions), replacement=_replacement(decisions))
+        ruling = self._ask(db, petition, decision) if decision.verdict == Verdict.ASK else Ruling(decision=decision)
+        verdict = ruling.decision.verdict
+        for tally in judgement.tallies if verdict in (Verdict.ALLOW, Verdict.FLAG) else ():
+            approvals.tally(db, tally.bucket, call.key, tally.amount, self.store.database.now(), tally.window)
+        fields = _subject(call) | {
+            "verdict": str(verdict),
+            "rules": _rules(decisions),
+            "policy": self.policy.digest,
+            "approval_id": ruling.approval_id,
+        }
+        contents = {
+            "arguments": _arguments(call),
+            "asked_arguments": petition.asked_args,
+            "masked_arguments": decision.replacement,
+            "confirmation": call.confirmation,
+            "reason": ruling.decision.reason or None,
+        }
+        contents = {name: content for name, content in contents.items() if content is not None}
+        record_id = f"ask {ruling.approval_id}" if verdict == Verdict.ASK else None
+        self.log.append(db, call.run_id, "decision", fields, contents, record_id)
+        return ruling
+
+    def _ask(self, db: Transaction, petition: Petition, ask: Decision) -> Ruling:
+        call = petition.call
+        arguments = values.fingerprint([call.kind, call.name, _arguments(call)])
+        terms = values.fingerprint([self.policy.digest, self.requester, call.confirmation])
+        earlier = approvals.of_call(db, call.key, _resumption_key(call))
+        record = next((record for record in reversed(earlier) if record.terms == terms), None)
+        if record and record.arguments != arguments and not record.uses:
+            approvals.put(db, dataclasses.replace(record, status=WaitStatus.WITHDRAWN))
+            reason = f"The arguments differ from those of approval {record.approval_id}, so the call was not run."
+            return Ruling(decision=Decision(Verdict.DENY, reason), approval_id=record.approval_id)
+        is_spent = record and record.uses and not (petition.keeps_approval and record.arguments == arguments)
+        if record is None or is_spent or record.status == WaitStatus.WITHDRAWN:
+            record = self._open(db, petition, ask, arguments, terms)
+        approval = view(self.store, record)
+        ruling = functools.partial(Ruling, approval_id=record.approval_id, approval_status=approval.status)
+        if approval.status == "pending":
+            return ruling(decision=ask, opened_at=record.opened_at, expires_at=record.expires_at)
+        self._note_approval(db, record)
+        if approval.status == "approved":
+            approvals.put(db, dataclasses.replace(record, call_key=call.key, uses=record.uses + 1))
+            return ruling(decision=dataclasses.replace(ask, verdict=Verdict.ALLOW))
+        outcome = "The request was rejected" if approval.status == "rejected" else "The request expired unanswered"
+        reason = f"{ask.reason.rstrip('.')}. {outcome}{f': {approval.comment}' if approval.comment else '.'}"
+        return ruling(decision=Decision(Verdict.DENY, reason.removeprefix(". ")))
+
+    def _open(self, db: Transaction, petition: Petition, ask: Decision, arguments: str, terms: str) -> ApprovalRecord:
+        call, now = petition.call, self.store.database.now()
+        request = {"kind": call.kind, "name": call.name, "args": _arguments(call), "agent": call.agent}
+        request |= {"user_id": call.user_id, "reason": ask.reason, "rule": ask.rule, "requester": self.requester}
+        packed = values.pack(request, self.store.sealer, envelope=True)
+        seconds = ask.expires_in or petition.hold_seconds or PARKED_SECONDS
+        record = ApprovalRecord(
+            approval_id=secrets.token_hex(6),
+            run_id=call.run_id,
+            execution=self.lease and self.lease.number,
+            call_key=call.key,
+            arguments=arguments,
+            terms=terms,
+            opened_at=now,
+            expires_at=now + min(seconds, petition.hold_seconds or seconds),
+            request=packed.text,
+        )
+        blobs.write(db, packed.blobs)
+        approvals.put(db, record)
+        return record
+
+    def _note_approval(self, db: Transaction, record: ApprovalRecord) -> None:
+        approval = view(self.store, record)
+        fields = {name: getattr(approval, name) for name in ("approval_id", "status", "approver", "settled_at")}
+        contents = {"comment": approval.comment} if approval.comment else {}
+        self.log.append(db, record.run_id, "approval", fields, contents, f"approval {record.approval_id}")
+
+
+def _arguments(call: GatedCall) -> dict[str, Any]:
+    return call.args if call.kind == "tool" else {"prompt": call.prompt}
+
+
+def _subject(call: GatedCall) -> dict[str, Any]:
+    names = ("name", "agent", "invocation_id", "call_id", "key", "attempt")
+    return {"call": call.kind, **{name: getattr(call, name) for name in names}}
+
+
+def _rules(decisions: list[Decision]) -> list[dict[str, Any]]:
+    return [
+        {"rule": decision.rule, "verdict": str(decision.verdict), "masked": decision.replacement is not None}
+        for decision in decisions
+    ]
+
+
+def _replacement(decisions: list[Decision]) -> Any:
+    """Each decider is shown what those before it have masked, so the last mask holds them all."""
+    return next((decision.replacement for decision in reversed(decisions) if decision.replacement is not None), None)
+
+
+def _resumption_key(call: GatedCall) -> str:
+    """Where an approval waits while ADK has paused its call for a confirmation or a credential."""
+    return values.hash_of(call.app, call.user_id, call.session_id, call.call_id, call.name)

@@ -1,0 +1,226 @@
+"""The gate of one run: it puts each call to the authority and the deciders, and reports how the call ended."""
+
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from google.adk.events.event import Event
+from google.genai import types
+
+from kitaru_adk.adk import internals, usage
+from kitaru_adk.adk.gating import Gate, Refusal, Step
+from kitaru_adk.errors import KitaruBackendError
+from kitaru_adk.governance import asking, descriptions
+from kitaru_adk.governance.authority import Petition, Report, Unreachable
+from kitaru_adk.governance.decisions import Decision, GateContext, GatedCall, Outcome, Verdict, strictest
+from kitaru_adk.governance.descriptions import Run
+from kitaru_adk.governance.panel import Panel
+from kitaru_adk.governance.setup import Setup
+from kitaru_adk.store.attempts import Superseded, WasCancelled
+
+logger = logging.getLogger("kitaru_adk")
+
+
+@dataclass(frozen=True)
+class _Passage:
+    """One attempt at a call that has been let through."""
+
+    call: GatedCall
+    panel: Panel
+    began: float = field(default_factory=time.monotonic)
+
+
+class PolicyGate(Gate):
+    def __init__(self, source: object, setup: Setup) -> None:
+        self.source, self._setup = source, setup
+        self._store = setup.open_store()
+        self._authority = setup.authority(self._store)
+        self._run = Run()
+        self._answered: set[tuple[str, str]] = set()
+        """The agents, with their branches, whose latest model call got past the callbacks."""
+        self._results: dict[str, dict[str, Any] | None] = {}
+        """By call id, each tool call that got past the callbacks, with the result that was recorded for it."""
+
+    async def begin(self, invocation: Any, message: types.Content | None) -> None:
+        self._run.enter(invocation)
+        for response in descriptions.late_results(message):
+            call = self._run.call_of(response, invocation.invocation_id)
+            passage = _Passage(call, self._panel())
+            response.response, decisions = await self._reviewed(passage, response.response or {})
+            await self._record(call, "ok", {"result": response.response}, decisions=decisions)
+
+    def expect_model(self, context: Any) -> None:
+        self._answered.discard(descriptions.speaker(context))
+
+    def notice(self, step: Step) -> None:
+        if step.kind == "tool":
+            self._results[step.call_id] = None
+        elif step.context is not None:
+            self._answered.add(descriptions.speaker(step.context))
+
+    async def admit(self, step: Step) -> _Passage:
+        label = f"{step.kind} {step.name!r}"
+        try:
+            with self._stopping_the_attempt(step):
+                return await self._admit(step)
+        except Refusal:
+            raise
+        except Exception as error:
+            logger.error("The gate denied %s, because it could not decide: %s", label, error, exc_info=_is_bug(error))
+            raise Refusal(f"The call was denied, because the gate could not decide: {error}") from error
+
+    @contextlib.contextmanager
+    def _stopping_the_attempt(self, step: Step) -> Iterator[None]:
+        """Trouble with the flow's own store is no verdict on a call. The execution goes on once it is put right."""
+        try:
+            yield
+        except (KitaruBackendError, Superseded, WasCancelled):
+            scope = step.scope
+            with (
+                scope.attempt.guarded() if scope and self._setup.lease(self._store, scope) else contextlib.nullcontext()
+            ):
+                raise
+
+    async def _admit(self, step: Step) -> _Passage:
+        authority = self._setup.authority(self._store, step.scope)
+        call, panel, decisions = self._run.describe(step), self._panel(), list[Decision]()
+        try:
+            if call.kind == "tool" and (untrusted := await authority.untrusted_tools()):
+                call = dataclasses.replace(call, untrusted=self._run.untrusted_values(call.args, untrusted))
+            if panel.deciders:
+                decisions = await panel.decide(call, await authority.judge(call))
+            petition = Petition(
+                call=call,
+                decisions=decisions,
+                asked_args=self._run.changed_arguments(step, call),
+                hold_seconds=None if step.scope else self._setup.hold_seconds,
+                keeps_approval=bool(
+                    step.scope and step.scope.call and step.scope.call.config.get("on_interrupt") == "retry"
+                ),
+            )
+            ruling = await asking.settled(authority, petition, step)
+        except Unreachable as outage:
+            if not self._setup.fail_open:
+                raise
+            logger.warning("The %s %r runs with no policy and no evidence: %s", call.kind, call.name, outage)
+            ruling = asking.without_authority(decisions or await panel.decide(call, Decision(Verdict.ALLOW)))
+        decision = ruling.decision
+        if decision.verdict == Verdict.DENY:
+            self._results[step.call_id] = {"error": (reason := decision.reason or "The call was denied by policy.")}
+            raise Refusal(reason, is_personal=ruling.approval_status == "rejected")
+        if decision.verdict == Verdict.FLAG:
+            logger.warning("The %s %r was flagged: %s", call.kind, call.name, decision.reason or decision.rule)
+        if decision.replacement is not None and call.kind == "tool":
+            step.args, call = decision.replacement, dataclasses.replace(call, args=decision.replacement)
+        step.is_approved |= ruling.approval_status == "approved"
+        return _Passage(call, panel)
+
+    def _passage(self, step: Step) -> _Passage:
+        passage: _Passage = step.notes[self] or _Passage(self._run.describe(step), self._panel())
+        return passage
+
+    async def finish(self, step: Step, result: Any) -> Any:
+        passage = self._passage(step)
+        if step.kind == "model":
+            await self._note_response(passage, result)
+            return result
+        if descriptions.is_paused(step, result):
+            await self._record(passage.call, "paused", {})
+            return result
+        real = descriptions.as_the_model_reads(result)
+        shown, decisions = await self._reviewed(passage, real)
+        self._results[step.call_id] = shown
+        self._run.note_result(step.name, shown)
+        status: Any = "error" if real == internals.REJECTION else "ok"
+        record_id = f"outcome {step.call_id}" if step.notes[self] is None or step.tool is None else None
+        await self._record(passage.call, status, {"result": shown}, decisions=decisions, record_id=record_id)
+        await passage.panel.report(passage.call, Outcome(result=shown, seconds=time.monotonic() - passage.began))
+        return result if shown is real else shown
+
+    async def _reviewed(self, passage: _Passage, result: dict[str, Any]) -> tuple[dict[str, Any], list[Decision]]:
+        """The result that the model may read."""
+        call = passage.call
+        try:
+            local = await self._authority.screen(call, result)
+        except Exception as error:
+            is_open = isinstance(error, Unreachable) and self._setup.fail_open
+            logger.warning("The result of %r could not be checked: %s", call.name, error, exc_info=_is_bug(error))
+            local = (
+                None
+                if is_open
+                else Decision(Verdict.DENY, f"The result was withheld, as it could not be checked: {error}")
+            )
+        result, decisions = await passage.panel.review(call, result, local)
+        if (worst := strictest(decisions)).verdict == Verdict.FLAG and worst.replacement is None:
+            logger.warning("The result of %r was flagged: %s", call.name, worst.reason or worst.rule)
+        return result, decisions
+
+    async def _note_response(self, passage: _Passage, response: Any) -> None:
+        status: Any = "error" if response.error_code else "ok"
+        contents, call_ids, text = descriptions.of_response(response.content)
+        await self._record(passage.call, status, contents, call_ids=call_ids)
+        count = usage.of_responses([response], passage.call.name)
+        outcome = Outcome(result=text, error=response.error_code, seconds=time.monotonic() - passage.began, usage=count)
+        await passage.panel.report(passage.call, outcome)
+
+    async def fail(self, step: Step, error: Exception) -> None:
+        passage, text = self._passage(step), f"{type(error).__name__}: {error}"
+        await self._record(passage.call, "error", {"error": text})
+        await passage.panel.report(passage.call, Outcome(error=text, seconds=time.monotonic() - passage.began))
+
+    async def observe(self, event: Event) -> None:
+        """Record what reaches the session other than from a call that was let through."""
+        for response in descriptions.late_results(event.content):
+            result, call = (
+                descriptions.as_the_model_reads(response.response),
+                self._run.call_of(response, event.invocation_id),
+            )
+            call = dataclasses.replace(call, agent=event.author)
+            if response.id not in self._results:
+                status: Any = "error" if "error" in result else "not_executed"
+            elif self._results.pop(response.id or "") in (None, result):
+                continue
+            else:
+                status = "replaced"
+            await self._record(
+                call, status, {"result": result}, record_id=f"{status} {event.invocation_id} {response.id}"
+            )
+        if descriptions.is_models_word(event) and (event.author, event.branch or "") not in self._answered:
+            contents, call_ids, _ = descriptions.of_response(event.content)
+            call = self._run.call(kind="model", name="", agent=event.author, invocation_id=event.invocation_id)
+            await self._record(call, "not_executed", contents, call_ids=call_ids, record_id=f"response {event.id}")
+
+    async def close(self) -> None:
+        if self._run.run_id:
+            with self._only_warning("The end of the run"):
+                await self._authority.close(self._run.run_id)
+
+    async def _record(
+        self,
+        call: GatedCall,
+        status: Literal["ok", "error", "paused", "not_executed", "replaced"],
+        contents: dict[str, Any],
+        **details: Any,
+    ) -> None:
+        kind: Any = "outcome" if call.kind == "tool" else "model_response"
+        with self._only_warning(f"The outcome of {call.kind} {call.name!r}"):
+            await self._authority.record(Report(kind=kind, call=call, status=status, contents=contents, **details))
+
+    @contextlib.contextmanager
+    def _only_warning(self, what: str) -> Iterator[None]:
+        """The call has taken effect, and failing now would lose its result."""
+        try:
+            yield
+        except Exception as error:
+            logger.warning("%s is missing from the evidence: %s", what, error, exc_info=_is_bug(error))
+
+    def _panel(self) -> Panel:
+        return Panel(self._setup.deciders, lambda: GateContext(store=self._store, read_state=self._run.read_state))
+
+
+def _is_bug(error: Exception) -> bool:
+    return not isinstance(error, Unreachable | KitaruBackendError)
