@@ -90,6 +90,8 @@ TABLES: Final = [
     Table("tallies", {"call_key": str, "bucket": str, "counted_at": float, "amount": float}, ("call_key", "bucket")),
     Table("outbox", {"number": int, "channel": str, "due_at": float, "tries": int, "message": str}, ("number",)),
     Table("tickets", {"name": str, "ticket": str, "opened_at": float}, ("name",)),
+    Table("run_owners", {"run_id": str, "owner": str}, ("run_id",)),
+    Table("replies", {"request": str, "reply": str, "sent_at": float}, ("request",)),
 ]
 
 INDEXES: Final = [
@@ -102,4 +104,5 @@ INDEXES: Final = [
     "CREATE INDEX approvals_pending ON approvals (execution) WHERE status = 'pending'",
     "CREATE INDEX tallies_by_bucket ON tallies (bucket, counted_at)",
     "CREATE INDEX outbox_by_channel ON outbox (channel, due_at)",
+    "CREATE INDEX replies_by_time ON replies (sent_at)",
 ]

@@ -1,0 +1,1 @@
+"""An authority in a process of its own, which agents and approvers reach through a Unix socket."""
