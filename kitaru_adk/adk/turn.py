@@ -11,7 +11,7 @@ from google.adk.sessions.session import Session
 from google.genai import types
 
 from kitaru_adk import values
-from kitaru_adk.adk import approvals, artifacts, forms, instrument, state, tree, usage
+from kitaru_adk.adk import approvals, artifacts, forms, instrument, state, tracekit, tree, usage
 from kitaru_adk.adk.artifacts import TurnArtifacts
 from kitaru_adk.adk.coverage import CoveringCall
 from kitaru_adk.adk.handoffs import Pending
@@ -134,7 +134,7 @@ class Turn(CoveringCall):
             configured = self.coverage.policy.tool_checkpoint_config_by_name if self.coverage.policy else ()
             for warning in tree.misspelt_tools(self.tree, configured):
                 self.coverage.warn(warning)
-        runner = instrument.watched(self.runner)
+        runner = tracekit.adapted(instrument.watched(self.runner))
         runner.session_service = PrivateSessions(runner.session_service, session, transcript)
         runner.artifact_service = await self._artifacts(session.events)
         message = self.message and self.message.model_copy(deep=True)  # plugins may edit it
