@@ -90,6 +90,13 @@ TABLES: Final = [
     Table("tallies", {"call_key": str, "bucket": str, "counted_at": float, "amount": float}, ("call_key", "bucket")),
     Table("outbox", {"number": int, "channel": str, "due_at": float, "tries": int, "message": str}, ("number",)),
     Table("tickets", {"name": str, "ticket": str, "opened_at": float}, ("name",)),
+    Table(
+        "evidence",
+        {"number": int, "run_id": str, "seq": int, "kind": str, "once": bytes, "is_closed": int, "line": bytes},
+        ("number",),
+    ),
+    Table("vault_seeds", {"run_id": str, "seed": bytes}, ("run_id",)),
+    Table("vault_contents", {"run_id": str, "seq": int, "sealed": bytes}, ("run_id", "seq")),
     Table("run_owners", {"run_id": str, "owner": str}, ("run_id",)),
     Table("replies", {"request": str, "reply": str, "sent_at": float}, ("request",)),
 ]
@@ -104,5 +111,7 @@ INDEXES: Final = [
     "CREATE INDEX approvals_pending ON approvals (execution) WHERE status = 'pending'",
     "CREATE INDEX tallies_by_bucket ON tallies (bucket, counted_at)",
     "CREATE INDEX outbox_by_channel ON outbox (channel, due_at)",
+    "CREATE UNIQUE INDEX evidence_by_run ON evidence (run_id, seq)",
+    "CREATE UNIQUE INDEX evidence_once ON evidence (once) WHERE once IS NOT NULL",
     "CREATE INDEX replies_by_time ON replies (sent_at)",
 ]

@@ -1,0 +1,110 @@
+"""The rows of each run's signed records, and of its vault."""
+
+import contextlib
+import secrets
+import sqlite3
+from collections.abc import Iterator
+from typing import Final, NamedTuple
+
+from kitaru_adk.store.database import Busy, Database, Transaction
+from kitaru_adk.store.sqlite import SqliteDatabase
+
+# SQLite leaves stale copies of a row behind as it balances its pages, but never moves what overflows a page.
+# A seed of this size has its tail in one place, so wiping that place destroys the key.
+_SEED_BYTES: Final = 4096
+_PAGE_ROWS: Final = 500
+
+
+class Head(NamedTuple):
+    seq: int
+    is_closed: bool
+    line: bytes
+
+
+def head(db: Transaction, run_id: str) -> Head | None:
+    query = "SELECT seq, is_closed, line FROM evidence WHERE run_id = ? ORDER BY seq DESC LIMIT 1"
+    row = db.execute(query, (run_id,)).fetchone()
+    return Head(row[0], bool(row[1]), row[2]) if row else None
+
+
+def add(db: Transaction, run_id: str, kind: str, new: Head, once: bytes | None) -> bool:
+    """False if a record with this `once` is already there."""
+    rows = db.execute(
+        "INSERT INTO evidence (number, run_id, seq, kind, once, is_closed, line) "
+        "VALUES ((SELECT coalesce(max(number), 0) + 1 FROM evidence), ?, ?, ?, ?, ?, ?) "
+        "ON CONFLICT (once) WHERE once IS NOT NULL DO NOTHING RETURNING number",
+        (run_id, new.seq, kind, once, int(new.is_closed), new.line),
+    ).fetchall()
+    return bool(rows)
+
+
+def lines(database: Database, run_id: str, last: int) -> Iterator[bytes]:
+    """The run's records up to that one, read a page at a time."""
+    query = "SELECT line FROM evidence WHERE run_id = ? AND seq BETWEEN ? AND ? ORDER BY seq"
+
+    def page(first: int) -> list[tuple[bytes]]:
+        bounds = (run_id, first, min(first + _PAGE_ROWS - 1, last))
+        return database.read(lambda db: db.execute(query, bounds).fetchall())
+
+    return (line for first in range(1, last + 1, _PAGE_ROWS) for (line,) in page(first))
+
+
+def latest_run(db: Transaction, *, ignoring: tuple[str, ...]) -> str | None:
+    """The run with the newest record that is of none of these kinds."""
+    query = f"SELECT run_id FROM evidence WHERE kind NOT IN ({', '.join('?' * len(ignoring))}) ORDER BY number DESC"
+    row = db.execute(f"{query} LIMIT 1", ignoring).fetchone()
+    return str(row[0]) if row else None
+
+
+def seed(db: Transaction, run_id: str) -> bytes | None:
+    row = db.execute("SELECT seed FROM vault_seeds WHERE run_id = ?", (run_id,)).fetchone()
+    return bytes(row[0]) if row else None
+
+
+def new_seed(db: Transaction, run_id: str) -> bytes:
+    made = secrets.token_bytes(_SEED_BYTES)
+    db.execute("INSERT INTO vault_seeds (run_id, seed) VALUES (?, ?)", (run_id, made))
+    return made
+
+
+def keep(db: Transaction, run_id: str, seq: int, data: bytes) -> None:
+    db.execute("INSERT INTO vault_contents (run_id, seq, sealed) VALUES (?, ?, ?)", (run_id, seq, data))
+
+
+def kept(db: Transaction, run_id: str, seq: int) -> tuple[bytes, bytes] | None:
+    """The run's seed and one record's sealed contents."""
+    query = "SELECT seed, sealed FROM vault_seeds JOIN vault_contents USING (run_id) WHERE run_id = ? AND seq = ?"
+    row = db.execute(query, (run_id, seq)).fetchone()
+    return (row[0], row[1]) if row else None
+
+
+def erase_vault(db: Transaction, run_id: str) -> int:
+    """Drop a run's key and contents, and say of how many records. After the commit, call `purge`."""
+    with _overwriting(db):
+        db.execute("DELETE FROM vault_seeds WHERE run_id = ?", (run_id,))
+        return len(db.execute("DELETE FROM vault_contents WHERE run_id = ? RETURNING seq", (run_id,)).fetchall())
+
+
+def purge(database: Database) -> None:
+    """Leave no earlier version of an erased page in SQLite's file or its log. It waits for other readers."""
+
+    def empty_the_log(db: Transaction) -> None:
+        if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]:
+            raise Busy
+
+    database.sync()
+    if isinstance(database, SqliteDatabase):
+        database.read(empty_the_log)
+
+
+@contextlib.contextmanager
+def _overwriting(db: Transaction) -> Iterator[None]:
+    if not isinstance(db, sqlite3.Connection):
+        yield
+        return
+    before = ("OFF", "ON", "FAST")[db.execute("PRAGMA secure_delete").fetchall()[0][0]]
+    db.execute("PRAGMA secure_delete = ON").fetchall()
+    try:
+        yield
+    finally:
+        db.execute(f"PRAGMA secure_delete = {before}").fetchall()
