@@ -41,10 +41,10 @@ def _summary(rule: Rule) -> str:
     calls = [f"{kind} {', '.join(globs)}" for kind, globs in (("tool", rule.tools), ("model", rule.models)) if globs]
     summary = f"{rule.action} {' and '.join(calls)}"
     if rule.when:
-        summary += f" when {rule.when.meaning}"
+        summary += f" when {' '.join(rule.when.source.split())}"
     if limit := rule.limit:
         bounds = [f"{limit.count} calls"] if limit.count else []
-        bounds += [f"{limit.max:.15g} of {limit.sum.meaning}"] if limit.sum else []
+        bounds += [f"{limit.max:.15g} of {limit.sum.source}"] if limit.sum else []
         whose = "" if limit.per == "all" else f" per {limit.per}"
         summary += f" past {' or '.join(bounds)}{whose} in {limit.window:.15g} s"
     return summary

@@ -1,6 +1,7 @@
 """CEL expressions, compiled once and evaluated against a call."""
 
 import functools
+import itertools
 import math
 import re
 from typing import Any, Final
@@ -69,11 +70,17 @@ class Expression:
         operators = sum(token == "in" or not (token[-1].isalnum() or token[-1] in "_,'\")]}") for token in self.tokens)
         if operators > MAX_OPERATORS:
             raise InvalidExpression(f"has more than {MAX_OPERATORS} operators. Use `x in [...]`, or several rules")
+        cel = _library()
         try:
-            self.program = _library().compile(source)
+            self.program = cel.compile(source)
         except ValueError as error:
             raise InvalidExpression(_syntax_error(source, error)) from None
-        self.meaning = " ".join(self.tokens).replace(" . ", ".")
+        self.source = source
+        self.meaning = "".join(
+            token if "." in (before, token) else f" {token}"
+            for before, token in itertools.pairwise([".", *self.tokens])
+        )
+        """The source without its comments, and spaced in one way."""
         self.variables = set(self.program.variables()).intersection(VARIABLES)
 
     def value(self, facts: Facts) -> Any:

@@ -57,7 +57,7 @@ class Node:
 
     def text(self, what: str) -> str:
         if not isinstance(self.value, str) or not self.value.strip():
-            raise self._wrong(what, "text, in quotes if it starts with a bracket")
+            raise self._wrong(what, "text, in quotes if it starts with a bracket" if self.value else "text")
         if re.search("[\ud800-\udfff]", self.value):
             raise Mistake(self.line, f"{what} has an escape for half of a character. Write the character itself")
         return self.value.strip()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Final
 
@@ -16,7 +17,7 @@ from kitaru_adk.governance.policy.rules import Limit, Rule
 
 _MISTAKES_SHOWN: Final = 20
 _GLOB: Final = re.compile(r"(?!\.)(?:[\w.:/@*?-]|\[!?[\w.-]+\])+")
-_NO_GLOB: Final = re.compile(r"[_-]\.\*|^(?:true|false|[\d.]+)$")
+_NO_GLOB: Final = re.compile(r"[_-]\.\*|[.:]$|^(?:true|false|[\d.]+)$")
 _LOOKALIKES: Final = {
     "\t": "a tab: use spaces",
     "[\u2018\u2019\u201c\u201d\u201e]": "curly quotes: use straight ones",
@@ -80,8 +81,13 @@ def _contents(path: str | os.PathLike[str]) -> bytes:
 def _report(path: str, text: str, mistakes: list[Mistake]) -> str:
     lines, report = re.split("\r\n|[\r\n\x85\u2028\u2029]", text), []
     for mistake in sorted(mistakes, key=lambda mistake: mistake.line)[:_MISTAKES_SHOWN]:
-        line = "".join(lines[mistake.line - 1 : mistake.line])
-        hints = "".join(f" The line has {hint}." for pattern, hint in _LOOKALIKES.items() if re.search(pattern, line))
+        # YAML often notices a wrong character only on the next line.
+        hints = "".join(
+            f" Line {number} has {hint}."
+            for number, line in list(enumerate(lines, 1))[max(0, mistake.line - 2) : mistake.line]
+            for pattern, hint in _LOOKALIKES.items()
+            if re.search(pattern, line)
+        )
         report.append(f"{path}, line {mistake.line}: {mistake}{'' if str(mistake).endswith('?') else '.'}{hints}")
     if len(mistakes) > len(report):
         report.append(f"There are {len(mistakes) - len(report)} more.")
@@ -161,7 +167,7 @@ def _globs(node: Node, what: str) -> tuple[str, ...]:
     globs = set()
     for item in node.one_or_more(what):
         glob = item.text(what)
-        if not _GLOB.fullmatch(glob) or _NO_GLOB.search(glob):
+        if not _GLOB.fullmatch(glob) or _NO_GLOB.search(glob) or not unicodedata.is_normalized("NFKC", glob):
             raise Mistake(
                 item.line,
                 f"{what} has {glob[:60]!r}, which no name can match. Write a name, a glob like send_* "
