@@ -16,7 +16,7 @@ from kitaru_adk.governance.evidence import bundle, files, keys, records, vault, 
 from kitaru_adk.governance.evidence.log import EvidenceLog
 from kitaru_adk.governance.evidence.vault import Opening
 from kitaru_adk.governance.evidence.verifier import Verification
-from kitaru_adk.runtime.client import Executions
+from kitaru_adk.runtime import lookup
 from kitaru_adk.store import Store, evidence, open_store, store_exists
 from kitaru_adk.store.database import Transaction
 
@@ -132,7 +132,7 @@ class Evidence:
         run_id = self._latest(store) if given is None else settings.checked_name(given, "The run's id")
         if run_id is not None and not is_known(run_id):
             with contextlib.suppress(KitaruStateError):
-                run_id = Executions(store).get(run_id).exec_id  # it may be a prefix
+                run_id = lookup.execution(store, run_id).exec_id  # it may be a prefix
         if run_id is None or not is_known(run_id):
             raise KitaruStateError(
                 f"There is no evidence{'' if given is None else f' of run {given!r}'} in {store.database.location}. "
