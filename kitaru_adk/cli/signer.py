@@ -1,6 +1,7 @@
 """`kitaru-adk signer`."""
 
 import asyncio
+import logging
 import os
 
 import click
@@ -76,6 +77,9 @@ def serve(
             ],
         )
 
+    # Its own handler, since the command line's holds some warnings back until the end, and drops tracebacks.
+    server.logger.addHandler(logging.StreamHandler())
+    server.logger.propagate = False
     with server.listening(path) as listener:
         service = Service(open_store(), policy, users.Roles(agents, approvers), vault=vault)
         asyncio.run(server.serve(listener, service, announce))

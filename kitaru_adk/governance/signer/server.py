@@ -14,7 +14,7 @@ from kitaru_adk.errors import KitaruError, KitaruStateError, KitaruUsageError
 from kitaru_adk.governance.signer import messages, users
 from kitaru_adk.governance.signer.service import Service
 
-logger = logging.getLogger("kitaru_adk")
+logger = logging.getLogger(__name__)
 
 _CLIENT_SECONDS: Final = 60.0
 """How long a client may take to send its request, or to read the reply."""
