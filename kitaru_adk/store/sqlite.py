@@ -127,10 +127,11 @@ class SqliteDatabase:
             raise Busy
         try:
             connection = self._connection or self._connect()
+            is_nested = connection.in_transaction  # a write may load a value, which reads its blobs
             try:
                 return operation(connection, *arguments)
             finally:
-                if connection.in_transaction:
+                if connection.in_transaction and not is_nested:
                     connection.rollback()
         except sqlite3.Error as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
