@@ -1,6 +1,5 @@
 """The keys that follow from a store's key, and the file in which a verifier pins the public ones."""
 
-import functools
 import hashlib
 import hmac
 import json
@@ -39,12 +38,8 @@ class Keys:
         return AESGCM(hmac.digest(self._vault, seed, "sha256"))
 
 
-_keys_from: Final = functools.lru_cache(maxsize=8)(Keys)
-
-
 def current(sealer: Sealer, *, create: bool) -> Keys:
-    """Asks for the store's key each time, since that may change while a process runs."""
-    return _keys_from(sealer.derived_key("evidence", create=create))
+    return Keys(sealer.derived_key("evidence", create=create))
 
 
 def key_id(key: Ed25519PublicKey) -> str:

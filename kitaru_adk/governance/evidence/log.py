@@ -2,8 +2,10 @@
 
 import hashlib
 import secrets
+import time
 from typing import Any, Final
 
+from kitaru_adk import settings
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.governance.evidence import canonical, keys, records, vault
 from kitaru_adk.store import Store, evidence
@@ -21,6 +23,7 @@ class EvidenceLog:
         if assurance not in records.ASSURANCES:
             raise KitaruUsageError(f"assurance must be one of {', '.join(records.ASSURANCES)}; got {assurance!r}.")
         self._store, self._has_vault, self._assurance = store, vault, assurance
+        self._cached: tuple[object, keys.Keys] | None = None
 
     def append(
         self,
@@ -37,7 +40,7 @@ class EvidenceLog:
                 f"A {kind} record's fields and contents need identifiers for names, and no field may be named "
                 f"{', '.join(sorted(_OWN_NAMES))}."
             )
-        head, signer = evidence.head(db, run_id), keys.current(self._store.sealer, create=True)
+        head, signer = evidence.head(db, run_id), self._keys()
         seq = head.seq + 1 if head else 1
         record = {"run_id": run_id, "seq": seq, "kind": kind, "time": self._store.database.now()}
         fields = canonical.plain(fields)
@@ -59,6 +62,13 @@ class EvidenceLog:
         """Mark the end of a run that has begun and not ended. A later turn may still add to it."""
         if (head := evidence.head(db, run_id)) and not head.is_closed:
             self.append(db, run_id, "close", {}, {})
+
+    def _keys(self) -> keys.Keys:
+        """A newly configured key is used at once, and a replaced key file within a second."""
+        validity, cached = (settings.encryption_key(), int(time.monotonic())), self._cached
+        if cached is None or cached[0] != validity:
+            cached = self._cached = validity, keys.current(self._store.sealer, create=True)
+        return cached[1]
 
     def _signed(
         self, signer: keys.Keys, head: Head | None, record: dict[str, Any], texts: dict[str, bytes]

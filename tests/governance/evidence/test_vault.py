@@ -49,13 +49,13 @@ def test_reveal_and_erase_are_logged_and_leave_a_run_closed_or_open():
 def test_erasing_leaves_no_key_in_the_stores_files(store):
     writers = [Writer(f"run-{n}", vault=True).add(result="x" * 200 * n) for n in range(40)]
     database = writers[0].store.database
-    database.read(lambda db: db.execute("PRAGMA secure_delete = OFF").fetchall())  # some builds have it on
     evidence.purge(database)  # so that the file has them too
     erased = [writer.add(n=1).close().run_id for writer in writers[::4]]
     kept = [database.read(lambda db, run_id=run_id: evidence.kept(db, run_id, 1)) for run_id in erased]
     traces = [data[-32:] for pair in kept for data in pair]
     before = on_disk(store)
     assert all(trace in before for trace in traces)
+    database.read(lambda db: db.execute("PRAGMA secure_delete = OFF").fetchall())  # some builds have it on
     for run_id in erased:
         Evidence().erase(run_id)
     after = on_disk(store)
