@@ -6,7 +6,8 @@ import json
 import logging
 from typing import Any, Final
 
-from kitaru_adk.adk import forms
+from pydantic_core import to_jsonable_python
+
 from kitaru_adk.governance.axonflow.exchange import text_of
 from kitaru_adk.governance.axonflow.settings import Account, Settings
 from kitaru_adk.governance.decisions import GatedCall, Outcome
@@ -118,7 +119,7 @@ class Bodies:
             return call.args
         try:
             if isinstance(redacted := redactor(copy.deepcopy(call.args)), dict):
-                return forms.json_form(redacted)
+                return to_jsonable_python(redacted, bytes_mode="base64")
             cause = f"returned {type(redacted).__name__}, not a dict"
         except Exception as error:
             cause = f"raised {type(error).__name__}"

@@ -40,7 +40,7 @@ class Queue:
     store: Store
 
     async def approval(self, call: GatedCall, row: dict[str, Any]) -> str:
-        """The id of a row that approves this call, and that is now spent. A crash or a cancellation keeps its ticket."""
+        """The id of a row that approves this call, and is now spent. A crash or a cancellation keeps its ticket."""
         name, database = f"{self.account.channel} {call.key}", self.store.database
         ticket = await self._ticket(name, call, row)
         row_id = ticket.text.partition(" ")[0]
@@ -60,7 +60,7 @@ class Queue:
         database, key = self.store.database, self.store.sealer.derived_key("axonflow ticket", create=True)
         asked = json.dumps([call.kind, call.name, call.args, call.prompt, call.user_id], sort_keys=True)
         terms = hmac.digest(key, asked.encode(), "sha256").hex()
-        earlier = await LOOPING.run(database, database.read, lambda db: outbox.ticket(db, name))
+        earlier: Ticket | None = await LOOPING.run(database, database.read, lambda db: outbox.ticket(db, name))
         if earlier and earlier.text.endswith(terms):
             return earlier
         ticket = Ticket(f"{await self._new_row(row)} {terms}", database.now())
