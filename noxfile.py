@@ -53,6 +53,7 @@ def crashes(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def bench(session: nox.Session) -> None:
-    """Measure beside bare ADK and DBOS. `nox -s bench -- turns --chart FILE` runs one benchmark and draws it."""
-    session.install("-e", ".", "dbos", "dbos-google-adk", "matplotlib", env={"UV_COMPILE_BYTECODE": "1"})
+    """Measure beside bare ADK, DBOS and Tracekit. `nox -s bench -- turns --chart FILE` runs one and draws it."""
+    peers = ["dbos", "dbos-google-adk", "tracekit-ai"]
+    session.install("-e", ".[governance]", *peers, "matplotlib", env={"UV_COMPILE_BYTECODE": "1"})
     session.run("python", "-m", "tests.benchmarks", *session.posargs)

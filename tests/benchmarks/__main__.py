@@ -15,7 +15,7 @@ from rich.progress import Progress
 
 from kitaru_adk import configure
 
-BENCHMARKS = ["turns", "checkpoints", "resuming", "concurrency", "growth", "listing"]
+BENCHMARKS = ["turns", "checkpoints", "resuming", "concurrency", "growth", "listing", "gate"]
 
 
 async def collect(name):
