@@ -8,8 +8,8 @@ or a governed run.
 | a model's `generate_content_async`, a tool's `run_async`, an executor's `execute_code` | to gate and record the call |
 | a tool's `check_require_confirmation` | the gate must come before ADK's confirmation |
 | `FunctionNode`'s body | to record it |
-| `Context.run_node` | a call that runs nodes writes to the session, so it cannot be answered whole; a task is handed over here |
-| `Runner.run_async` | `AgentTool` makes a runner of its own, which may be given no plugins; a governed run begins here |
+| `Context.run_node` | a call that runs nodes cannot be answered whole; a task is handed over here |
+| `Runner.run_async` | `AgentTool` makes a runner of its own, perhaps with no plugins; a governed run begins here |
 """
 
 import contextlib

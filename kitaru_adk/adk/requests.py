@@ -1,7 +1,5 @@
 """A model request as the provider would see it: the inputs of a model call."""
 
-import itertools
-import operator
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -58,14 +56,15 @@ class Requests:
             }
             if len(self._settings) >= _SETTINGS_KEPT:
                 self._settings.clear()
-            known = forms.frozen_arguments(parts, self._attempt.store.sealer, "a model request")
+            frozen = forms.frozen_arguments(parts, self._attempt.store.sealer, "a model request")
+            known = {name: values.shared(part) for name, part in frozen.items()}
             self._settings[dumped + schema] = known
         return known
 
     def _history(self, contents: list[types.Content], asker: str, keeps_contents: bool) -> tuple[Digest, Link | None]:
         last = self._histories.get((asker, keeps_contents)) or _History([], [""], [None])
-        traces = list(map(_trace, contents))
-        known = sum(itertools.takewhile(bool, map(operator.eq, traces, last.traces)))
+        known = _common_length(contents, last.traces)
+        traces = last.traces[:known] + list(map(_trace, contents[known:]))
         digests, links, blobs = last.digests[: known + 1], last.links[: known + 1], dict[str, bytes]()
         for content in contents[known:]:
             plain = forms.without_drawn_ids(content)
@@ -80,10 +79,25 @@ class Requests:
 
 def _trace(content: types.Content) -> Any:
     """A content as plain dicts, which compare far faster than pydantic's models."""
-    trace: list[Any] = [content.role]
-    for part in content.parts or ():
-        fields = part.__dict__.copy()
-        if call := fields["function_call"] or fields["function_response"]:
-            fields["function_call"] = fields["function_response"] = call.__dict__.copy()
-        trace.append(fields)
-    return trace
+    parts = [vars(part).copy() for part in content.parts or ()]
+    for fields in parts:
+        for name in ("function_call", "function_response"):
+            fields[name] = fields[name] and _Fields(vars(fields[name]).copy())
+    return content.role, parts
+
+
+@dataclass(slots=True, eq=False)
+class _Fields:
+    """Equal to a model that has these fields."""
+
+    fields: dict[str, Any]
+
+    def __eq__(self, model: object) -> bool:
+        return self.fields == getattr(model, "__dict__", None)
+
+
+def _common_length(contents: list[types.Content], traces: list[Any]) -> int:
+    for length, (content, (role, parts)) in enumerate(zip(contents, traces, strict=False)):
+        if role != content.role or parts != [*map(vars, content.parts or ())]:
+            return length
+    return min(len(contents), len(traces))

@@ -36,6 +36,7 @@ async def run_tool(
     # With the same context again, it is a tool's super() or delegate.
     if _entered.get() is context or internals.is_task_tool(tool) or not internals.invocation(context):
         return await invoke(args)
+    run: Callable[[], Awaitable[Any]]
     step, run = None, functools.partial(invoke, args)
     if gating.active_gates():
         step = gated_calls.tool_step(tool, wrapping.name if wrapping else tool.name, args, context)

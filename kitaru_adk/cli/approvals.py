@@ -11,7 +11,7 @@ import click
 from kitaru_adk import settings
 from kitaru_adk.cli import drawings, layout, shapes
 from kitaru_adk.cli.commands import Group, pass_output
-from kitaru_adk.cli.executions import _existing_store, _report_no_store, _unless_well
+from kitaru_adk.cli.executions import existing_store, report_no_store, unless_well
 from kitaru_adk.cli.next_steps import next_steps
 from kitaru_adk.cli.output import Line, Output, Span
 from kitaru_adk.errors import KitaruExecutionError
@@ -42,7 +42,7 @@ def command() -> None:
 def list_(output: Output, settled_too: bool, signer: str | None) -> None:
     """List the pending approvals, newest first."""
     if signer is None and not store_exists():
-        return _report_no_store(output)
+        return report_no_store(output)
     found = _source(signer).list(pending_only=not settled_too)
     nothing = f"There are no {'' if settled_too else 'pending '}approvals."
     return output.items(lambda: list(map(_shape, found)), lambda: _listing(found) if found else [[Span(nothing)]])
@@ -71,7 +71,7 @@ def _add_answer(name: str, is_approved: bool, summary: str) -> None:
     ) -> None:
         if signer is None:
             by = users.name_of(os.geteuid()) if by is None else settings.checked_name(by, "--by")
-            store = _existing_store()
+            store = existing_store()
             approval = Approvals(store).answer(approval_id, is_approved, by=by, comment=comment)
             return _follow_up(output, store, approval, then_resume)
         if by is not None:
@@ -87,7 +87,7 @@ _add_answer("reject", False, "Refuse a call; its run goes on without it. The fir
 
 
 def _source(signer: str | None) -> "Approvals | SignerApprovals":
-    return Approvals(_existing_store()) if signer is None else _at_signer(signer)
+    return Approvals(existing_store()) if signer is None else _at_signer(signer)
 
 
 def _at_signer(socket_path: str) -> "SignerApprovals":
@@ -126,7 +126,7 @@ def _follow_up(output: Output, store: Store, approval: Approval, then_resume: bo
     return output.item(
         lambda: _shape(approval) | {"execution": shapes.details(execution, waits, steps)},
         lambda: [*_details(approval), [], *drawings.details(execution, waits, steps)],
-        error or (_unless_well(execution) if then_resume else None),
+        error or (unless_well(execution) if then_resume else None),
     )
 
 

@@ -47,8 +47,8 @@ def list_(
     for tag in tags:
         settings.checked_name(tag, "--tag")
     if after is None and not store_exists():
-        return _report_no_store(output)
-    store = _existing_store()
+        return report_no_store(output)
+    store = existing_store()
     limit = limit or (None if output.as_json else _PAGE)
     found = Executions(store).list(flow=flow, status=status, tags=tags, limit=limit and limit + 1, after=after)
     page = found[:limit]
@@ -70,7 +70,7 @@ def list_(
 @pass_output
 def get(output: Output, exec_id: str) -> None:
     """Show an execution's checkpoints, waits and outcome."""
-    store = _existing_store()
+    store = existing_store()
     _report(output, store, Executions(store).get(exec_id))
 
 
@@ -86,7 +86,7 @@ def input_(
     output: Output, exec_id: str, wait: str | None, value: Any, then_resume: bool, by: str | None, comment: str | None
 ) -> None:
     """Answer a wait. The first answer stands."""
-    store = _existing_store()
+    store = existing_store()
     executions = Executions(store)
     wait = _only_wait(executions, exec_id) if wait is None else wait
     execution = executions.input(exec_id, wait=wait, value=value, by=by, comment=comment)
@@ -94,7 +94,7 @@ def input_(
         return _report(output, store, execution, "The answer is recorded.")
     if execution.status is not ExecutionStatus.WAITING and not execution.crashed:
         # The same answer was given before, or a process that was waiting for it has taken the execution on.
-        return _report(output, store, execution, "The answer is recorded.", _unless_well(execution))
+        return _report(output, store, execution, "The answer is recorded.", unless_well(execution))
     return _run(output, store, lambda: executions.resume(execution.exec_id))
 
 
@@ -103,7 +103,7 @@ def input_(
 @pass_output
 def resume(output: Output, exec_id: str) -> None:
     """Continue a waiting or crashed execution."""
-    store = _existing_store()
+    store = existing_store()
     _run(output, store, lambda: Executions(store).resume(exec_id))
 
 
@@ -112,7 +112,7 @@ def resume(output: Output, exec_id: str) -> None:
 @pass_output
 def retry(output: Output, exec_id: str) -> None:
     """Continue a failed execution from the calls that failed it."""
-    store = _existing_store()
+    store = existing_store()
     _run(output, store, lambda: Executions(store).retry(exec_id))
 
 
@@ -132,7 +132,7 @@ def replay(
     dry_run: bool,
 ) -> None:
     """Start a new execution that reuses an old one's unchanged calls."""
-    store = _existing_store()
+    store = existing_store()
 
     def start() -> Execution:
         return Executions(store).replay(exec_id, at=at, flow_overrides=flow_overrides, outputs=outputs, dry_run=dry_run)
@@ -145,7 +145,7 @@ def replay(
 @pass_output
 def cancel(output: Output, exec_id: str) -> None:
     """Stop an execution for good; calls in flight finish."""
-    store = _existing_store()
+    store = existing_store()
     _report(output, store, Executions(store).cancel(exec_id))
 
 
@@ -155,8 +155,8 @@ def cancel(output: Output, exec_id: str) -> None:
 def recover(output: Output, flow: str | None) -> None:
     """Continue all executions that crashed or whose wait is over."""
     if not store_exists():
-        return _report_no_store(output)
-    store, began = _existing_store(), datetime.now(UTC)
+        return report_no_store(output)
+    store, began = existing_store(), datetime.now(UTC)
     with output.users_code():
         recovered = Executions(store).recover(flow=flow)
 
@@ -181,14 +181,14 @@ def _no_store() -> str:
     )
 
 
-def _existing_store() -> Store:
+def existing_store() -> Store:
     """Looking for a store in the wrong folder must not leave an empty one there."""
     if not store_exists():
         raise KitaruStateError(_no_store())
     return open_store()
 
 
-def _report_no_store(output: Output) -> None:
+def report_no_store(output: Output) -> None:
     output.note(_no_store())
     output.items(list, list)
 
@@ -219,12 +219,12 @@ def _run(output: Output, store: Store, work: Callable[[], Execution], *, dry_run
             raise
         return _report(output, store, Executions(store).get(error.exec_id), error=error)
     if not dry_run:
-        return _report(output, store, execution, error=_unless_well(execution))
+        return _report(output, store, execution, error=unless_well(execution))
     is_complete = execution.status is ExecutionStatus.COMPLETED
     return _report(output, store, execution, "The dry run found no call that would run." if is_complete else None)
 
 
-def _unless_well(execution: Execution) -> KitaruExecutionError | None:
+def unless_well(execution: Execution) -> KitaruExecutionError | None:
     if execution.status in (ExecutionStatus.FAILED, ExecutionStatus.CANCELLED):
         return KitaruExecutionError(f"Execution {execution.exec_id} is {execution.status}.", exec_id=execution.exec_id)
     return None

@@ -16,11 +16,13 @@ from kitaru_adk.runtime import hints
 from kitaru_adk.runtime.pace import LOOPING
 from kitaru_adk.runtime.scope import Scope
 from kitaru_adk.runtime.waits import Question
+from kitaru_adk.store.records import WaitStatus
 
 logger = logging.getLogger("kitaru_adk")
 
 _POLL_SECONDS: Final = (0.02, 1.0)
 _RECHECK_SECONDS: Final = (1.0, 300.0)
+_OUTAGE_RECHECK_SECONDS: Final = 10.0
 
 
 async def settled(authority: Authority, petition: Petition, step: Step) -> Ruling:
@@ -36,6 +38,21 @@ async def settled(authority: Authority, petition: Petition, step: Step) -> Rulin
         except Unreachable as outage:  # even an open gate: it is known that this call needs a person
             return Ruling(decision=Decision(Verdict.DENY, f"The call needs an approval, and {outage}"))
     return ruling
+
+
+async def has_needed_a_person(step: Step) -> bool:
+    """In an outage: whether the execution has asked about this tool. If it is still asking, it parks again."""
+    if (scope := step.scope) is None:
+        return False
+    waits = [wait for wait in scope.attempt.recording.waits if wait.name == _wait_name(step.name)]
+    if pending := [wait for wait in waits if wait.status == WaitStatus.PENDING]:
+        scope.attempt.waits.keep_open(pending, recheck_in=_OUTAGE_RECHECK_SECONDS)
+        raise await scope.park_after_others(step.pace)
+    return bool(waits)
+
+
+def _wait_name(tool: str) -> str:
+    return f"approve_{tool}"
 
 
 def without_authority(decisions: list[Decision]) -> Ruling:
@@ -64,7 +81,7 @@ async def _park(authority: Authority, petition: Petition, ruling: Ruling, scope:
     attempt, call = scope.attempt, petition.call
     is_linked = isinstance(authority, LocalAuthority) and authority.lease is not None
     question = Question(
-        name=f"approve_{call.name}",
+        name=_wait_name(call.name),
         text=_question(petition, ruling),
         json_schema={"type": "boolean"},
         metadata={"approval_id": ruling.approval_id, "tool_name": call.name, "tool_args": call.args},
@@ -79,10 +96,10 @@ async def _park(authority: Authority, petition: Petition, ruling: Ruling, scope:
         is_open = attempt.waits.ask(question) is None
     # Whoever answers after this commit finds the wait, and an answer that came before it is found here.
     await attempt.commit(LOOPING)
+    await asyncio.sleep(_POLL_SECONDS[0])  # for the calls beside it to come to their own asks
     if is_open and await authority.is_pending(ruling.approval_id):
         raise await scope.park_after_others(step.pace)
     attempt.waits.open.pop(ruling.approval_id, None)
-    await asyncio.sleep(_POLL_SECONDS[0])  # the two clocks may differ on whether it has expired
 
 
 def _pause(ruling: Ruling, bounds: tuple[float, float]) -> float:

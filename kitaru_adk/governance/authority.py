@@ -207,20 +207,22 @@ class LocalAuthority:
         if approval.status == "approved":
             approvals.put(db, dataclasses.replace(record, call_key=call.key, uses=record.uses + 1))
             return ruling(decision=dataclasses.replace(ask, verdict=Verdict.ALLOW))
+        if approval.status == "expired":
+            approvals.put(db, dataclasses.replace(record, status=WaitStatus.EXPIRED))
         outcome = "The request was rejected" if approval.status == "rejected" else "The request expired unanswered"
         reason = f"{ask.reason.rstrip('.')}. {outcome}{f': {approval.comment}' if approval.comment else '.'}"
         return ruling(decision=Decision(Verdict.DENY, reason.removeprefix(". ")))
 
     def _open(self, db: Transaction, petition: Petition, ask: Decision, arguments: str, terms: str) -> ApprovalRecord:
         call, now = petition.call, self.store.database.now()
-        request = {"kind": call.kind, "name": call.name, "args": _arguments(call), "agent": call.agent}
+        request: dict[str, Any] = {"kind": call.kind, "name": call.name, "args": _arguments(call), "agent": call.agent}
         request |= {"user_id": call.user_id, "reason": ask.reason, "rule": ask.rule, "requester": self.requester}
         packed = values.pack(request, self.store.sealer, envelope=True)
         seconds = ask.expires_in or petition.hold_seconds or PARKED_SECONDS
         record = ApprovalRecord(
             approval_id=secrets.token_hex(6),
             run_id=call.run_id,
-            execution=self.lease and self.lease.number,
+            execution=self.lease.number if self.lease else None,
             call_key=call.key,
             arguments=arguments,
             terms=terms,

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from google.adk.events.event import Event
+from google.adk.tools.agent_tool import AgentTool
 from google.genai import types
 
 from kitaru_adk.adk import internals, usage
 from kitaru_adk.adk.gating import Gate, Refusal, Step
-from kitaru_adk.errors import KitaruBackendError
+from kitaru_adk.errors import KitaruBackendError, KitaruError
 from kitaru_adk.governance import asking, descriptions
 from kitaru_adk.governance.authority import Petition, Report, Unreachable
 from kitaru_adk.governance.decisions import Decision, GateContext, GatedCall, Outcome, Verdict, strictest
@@ -98,13 +99,11 @@ class PolicyGate(Gate):
                 decisions=decisions,
                 asked_args=self._run.changed_arguments(step, call),
                 hold_seconds=None if step.scope else self._setup.hold_seconds,
-                keeps_approval=bool(
-                    step.scope and step.scope.call and step.scope.call.config.get("on_interrupt") == "retry"
-                ),
+                keeps_approval=_may_be_repeated(step),
             )
             ruling = await asking.settled(authority, petition, step)
         except Unreachable as outage:
-            if not self._setup.fail_open:
+            if await asking.has_needed_a_person(step) or not self._setup.fail_open:
                 raise
             logger.warning("The %s %r runs with no policy and no evidence: %s", call.kind, call.name, outage)
             ruling = asking.without_authority(decisions or await panel.decide(call, Decision(Verdict.ALLOW)))
@@ -222,5 +221,11 @@ class PolicyGate(Gate):
         return Panel(self._setup.deciders, lambda: GateContext(store=self._store, read_state=self._run.read_state))
 
 
+def _may_be_repeated(step: Step) -> bool:
+    """An `AgentTool` only continues: its inner calls are recorded, and one of them may be what parked it."""
+    call = step.scope and step.scope.call
+    return bool(call and (call.config.get("on_interrupt") == "retry" or isinstance(step.tool, AgentTool)))
+
+
 def _is_bug(error: Exception) -> bool:
-    return not isinstance(error, Unreachable | KitaruBackendError)
+    return not isinstance(error, Unreachable | KitaruError)

@@ -28,7 +28,7 @@ class Panel:
 
     async def decide(self, call: GatedCall, latest: Decision | None) -> list[Decision]:
         """`latest` is the policy's decision. Each decider sees what those before it have masked."""
-        decisions = []
+        decisions: list[Decision] = []
         for decider, context in self.deciders:
             if latest and latest.verdict == Verdict.DENY:
                 return decisions or [latest]  # a limit may have room again by the time that this is recorded

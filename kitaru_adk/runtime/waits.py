@@ -87,6 +87,11 @@ class Waits:
             self.any_carried |= answer.carried and not wait.timer
         return answer
 
+    def keep_open(self, waits: list[WaitRecord], *, recheck_in: float) -> None:
+        """For waits that this attempt cannot ask again, and that it must not withdraw."""
+        self.open.update((wait.wait_id, wait) for wait in waits)
+        self.rechecks.append(recheck_in)
+
     def note_expiry(self, error: BaseException, answer: Answer) -> None:
         self._expiries.append((error, answer.wait_id))
 

@@ -10,7 +10,7 @@ A value's *fingerprint* hashes the same tree with keys sorted, and with secrets 
 from kitaru_adk.values.chains import extend_chain, read_chain
 from kitaru_adk.values.decoding import View, decode
 from kitaru_adk.values.display import as_json
-from kitaru_adk.values.encoding import UnstorableError, fingerprint, freeze, hash_of, pack
+from kitaru_adk.values.encoding import UnstorableError, fingerprint, freeze, hash_of, pack, shared
 from kitaru_adk.values.markers import Digest, Link, Packed, Secret
 from kitaru_adk.values.sealing import Sealer, with_secrets_marked
 
@@ -30,5 +30,6 @@ __all__ = [
     "hash_of",
     "pack",
     "read_chain",
+    "shared",
     "with_secrets_marked",
 ]

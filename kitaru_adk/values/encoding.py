@@ -75,6 +75,14 @@ def freeze(value: Any, sealer: sealing.Sealer, what: str, *, fallback: Fallback 
     return packed
 
 
+def shared(packed: Packed) -> Packed:
+    """For a value that many records hold: a blob of it, although it is small."""
+    if len(data := packed.text.encode()) < 2 * _REF_BYTES:
+        return packed
+    address = hashlib.sha256(data).hexdigest()
+    return Packed(f'["$ref","{address}"]', packed.blobs | {address: data}, packed.digest)
+
+
 def _is_small_scalar(value: Any) -> bool:
     """Whether plain JSON is both its stored and its fingerprinted form."""
     kind = type(value)

@@ -17,19 +17,25 @@ def is_url(cls: type) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _model_layout(cls: Any) -> tuple[dict[str, None], frozenset[str]]:
-    """Every field, in order, and the fields whose default is not None."""
+def _model_layout(cls: Any) -> tuple[dict[str, None], frozenset[str], dict[str, Any]]:
+    """Every field, in order; those whose default is not None; and those whose default is an empty dict or list."""
     fields = cls.__pydantic_fields__
-    return dict.fromkeys(fields), frozenset(name for name, field in fields.items() if field.default is not None)
+    valued = frozenset(name for name, field in fields.items() if field.default is not None)
+    empty = {name: field.default_factory for name, field in fields.items() if field.default_factory in (dict, list)}
+    return dict.fromkeys(fields), valued, empty
 
 
 def model_fields(model: Any) -> dict[str, Any]:
-    """The fields without those that are None by default, so that a new optional field changes no key."""
+    """The fields without those that are None or empty by default, so that a new optional field changes no key."""
     cls: Any = type(model)
-    names, valued = _model_layout(cls)
-    return {
+    names, valued, empty = _model_layout(cls)
+    fields = {
         name: value for name, value in model.__dict__.items() if (value is not None or name in valued) and name in names
     }
+    for name, kind in empty.items():
+        if type(fields.get(name)) is kind and not fields[name]:
+            del fields[name]
+    return fields
 
 
 def model_extras(model: Any, fields: dict[str, Any], *, for_key: bool) -> dict[str, Any]:
@@ -44,12 +50,15 @@ def model_extras(model: Any, fields: dict[str, Any], *, for_key: bool) -> dict[s
 
 
 def build_model(cls: Any, fields: dict[str, Any], extras: dict[str, Any]) -> Any:
-    names, valued = _model_layout(cls)
+    names, valued, empty = _model_layout(cls)
     values = names | fields
     if len(values) > len(names):
         values = {name: values[name] for name in names}  # the class has lost a field since
-    for name in valued.difference(fields):  # it has gained one
-        field = cls.__pydantic_fields__[name]
+    for name in valued.difference(fields):
+        if name in empty:
+            values[name] = empty[name]()
+            continue
+        field = cls.__pydantic_fields__[name]  # the class has gained it since
         if field.is_required():
             raise TypeError(f"it now requires the field {name!r}")
         values[name] = field.get_default(call_default_factory=True, validated_data=values)

@@ -10,7 +10,7 @@ from kitaru_adk import flow
 from tests.benchmarks.agents import bare_turn, durable_turn, fetch, make_runner, new_id
 from tests.benchmarks.figures import Figure, medians, ms
 
-CASES = [(10, 16, 31), (10, 10_000, 31), (100, 16, 9), (100, 10_000, 9)]
+CASES = [(10, 16, 25), (10, 10_000, 25), (100, 16, 5), (100, 10_000, 5)]
 runners = {}
 
 

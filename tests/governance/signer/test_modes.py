@@ -45,8 +45,7 @@ def test_an_outage_never_stands_in_for_an_approval(signer, ledger, fail_open):
     refund = refund_flow(500, signer=signer.start().socket, fail_open=fail_open)
     assert refund.run().status == "waiting"
     signer.stop()
-    refund.run()
-    assert ledger.calls == []
+    assert (refund.run().status, ledger.calls) == ("waiting", [])
 
 
 def test_an_answer_in_the_agents_own_store_is_no_approval(signer, ledger, client):
