@@ -6,12 +6,6 @@ import kitaru_adk
 from tests.support.ledger import Ledger
 
 
-def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "costly: takes seconds and adds little on another ADK; `lowest-adk` leaves it out"
-    )
-
-
 def pytest_collection_modifyitems(items):
     # A fork costs in proportion to the memory of its parent, and importing LiteLLM doubles that.
     items.sort(key=lambda item: "litellm" in item.name)

@@ -26,7 +26,7 @@ from google.adk.runners import Runner
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.workflow import FunctionNode
 
-from kitaru_adk.adk import code_call, coverage, gated_calls, gating, internals, model_call, node_call, usage
+from kitaru_adk.adk import code_call, coverage, gated_calls, gating, internals, model_call, node_call, tracekit, usage
 from kitaru_adk.adk.coverage import ModelSite, model_site
 from kitaru_adk.adk.private_sessions import PrivateSessions, transcript_of
 from kitaru_adk.adk.tool_call import RUNS_OTHER_NODES, ToolCall, run_tool
@@ -144,7 +144,8 @@ def _around_runner(original: Any) -> Any:
 
     async def governed(runner: Any, arguments: dict[str, Any]) -> AsyncGenerator[Event]:
         arguments["new_message"] = copy.deepcopy(arguments.get("new_message"))  # a gate may mask a result in it
-        gated = gating.gated_run(run(watched(runner, _USHER), arguments), gating.new_gates(runner))
+        runner = tracekit.adapted(watched(runner, _USHER))
+        gated = gating.gated_run(run(runner, arguments), gating.new_gates(runner))
         async with contextlib.aclosing(gated) as events:
             async for event in events:
                 yield event

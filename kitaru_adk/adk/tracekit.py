@@ -34,7 +34,9 @@ def adapted(runner: Any) -> Any:
     found = [plugin for plugin in manager.plugins if any(cls.__module__ == _MODULE for cls in type(plugin).__mro__)]
     inherited = [gate.plugin for gate in gating.active_gates() if isinstance(gate, _TracekitGate)]
     stand_ins = [_StandIn(plugin) for plugin in found if plugin not in inherited]
-    manager.plugins = stand_ins + [plugin for plugin in manager.plugins if plugin not in found]
+    others = [plugin for plugin in manager.plugins if plugin not in found]
+    first_gate = next((n for n, plugin in enumerate(others) if isinstance(plugin, gating.GatePlugin)), len(others))
+    manager.plugins = others[:first_gate] + stand_ins + others[first_gate:]
     return runner
 
 

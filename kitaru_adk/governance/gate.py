@@ -43,6 +43,7 @@ class PolicyGate(Gate):
         self._run = Run()
         self._answered: set[tuple[str, str]] = set()
         """The agents, with their branches, whose latest model call got past the callbacks."""
+        self._steps: dict[str, Step] = {}
         self._results: dict[str, dict[str, Any] | None] = {}
         """By call id, each tool call that got past the callbacks, with the result that was recorded for it."""
 
@@ -59,7 +60,7 @@ class PolicyGate(Gate):
 
     def notice(self, step: Step) -> None:
         if step.kind == "tool":
-            self._results[step.call_id] = None
+            self._results[step.call_id], self._steps[step.call_id] = None, step
         elif step.context is not None:
             self._answered.add(descriptions.speaker(step.context))
 
@@ -179,8 +180,10 @@ class PolicyGate(Gate):
                 self._run.call_of(response, event.invocation_id),
             )
             call = dataclasses.replace(call, agent=event.author)
-            if response.id not in self._results:
+            if (step := self._steps.pop(response.id or "", None)) is None:
                 status: Any = "error" if "error" in result else "not_executed"
+            elif step.refusal is not None and self._results[step.call_id] is None:  # a gate before this one refused
+                status = "not_executed"
             elif self._results.pop(response.id or "") in (None, result):
                 continue
             else:

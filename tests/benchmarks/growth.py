@@ -43,7 +43,7 @@ def file_bytes(store):
 
 
 async def bytes_and_memory(measured, *arguments):
-    """What one execution adds to a store that is already in use, and the memory blocks that it and ADK hold at its end."""
+    """What one execution adds to a store that is already in use, and the blocks of memory held at its end."""
     store = f"{new_id()}.db"
     await many_checkpoints.with_options(store=store).run_async(1)
     before = file_bytes(store)

@@ -45,8 +45,11 @@ def _plain(value: Any, telltales: frozenset[str]) -> Any:
     if isinstance(value, dict):
         if not telltales.isdisjoint(value):
             value = sealing.with_secrets_marked(value)
-        if all(map(_is_text, value)):
-            return {name: _plain(item, telltales) for name, item in value.items()}
+        if {str}.issuperset(map(type, value)) and _is_text("".join(value)):
+            return {
+                name: item if item is None or (type(item) is str and item.isascii()) else _plain(item, telltales)
+                for name, item in value.items()
+            }
         pairs = ([_plain(name, telltales), _plain(item, telltales)] for name, item in value.items())
         return ["$dict", *sorted(pairs, key=_CONTENT.encode)]
     if kind is list or kind is tuple:

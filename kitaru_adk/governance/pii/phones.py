@@ -3,7 +3,7 @@
 import re
 from typing import Any, Final
 
-from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk import extras
 from kitaru_adk.governance.pii.patterns import Spans, is_labelled
 
 _INTERNATIONAL: Final = re.compile(r"\+[1-9](?:[ ().-]{0,2}\d){6,16}")
@@ -41,10 +41,6 @@ def _is_valid(number: str) -> bool:
 
 
 def library() -> Any:
-    try:
+    with extras.needed("governance", "Finding phone numbers"):
         import phonenumbers
-    except ImportError:
-        raise KitaruUsageError(
-            "Finding phone numbers needs the `governance` extra: pip install 'kitaru-adk[governance]'."
-        ) from None
     return phonenumbers

@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any, Final
 
-from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk import extras
 from kitaru_adk.governance import provenance
 from kitaru_adk.governance.decisions import GatedCall
 
@@ -121,10 +121,6 @@ def _syntax_error(source: str, error: ValueError) -> str:
 
 
 def _library() -> Any:
-    try:
+    with extras.needed("governance", "A policy's condition"):
         import cel
-    except ImportError:
-        raise KitaruUsageError(
-            "A policy's conditions need the `governance` extra: pip install 'kitaru-adk[governance]'."
-        ) from None
     return cel
