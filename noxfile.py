@@ -16,7 +16,7 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def types(session: nox.Session) -> None:
-    session.install("-e", ".[governance]", "mypy", "types-jsonschema", "types-pyyaml")
+    session.install("-e", ".[all]", "mypy", "types-jsonschema", "types-pyyaml")
     session.run("mypy")
 
 

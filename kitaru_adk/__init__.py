@@ -14,6 +14,7 @@ from kitaru_adk.errors import (
     KitaruUsageError,
     KitaruWaitValidationError,
 )
+from kitaru_adk.runtime import dispatch as _dispatch
 from kitaru_adk.runtime.checkpoint import checkpoint
 from kitaru_adk.runtime.client import KitaruClient
 from kitaru_adk.runtime.config import CheckpointConfig
@@ -114,4 +115,9 @@ def __dir__() -> list[str]:
     return __all__
 
 
+def _signal(store: Any, execution: Any) -> None:
+    importlib.import_module("kitaru_adk.workers.temporal").signal(store, execution)
+
+
 EventFeed.load_event_classes = _adk
+_dispatch.signal = _signal

@@ -31,6 +31,7 @@ UNSET: Final = Unset.UNSET
 @dataclass
 class _Configured:
     store: StoreLocation | None = None
+    temporal: str | None = None
     encryption_key: str | bytes | None = None
     secret_state_keys: frozenset[str] = _ALWAYS_SECRET
     lease_seconds: float | None = None
@@ -42,6 +43,7 @@ _configured = _Configured()
 def configure(
     *,
     store: StoreLocation | Unset | None = UNSET,
+    temporal: str | Unset | None = UNSET,
     encryption_key: str | bytes | Unset | None = UNSET,
     secret_state_keys: Iterable[str] | Unset | None = UNSET,
     lease_seconds: float | Unset | None = UNSET,
@@ -49,6 +51,8 @@ def configure(
     """Change settings for this process. One that is left out stays as it is; None restores its default."""
     if store is not UNSET:
         _configured.store = store
+    if temporal is not UNSET:
+        _configured.temporal = None if temporal is None else checked_name(temporal, "temporal")
     if encryption_key is not UNSET:
         _configured.encryption_key = encryption_key
     if secret_state_keys is not UNSET:
@@ -59,6 +63,10 @@ def configure(
 
 def store_location(chosen: StoreLocation | None = None) -> str:
     return os.fspath(chosen or _configured.store or os.environ.get("KITARU_ADK_STORE") or DEFAULT_STORE)
+
+
+def temporal() -> str | None:
+    return _configured.temporal or os.environ.get("KITARU_ADK_TEMPORAL", "").strip() or None
 
 
 def encryption_key() -> str | bytes | None:

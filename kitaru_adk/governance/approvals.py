@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeAlias, cast
 
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError
+from kitaru_adk.runtime import dispatch
 from kitaru_adk.store import Store, approvals, waits
 from kitaru_adk.store.records import ApprovalRecord, WaitStatus
 from kitaru_adk.values import View
@@ -84,6 +85,8 @@ class Approvals:
         approval = self.get(approval_id)
         if approval.status in ("expired", "withdrawn"):
             raise KitaruStateError(f"Approval {approval_id} is {approval.status}, so its call did not run.")
+        if execution := self._store.executions.get(approval.run_id):
+            dispatch.wake(self._store, execution)
         if (approval.status == "approved") != is_approved:
             raise KitaruStateError(
                 f"Approval {approval_id} was already {approval.status} by {approval.approver}. The first answer stands."

@@ -161,6 +161,7 @@ class LocalAuthority:
         """One transaction, so that no two calls fit into the room that a limit has for one."""
         if self.lease is not None:
             attempts.admit(db, self.lease)
+        db.hold(f"run {petition.call.run_id}")
         call, judgement = petition.call, self._judgement(db, petition.call)
         decisions = judgement.decisions + petition.decisions
         decision = dataclasses.replace(strictest(decisions), replacement=_replacement(decisions))

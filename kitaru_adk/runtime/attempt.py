@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -38,6 +39,9 @@ class Attempt:
         self.metadata: dict[str, Any] = {}
         self.listener: Callable[[Any], None] | None = None
         """Is given each event as it happens, if someone is streaming the flow."""
+        self.leaving: threading.Event | None = None
+        """Set when its worker is shutting down."""
+        self.was_handed_back = False
         self.interruption: Interruption | None = None
         self.over = False
         """The body has returned or raised. Calls in flight may finish, and no other may start."""

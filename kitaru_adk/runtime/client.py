@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from kitaru_adk.errors import KitaruError, KitaruStateError, KitaruUsageError
-from kitaru_adk.runtime import answers, definition, hints, lookup, views
+from kitaru_adk.runtime import answers, definition, dispatch, hints, lookup, views
 from kitaru_adk.runtime.handle import handle_or_raise
 from kitaru_adk.runtime.launcher import Launcher
 from kitaru_adk.runtime.views import Execution, PendingWait
@@ -15,6 +15,8 @@ from kitaru_adk.store import Store, open_store
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 
 logger = logging.getLogger("kitaru_adk")
+
+_UNFINISHED = (ExecutionStatus.QUEUED, ExecutionStatus.WAITING, ExecutionStatus.RUNNING)
 
 
 class KitaruClient:
@@ -71,11 +73,12 @@ class Executions:
         """Answer the wait with this id or name. Nothing runs until the execution is resumed."""
         execution = lookup.execution(self._store, exec_id)
         answers.give(self._store, execution, wait, value, by, comment)
+        dispatch.wake(self._store, execution)
         return self.get(execution.exec_id)
 
     def resume(self, exec_id: str) -> Execution:
-        """Continue a waiting or crashed execution. If the flow fails, raises `KitaruExecutionError`."""
-        return self._carry_on(exec_id, "resume", (ExecutionStatus.WAITING, ExecutionStatus.RUNNING))
+        """Continue a queued, waiting or crashed execution. If the flow fails, raises `KitaruExecutionError`."""
+        return self._carry_on(exec_id, "resume", _UNFINISHED)
 
     def retry(self, exec_id: str) -> Execution:
         """Continue a failed execution, running again only the calls that failed it."""
@@ -98,11 +101,12 @@ class Executions:
 
     def cancel(self, exec_id: str) -> Execution:
         """Stop an execution for good. If it is running, its calls in flight finish and no other starts."""
-        exec_id = lookup.execution(self._store, exec_id).exec_id
-        self._store.attempts.cancel(exec_id)
-        execution = self.get(exec_id)
+        record = lookup.execution(self._store, exec_id)
+        self._store.attempts.cancel(record)
+        execution = self.get(record.exec_id)
         if execution.status is not ExecutionStatus.CANCELLED:
-            raise KitaruStateError(f"Execution {exec_id} has completed, so there is nothing to cancel.")
+            raise KitaruStateError(f"Execution {record.exec_id} has completed, so there is nothing to cancel.")
+        dispatch.wake(self._store, record)
         return execution
 
     def recover(self, *, flow: str | None = None) -> builtins.list[Execution]:

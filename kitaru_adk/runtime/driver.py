@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -41,9 +42,10 @@ class Driver:
         store: Store,
         execution: ExecutionRecord,
         listener: Callable[[Any], None] | None,
+        leaving: threading.Event | None,
     ) -> None:
         self._definition, self._options, self._store, self._execution = definition, options, store, execution
-        self._listener = listener
+        self._listener, self._leaving = listener, leaving
         self._pace: Pace = definition.pace
         self._lease = Lease(execution.number, execution.exec_id, execution.epoch)
         self._attempt: Attempt | None = None
@@ -75,6 +77,8 @@ class Driver:
             return Ending(ExecutionStatus.COMPLETED, result=self._stored(result)), None
         except Parked:
             assert self._attempt is not None
+            if self._attempt.was_handed_back:
+                return Ending(ExecutionStatus.QUEUED), None
             waits = self._attempt.waits
             recheck_in = min(waits.rechecks, default=None)
             return Ending(ExecutionStatus.WAITING, open_waits=frozenset(waits.open), recheck_in=recheck_in), None
@@ -143,7 +147,7 @@ class Driver:
                 )
             source = Source(Recording.read(store, original), self._plan, recording)
         attempt = Attempt(store, recording, source, self._options.cache or False)
-        attempt.listener = self._listener
+        attempt.listener, attempt.leaving = self._listener, self._leaving
         if not is_new or source is not None:
             attempt.distrust_disk()
         return attempt

@@ -7,6 +7,7 @@ from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime import lookup
 from kitaru_adk.runtime.pace import BLOCKING, LOOPING, Pace, complete
 from kitaru_adk.store import Store
+from kitaru_adk.store.records import ExecutionStatus
 
 _POLL_SECONDS: Final = 0.05
 WITHDRAWN: Final = "withdrawn"
@@ -43,7 +44,8 @@ class EventFeed:
 
     def _read(self) -> tuple[bool, list[tuple[int, Any]]]:
         execution = lookup.execution(self._store, self._exec_id)
-        is_live = self._store.executions.has_live_owner(execution)  # first, so that its last events are not missed
+        # First, so that its last events are not missed.
+        is_live = execution.status == ExecutionStatus.QUEUED or self._store.executions.has_live_owner(execution)
         if self._after is not None:
             self._position, self._after = self._position_of(execution.number, self._after) + 1, None
         entries = self._store.executions.events(execution.number, self._position)

@@ -1,6 +1,7 @@
 """`@flow` and `recover`."""
 
 import asyncio
+import dataclasses
 import functools
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
@@ -13,6 +14,7 @@ from kitaru_adk.runtime.definition import Definition, Options
 from kitaru_adk.runtime.driver import Outcome
 from kitaru_adk.runtime.handle import FlowHandle, handle_or_raise
 from kitaru_adk.runtime.launcher import Launcher
+from kitaru_adk.runtime.pace import complete
 from kitaru_adk.settings import StoreLocation, checked_name, checked_names
 from kitaru_adk.store import open_store
 from kitaru_adk.store.records import ExecutionStatus
@@ -68,6 +70,17 @@ class Flow(Generic[P]):
         """`run`, inside a running event loop. A sync flow gets a thread."""
         launcher = self._launcher()
         return handle_or_raise(launcher, await self._definition.run_async(launcher.start(args, kwargs)))
+
+    def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> FlowHandle:
+        """Queue the flow for a worker. From an event loop, call it through `asyncio.to_thread`."""
+        if not isinstance(self._options.retries, int | None):
+            raise KitaruUsageError(
+                f"{self._definition.label} cannot be submitted with a retry policy in with_options(), which is code "
+                "that no worker has. Give a count there, or the policy to @flow."
+            )
+        launcher = self._launcher()
+        outcome = complete(dataclasses.replace(launcher, queues=True).start(args, kwargs))
+        return FlowHandle(launcher, outcome, is_submitted=True)
 
     async def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[Any]:
         """Start the flow and yield its turns' ADK events, partials too. The flow goes on if the reader leaves."""

@@ -22,7 +22,8 @@ _POLL_SECONDS: Final = 0.05
 
 
 class FlowHandle:
-    def __init__(self, launcher: Launcher, outcome: Outcome) -> None:
+    def __init__(self, launcher: Launcher, outcome: Outcome, *, is_submitted: bool = False) -> None:
+        self._is_submitted = is_submitted
         self._launcher, self._store, self._outcome = launcher, launcher.store, outcome
         self.exec_id = outcome.execution.exec_id
 
@@ -41,7 +42,7 @@ class FlowHandle:
     def wait(self, timeout: float | None = None) -> Any:
         """Block until there is something to `get`, continuing the execution here once its answer has arrived.
 
-        On a terminal, and with no timeout, it asks the pending questions there.
+        A submitted one is left to the workers. On a terminal, and with no timeout, it asks the pending questions there.
         """
         return complete(self._wait(BLOCKING, timeout))
 
@@ -92,7 +93,7 @@ class FlowHandle:
             execution = await pace.run(self._store.database, self._read)
             if ExecutionStatus(execution.status).is_finished:
                 return await pace.run(self._store.database, self._result, execution)
-            if self._store.executions.can_continue(execution):
+            if not self._is_submitted and self._store.executions.can_continue(execution):
                 work = self._launcher.carry_on(execution)
                 if outcome := definition.run(work) if pace.blocking else await definition.run_async(work):
                     self._outcome = outcome

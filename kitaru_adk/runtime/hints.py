@@ -1,5 +1,6 @@
 """The command to type next."""
 
+import os
 import shlex
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from kitaru_adk.store import Store
 def command(store: Store, verb: str, exec_id: str, *options: str) -> str:
     location = store.database.location
     is_default = location == str(Path(settings.DEFAULT_STORE).resolve())
+    if "://" in location:  # it is shown without its password, so the reader's own setting serves better
+        is_default = "://" in os.environ.get("KITARU_ADK_STORE", "")
     words = [*options, *(() if is_default else ("--store", location))]
     words = [*words, "--", exec_id] if exec_id.startswith("-") else [exec_id, *words]
     return shlex.join(["kitaru-adk", "executions", verb, *words])

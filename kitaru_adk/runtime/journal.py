@@ -3,11 +3,13 @@
 import dataclasses
 import threading
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from kitaru_adk import values
 from kitaru_adk.runtime.recording import Recording
 from kitaru_adk.store import Store
+from kitaru_adk.store.database import Busy, this_thread
 from kitaru_adk.store.records import (
     Batch,
     CheckpointRecord,
@@ -20,6 +22,8 @@ from kitaru_adk.store.records import (
 )
 from kitaru_adk.values import Packed, hash_of
 
+T = TypeVar("T")
+
 
 class Journal:
     def __init__(self, store: Store, recording: Recording) -> None:
@@ -28,7 +32,8 @@ class Journal:
         self._store, self._recording = store, recording
         self._batch = Batch()
         self._stored: set[str] = set()
-        self._lock = threading.RLock()
+        self._has_crashed = execution.crashes > 0
+        self._lock, self._writing = threading.RLock(), threading.Lock()
 
     def keep(self, packed: Packed) -> Value:
         """The text to put in a row. Its blobs go out with the next commit."""
@@ -103,16 +108,34 @@ class Journal:
                 self.add_entry(slots[entry.slot], entry.kind, entry.data, entry.event_id)
 
     def commit(self, starting: CheckpointRecord | None = None, ending: CheckpointRecord | None = None) -> None:
-        with self._lock:
+        def write(batch: Batch) -> None:
             if ending is not None:
                 ending.ended_at = time.time()  # at each try, because other calls may end while the store is busy
-                self.put(ending)
-            self._store.attempts.write(self.lease, self._batch, starting)
-            if starting is not None:
-                self._recording.add(starting)
-            self._stored.update(self._batch.blobs)
-            self._batch = Batch()
+                batch.checkpoints[ending.position] = ending
+                batch.ends_crashes, self._has_crashed = batch.ends_crashes or self._has_crashed, False
+            self._store.attempts.write(self.lease, batch, starting)
+
+        self._write(write)
+        with self._lock:
+            for record in filter(None, (starting, ending)):
+                self._recording.add(record)
 
     def end(self, ending: Ending) -> ExecutionRecord:
+        return self._write(lambda batch: self._store.attempts.end(self.lease, batch, ending))
+
+    def _write(self, write: Callable[[Batch], T]) -> T:
+        """One batch at a time and in order. The next is gathered meanwhile, so a slow store holds up no event loop."""
+        if not self._writing.acquire(blocking=not this_thread.must_not_wait):
+            raise Busy
         with self._lock:
-            return self._store.attempts.end(self.lease, self._batch, ending)
+            batch, self._batch = self._batch, Batch()
+        try:
+            written = write(batch)
+            self._stored.update(batch.blobs)
+            return written
+        except BaseException:
+            with self._lock:
+                self._batch = batch.under(self._batch)
+            raise
+        finally:
+            self._writing.release()

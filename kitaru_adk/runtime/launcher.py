@@ -2,17 +2,21 @@
 
 import dataclasses
 import secrets
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from kitaru_adk import settings, values
-from kitaru_adk.errors import KitaruStateError, KitaruUsageError
+from kitaru_adk.errors import KitaruExecutionError, KitaruStateError, KitaruUsageError
+from kitaru_adk.runtime import dispatch, failures, hints, lookup
 from kitaru_adk.runtime.definition import Definition, Options, stop_if_importing
 from kitaru_adk.runtime.driver import Driver, Outcome
+from kitaru_adk.runtime.journal import Journal
+from kitaru_adk.runtime.pace import BLOCKING, Pace
 from kitaru_adk.runtime.recording import Recording
 from kitaru_adk.runtime.replay import Plan
 from kitaru_adk.store import Store
-from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
+from kitaru_adk.store.records import Ending, ExecutionRecord, ExecutionStatus
 from kitaru_adk.values import Packed
 
 
@@ -24,6 +28,12 @@ class Launcher:
     store: Store
     options: Options = dataclasses.field(default_factory=Options)
     listener: Callable[[Any], None] | None = None
+    queues: bool = False
+    """What it starts is left to a worker. Its coroutines then never suspend."""
+    leaving: threading.Event | None = None
+    """Once this is set, the calls in flight finish and the execution goes back into the queue."""
+    crash_limit: int | None = None
+    """An execution fails, and is not run, once this many owners in a row have died without finishing a call."""
 
     async def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
         try:
@@ -89,7 +99,7 @@ class Launcher:
             exec_id=options.exec_id or secrets.token_hex(8),
             chosen=options.exec_id is not None,
             flow=self.definition.name,
-            status=ExecutionStatus.RUNNING,
+            status=ExecutionStatus.QUEUED if self.queues else ExecutionStatus.RUNNING,
             started_at=self.store.database.now(),
             source_id=source_id,
             tags=pack(list(options.tags or ())),
@@ -100,6 +110,8 @@ class Launcher:
         create, seconds = self.store.attempts.create, settings.lease_seconds()
         while True:
             if owned := await self._ask(create, execution, blobs, options.tags or (), seconds):
+                if self.queues:
+                    return await self._queued(owned)
                 outcome = await self._drive(owned)
                 again = await self.carry_on(outcome.execution) if self._is_ready_again(outcome.execution) else None
                 return again or outcome
@@ -108,8 +120,16 @@ class Launcher:
                 is_over = existing.status in (ExecutionStatus.COMPLETED, ExecutionStatus.CANCELLED)
                 if is_over or self.store.executions.has_live_owner(existing):
                     return Outcome(existing)
+                if self.queues:
+                    await self._ask(self.store.attempts.requeue, existing)
+                    return await self._queued(await self._ask(lookup.execution, self.store, existing.exec_id))
                 if continued := await self.carry_on(existing):
                     return continued
+
+    async def _queued(self, execution: ExecutionRecord) -> Outcome:
+        await self._pace.sync(self.store.database, self.store.database.commits)
+        dispatch.wake(self.store, execution)
+        return Outcome(execution)
 
     def _refuse_other_inputs(
         self, existing: ExecutionRecord, source_id: str | None, plan: Plan | None, inputs: dict[str, Packed]
@@ -145,7 +165,23 @@ class Launcher:
         return execution.status == ExecutionStatus.WAITING and self.store.executions.can_continue(execution)
 
     async def _drive(self, owned: ExecutionRecord) -> Outcome:
-        return await Driver(self.definition, self.options, self.store, owned, self.listener).drive()
+        if self.crash_limit is not None and owned.crashes >= self.crash_limit:
+            return await self._give_up(owned)
+        return await Driver(self.definition, self.options, self.store, owned, self.listener, self.leaving).drive()
+
+    async def _give_up(self, owned: ExecutionRecord) -> Outcome:
+        error = KitaruExecutionError(
+            f"Its worker died {owned.crashes} times in a row without finishing a call. Look for a call that runs out "
+            f"of memory or ends the process, then use `{hints.command(self.store, 'retry', owned.exec_id)}`.",
+            exec_id=owned.exec_id,
+        )
+        journal = Journal(self.store, Recording(owned))
+        ending = Ending(ExecutionStatus.FAILED, failure=journal.pack(failures.describe(error)))
+        return Outcome(await self._ask(journal.end, ending), error)
+
+    @property
+    def _pace(self) -> Pace:
+        return BLOCKING if self.queues else self.definition.pace
 
     async def _ask(self, operation: Callable[..., Any], *arguments: Any) -> Any:
-        return await self.definition.pace.run(self.store.database, operation, *arguments)
+        return await self._pace.run(self.store.database, operation, *arguments)

@@ -29,7 +29,7 @@ class Pace:
             await asyncio.sleep(seconds)
 
     async def run(self, database: Database, operation: Callable[..., T], *arguments: Any) -> T:
-        """Run a store operation. On an event loop it is tried until the store is free, and never waits for it."""
+        """Run a store operation. On an event loop it never waits for the store: it tries again, or uses a thread."""
         if self.blocking:
             return operation(*arguments)
         deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
@@ -42,6 +42,8 @@ class Pace:
                 pause = min(pause * 1.5, 0.01)
             finally:
                 this_thread.must_not_wait = False
+            if database.threads is not None:
+                return await _to_its_end(asyncio.wrap_future(database.threads.submit(operation, *arguments)))
             await asyncio.sleep(pause)
         raise database.locked_error()
 
@@ -53,6 +55,16 @@ class Pace:
             database.sync()
         else:
             await asyncio.wrap_future(database.sync_soon())
+
+
+async def _to_its_end(operation: asyncio.Future[T]) -> T:
+    """A commit that has been asked for is made, also if its task is cancelled: it may hold a finished call."""
+    try:
+        return await asyncio.shield(operation)
+    except asyncio.CancelledError:
+        await asyncio.wait([operation])
+        operation.exception()
+        raise
 
 
 BLOCKING: Final = Pace(blocking=True)

@@ -68,6 +68,10 @@ class Scope:
     @property
     def admits_calls(self) -> bool:
         """Whether a call may start here. One that is in flight when the flow parks may make its nested calls."""
+        leaving = self.attempt.leaving
+        if leaving and leaving.is_set() and all(s.call is None or s.call.is_container for s in self.lineage()):
+            self.attempt.was_handed_back = True
+            return False
         if self.parent is None:
             return not (self.attempt.parking or self.attempt.over)
         return not (self in self.attempt.stalled or self.blame.has_failed or self.is_left_behind)

@@ -2,12 +2,13 @@
 
 import collections
 import os
+import re
 import threading
 import weakref
 from pathlib import Path
 from typing import Any
 
-from kitaru_adk import settings, values
+from kitaru_adk import extras, settings, values
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.store import blobs, waits
 from kitaru_adk.store.attempts import Attempts
@@ -44,35 +45,48 @@ class Store:
         return waits.answer(self.database, number, wait.position, value)
 
 
-_stores: weakref.WeakValueDictionary[Path, Store] = weakref.WeakValueDictionary()
+_POSTGRES = ("postgresql://", "postgres://")
+
+_stores: weakref.WeakValueDictionary[str, Store] = weakref.WeakValueDictionary()
 _recent: collections.deque[Store] = collections.deque(maxlen=4)  # kept open between one flow and the next
 _opening = threading.Lock()
 
 
 def store_exists(location: settings.StoreLocation | None = None) -> bool:
-    """False if `open_store` would create it. One that is there but unusable is for `open_store` to explain."""
+    """False if `open_store` would create a file. One that is there but unusable is for `open_store` to explain."""
+    name = _name(location)
     try:
-        _path(location).lstat()
+        return name.startswith(_POSTGRES) or bool(os.lstat(name))
     except OSError as error:
         return not isinstance(error, FileNotFoundError)
-    return True
 
 
-def _path(location: settings.StoreLocation | None) -> Path:
+def _name(location: settings.StoreLocation | None) -> str:
     text = settings.store_location(location)
-    if "://" in text or text == ":memory:" or "\0" in text:
-        shown = f"{text.partition('://')[0]}://..." if "://" in text else repr(text)  # a URL may hold a password
-        raise KitaruUsageError(f"The store {shown} is not a file. Give the path of a SQLite file.")
-    return Path(os.path.realpath(os.path.expanduser(text)))
+    if text.strip().startswith(_POSTGRES):
+        return text.strip()
+    if re.match(r"[\w+]+:/", text) or "password=" in text or text == ":memory:" or "\0" in text:
+        shown = repr(text) if text == ":memory:" else repr(re.split("[:=]", text)[0]) + "..."  # it may hold a password
+        raise KitaruUsageError(f"The store {shown} is neither the path of a SQLite file nor a postgresql:// URL.")
+    return os.path.realpath(os.path.expanduser(text))
+
+
+def _connect(name: str) -> Database:
+    if not name.startswith(_POSTGRES):
+        return SqliteDatabase(Path(name))
+    with extras.needed("postgres", "A PostgreSQL store"):
+        from kitaru_adk.store.postgres import PostgresDatabase
+        from kitaru_adk.store.postgres_address import Address
+    return PostgresDatabase(Address.parse(name))
 
 
 def open_store(location: settings.StoreLocation | None = None) -> Store:
     """The store at this location, else the configured one. A process has one `Store` for each."""
-    path = _path(location)
+    name = _name(location)
     with _opening:
-        store = _stores.get(path)
-        if store is None or (isinstance(store.database, SqliteDatabase) and store.database.needs_reopening()):
-            store = _stores[path] = Store(SqliteDatabase(path))
+        store = _stores.get(name)
+        if store is None or store.database.needs_reopening():
+            store = _stores[name] = Store(_connect(name))
             _recent.append(store)
         return store
 

@@ -61,6 +61,7 @@ def withdraw_all(db: Transaction, number: int) -> None:
 
 def tallied(db: Transaction, bucket: str, since: float, *, but_for: str) -> tuple[int, float]:
     """The number and the sum of a bucket's calls."""
+    db.hold(f"bucket {bucket}")
     query = "SELECT count(*), sum(amount) FROM tallies WHERE bucket = ? AND counted_at > ? AND call_key != ?"
     count, total = db.execute(query, (bucket, since, but_for)).fetchone()
     return count, total or 0.0

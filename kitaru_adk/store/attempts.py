@@ -24,14 +24,16 @@ class Attempts:
     def create(
         self, execution: ExecutionRecord, values: dict[str, bytes], tags: Sequence[str], lease_seconds: float
     ) -> ExecutionRecord | None:
-        """Add an execution that this process owns. None if its id is taken."""
+        """Add an execution, which this process owns unless it is queued. None if its id is taken."""
         owner = self._database.owner
         names = [name for name in EXECUTIONS.columns if name != "number"]
         insert = f"INSERT INTO executions ({', '.join(names)}) VALUES ({', '.join('?' * len(names))})"
 
         def create(db: Transaction) -> ExecutionRecord | None:
-            owned = dataclasses.replace(execution, epoch=1, owner=owner)
-            owned.lease_until = self._database.now() + lease_seconds
+            now = self._database.now()
+            owned = dataclasses.replace(execution, epoch=1, owner=owner, lease_until=now + lease_seconds)
+            if execution.status == ExecutionStatus.QUEUED:
+                owned = dataclasses.replace(execution, wake_at=now)
             row = [getattr(owned, name) for name in names]
             numbers = db.execute(f"{insert} ON CONFLICT (exec_id) DO NOTHING RETURNING number", row).fetchall()
             if not numbers:
@@ -49,6 +51,7 @@ class Attempts:
         owner = self._database.owner
 
         def claim(db: Transaction) -> ExecutionRecord | None:
+            executions.hold(db, seen.number)
             found = executions.by_id(db, seen.exec_id)
             if found is None or (found.epoch, found.status) != (seen.epoch, seen.status):
                 return None
@@ -57,8 +60,8 @@ class Attempts:
             now = self._database.now()
             db.execute(
                 "UPDATE executions SET status = ?, epoch = epoch + 1, owner = ?, lease_until = ?, wake_at = NULL, "
-                "ended_at = NULL, failure = NULL WHERE number = ?",
-                (ExecutionStatus.RUNNING, owner, now + lease_seconds, found.number),
+                "ended_at = NULL, failure = NULL, crashes = crashes + ? WHERE number = ?",
+                (ExecutionStatus.RUNNING, owner, now + lease_seconds, int(found.owner is not None), found.number),
             )
             waits.expire(db, found.number, now)
             return executions.by_id(db, seen.exec_id)
@@ -68,7 +71,7 @@ class Attempts:
     def renew(self, leases: Collection[Lease], lease_seconds: float) -> None:
         def renew(db: Transaction) -> None:
             query = "UPDATE executions SET lease_until = ? WHERE number = ? AND epoch = ? AND owner IS NOT NULL"
-            for lease in leases:
+            for lease in sorted(leases, key=lambda lease: lease.number):
                 db.execute(query, (self._database.now() + lease_seconds, lease.number, lease.epoch))
 
         self._database.write(renew, routine=True)
@@ -90,7 +93,8 @@ class Attempts:
         def end(db: Transaction) -> ExecutionRecord:
             status = _fence(db, lease)
             _write_batch(db, lease, batch)
-            db.execute("UPDATE executions SET owner = NULL, lease_until = NULL WHERE number = ?", (lease.number,))
+            query = "UPDATE executions SET owner = NULL, lease_until = NULL, crashes = 0 WHERE number = ?"
+            db.execute(query, (lease.number,))
             db.execute("DELETE FROM locks WHERE execution = ?", (lease.number,))
             if status == ExecutionStatus.CANCELLED:
                 waits.withdraw(db, lease.number)
@@ -107,14 +111,29 @@ class Attempts:
 
         return self._database.write(end)
 
-    def cancel(self, exec_id: str) -> None:
+    def requeue(self, seen: ExecutionRecord) -> None:
+        """Leave a failed execution for a worker to retry, unless it has moved on since it was `seen`."""
+
+        def requeue(db: Transaction) -> None:
+            executions.hold(db, seen.number)
+            db.execute(
+                "UPDATE executions SET status = ?, wake_at = ?, ended_at = NULL "
+                "WHERE number = ? AND epoch = ? AND status = 'failed'",
+                (ExecutionStatus.QUEUED, self._database.now(), seen.number, seen.epoch),
+            )
+
+        self._database.write(requeue)
+        self._database.sync()
+
+    def cancel(self, execution: ExecutionRecord) -> None:
         """Cancel an execution unless it has completed. Its owner keeps its epoch, to record the calls in flight."""
 
         def cancel(db: Transaction) -> None:
+            executions.hold(db, execution.number)
             for (number,) in db.execute(
                 "UPDATE executions SET status = ?, ended_at = ?, wake_at = NULL "
                 "WHERE exec_id = ? AND status NOT IN ('completed', 'cancelled') RETURNING number",
-                (ExecutionStatus.CANCELLED, self._database.now(), exec_id),
+                (ExecutionStatus.CANCELLED, self._database.now(), execution.exec_id),
             ).fetchall():
                 waits.withdraw(db, number)
 
@@ -126,6 +145,7 @@ class Attempts:
 
         def lock(db: Transaction) -> bool:
             admit(db, lease)
+            db.hold(f"lock {name}")
             held = db.execute("SELECT execution, epoch, holder FROM locks WHERE name = ?", (name,)).fetchone()
             if held is not None and tuple(held) != (lease.number, lease.epoch, holder):
                 owners = executions.select(db, "WHERE number = ? AND epoch = ?", held[0], held[1])
@@ -150,6 +170,7 @@ def admit(db: Transaction, lease: Lease) -> None:
 
 def _fence(db: Transaction, lease: Lease) -> str:
     """The execution's status, if the lease is still the current one."""
+    executions.hold(db, lease.number)
     query = "SELECT status FROM executions WHERE number = ? AND exec_id = ? AND epoch = ? AND owner IS NOT NULL"
     row = db.execute(query, (lease.number, lease.exec_id, lease.epoch)).fetchone()
     if row is None:
@@ -165,5 +186,7 @@ def _write_batch(db: Transaction, lease: Lease, batch: Batch) -> None:
         CHECKPOINTS.write(db, lease.number, checkpoint)
     for wait in batch.waits.values():
         WAITS.write(db, lease.number, wait)
+    if batch.ends_crashes:
+        db.execute("UPDATE executions SET crashes = 0 WHERE number = ?", (lease.number,))
     if batch.metadata is not None:
         db.execute("UPDATE executions SET metadata = ? WHERE number = ?", (batch.metadata, lease.number))

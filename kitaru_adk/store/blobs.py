@@ -7,7 +7,7 @@ from kitaru_adk.store.database import Database, Transaction
 
 
 def write(db: Transaction, blobs: dict[str, bytes]) -> None:
-    for address, data in blobs.items():
+    for address, data in sorted(blobs.items()):  # in one order, or two writers could deadlock
         db.execute("INSERT INTO blobs VALUES (?, ?) ON CONFLICT DO NOTHING", (bytes.fromhex(address), data))
 
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Final, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -30,6 +30,9 @@ class Transaction(Protocol):
     def execute(self, sql: str, parameters: Sequence[Any] = ..., /) -> Cursor:
         """Run one statement, with `?` for each parameter."""
 
+    def hold(self, name: str) -> None:
+        """Wait for any other write that holds this name, and hold it until the commit. Do so before reading."""
+
 
 class Database(Protocol):
     location: str
@@ -37,6 +40,10 @@ class Database(Protocol):
     """How many writes this process has committed."""
     synced: int
     """How many of them are known to be on disk."""
+    up_since: float
+    """When its server last started. No one could renew a lease while it was down."""
+    threads: ThreadPoolExecutor | None
+    """Where an event loop runs the operations, if all of them wait. Otherwise it tries again when they are `Busy`."""
 
     @property
     def owner(self) -> int:
@@ -44,9 +51,12 @@ class Database(Protocol):
 
     def read(self, operation: Callable[[Transaction], T]) -> T: ...
 
-    def write(self, operation: Callable[[Transaction], T], *, routine: bool = False) -> T:
-        """Commit the operation as one transaction, apart from all other writers. It survives the process, not yet
-        a power cut. A `routine` write is upkeep, which the crash harness does not count."""
+    def write(self, operation: Callable[[Transaction], T], *, routine: bool = False, alone: bool = False) -> T:
+        """Commit the operation as one transaction. It survives the process, and after `sync` a power cut.
+
+        It may be run again, but is committed once. Unless it is `alone`, other writes may run beside it: see `hold`.
+        A `routine` write is upkeep, which the crash harness does not count.
+        """
 
     def sync(self) -> None:
         """Put every commit so far on disk."""
@@ -65,5 +75,7 @@ class Database(Protocol):
 
     def stored_key(self, create: bool) -> bytes:
         """The key that seals secrets when none is configured."""
+
+    def needs_reopening(self) -> bool: ...
 
     def locked_error(self) -> Exception: ...

@@ -22,6 +22,7 @@ class Head(NamedTuple):
 
 
 def head(db: Transaction, run_id: str) -> Head | None:
+    db.hold(f"run {run_id}")
     query = "SELECT seq, is_closed, line FROM evidence WHERE run_id = ? ORDER BY seq DESC LIMIT 1"
     row = db.execute(query, (run_id,)).fetchone()
     return Head(row[0], bool(row[1]), row[2]) if row else None
@@ -30,8 +31,7 @@ def head(db: Transaction, run_id: str) -> Head | None:
 def add(db: Transaction, run_id: str, kind: str, new: Head, once: bytes | None) -> bool:
     """False if a record with this `once` is already there."""
     rows = db.execute(
-        "INSERT INTO evidence (number, run_id, seq, kind, once, is_closed, line) "
-        "VALUES ((SELECT coalesce(max(number), 0) + 1 FROM evidence), ?, ?, ?, ?, ?, ?) "
+        "INSERT INTO evidence (run_id, seq, kind, once, is_closed, line) VALUES (?, ?, ?, ?, ?, ?) "
         "ON CONFLICT (once) WHERE once IS NOT NULL DO NOTHING RETURNING number",
         (run_id, new.seq, kind, once, int(new.is_closed), new.line),
     ).fetchall()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from kitaru_adk import settings
 from kitaru_adk.store.database import Database, Transaction
 from kitaru_adk.store.records import CheckpointRecord, EntryRecord, ExecutionRecord, ExecutionStatus, WaitRecord
 from kitaru_adk.store.schema import CHECKPOINTS, ENTRIES, EXECUTIONS, POSITIONS, WAITS
@@ -19,8 +20,15 @@ def by_id(db: Transaction, exec_id: str) -> ExecutionRecord | None:
     return next(iter(select(db, "WHERE exec_id = ?", exec_id)), None)
 
 
+def hold(db: Transaction, number: int) -> None:
+    db.hold(f"execution {number}")
+
+
 def has_live_owner(database: Database, execution: ExecutionRecord) -> bool:
-    if execution.owner is None or (execution.lease_until or 0) < database.now():
+    if execution.owner is None:
+        return False
+    grace = database.up_since + settings.lease_seconds()  # for an owner that is still reconnecting
+    if max(execution.lease_until or 0, grace) < database.now():
         return False
     return not database.is_dead(execution.owner)
 

@@ -49,8 +49,10 @@ class ExecutionRecord:
     epoch: int = 0
     owner: int | None = None
     lease_until: float | None = None
+    crashes: int = 0
+    """How many owners in a row have died without finishing a call."""
     wake_at: float | None = None
-    """When a waiting execution can go on: now if it has an answer, else when its first wait expires."""
+    """When a queued or waiting execution can go on: now if it has an answer, else when its first wait expires."""
     started_at: float
     ended_at: float | None = None
     source_id: str | None = None
@@ -170,6 +172,18 @@ class Batch:
     entries: dict[int, EntryRecord] = field(default_factory=dict)
     waits: dict[int, WaitRecord] = field(default_factory=dict)
     metadata: Value | None = None
+    ends_crashes: bool = False
+    """It holds the first call to finish since an owner died."""
+
+    def under(self, later: "Batch") -> "Batch":
+        return Batch(
+            self.blobs | later.blobs,
+            self.checkpoints | later.checkpoints,
+            self.entries | later.entries,
+            self.waits | later.waits,
+            later.metadata or self.metadata,
+            later.ends_crashes or self.ends_crashes,
+        )
 
 
 @dataclass(frozen=True, slots=True)

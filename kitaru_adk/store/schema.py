@@ -10,6 +10,7 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Any, Final, Generic, TypeVar
 
+from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.store.database import Transaction
 from kitaru_adk.store.records import ApprovalRecord, CheckpointRecord, EntryRecord, ExecutionRecord, WaitRecord
 
@@ -23,6 +24,15 @@ Row = TypeVar("Row", CheckpointRecord, EntryRecord, WaitRecord)
 
 def format_version() -> int:
     return len(MIGRATIONS) + 1
+
+
+def refuse_if_newer(version: int, location: str) -> None:
+    """Each write asks again, since a newer release may migrate the store while this process has it open."""
+    if version > format_version():
+        raise KitaruBackendError(
+            f"The store {location} has format {version}, from a newer release; this one reads up to format "
+            f"{format_version()}. Upgrade kitaru-adk. The store was not changed."
+        )
 
 
 @dataclasses.dataclass(frozen=True)

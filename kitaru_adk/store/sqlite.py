@@ -16,15 +16,16 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Final
 
 from kitaru_adk import probes
 from kitaru_adk.errors import KitaruBackendError
-from kitaru_adk.store import sqlite_schema
+from kitaru_adk.store import schema, sqlite_schema
 from kitaru_adk.store.database import LOCK_TIMEOUT_SECONDS, Busy, T, Transaction, this_thread
 from kitaru_adk.store.presence import Presence
+from kitaru_adk.store.sqlite_schema import Connection
 from kitaru_adk.store.syncer import Syncer
 from kitaru_adk.store.write_ahead_log import WriteAheadLog
 
@@ -40,10 +41,13 @@ _ADVICE: Final = {
 
 
 class SqliteDatabase:
+    up_since = 0.0
+    threads: ThreadPoolExecutor | None = None
+
     def __init__(self, path: Path) -> None:
         self.location = str(path)
         self.commits = self.synced = self._checkpointed = 0
-        self._connection: sqlite3.Connection | None = None
+        self._connection: Connection | None = None
         self._log = WriteAheadLog(self.location)
         self._start_in_process()
         try:
@@ -93,13 +97,14 @@ class SqliteDatabase:
     def read(self, operation: Callable[[Transaction], T]) -> T:
         return self._patiently(operation)
 
-    def write(self, operation: Callable[[Transaction], T], *, routine: bool = False) -> T:
+    def write(self, operation: Callable[[Transaction], T], *, routine: bool = False, alone: bool = False) -> T:
+        """Every write is `alone`."""
         result: T = self._patiently(self._commit, operation, routine)
         return result
 
-    def _commit(self, connection: sqlite3.Connection, operation: Callable[[Transaction], T], routine: bool) -> T:
+    def _commit(self, connection: Connection, operation: Callable[[Transaction], T], routine: bool) -> T:
         connection.execute("BEGIN IMMEDIATE")
-        sqlite_schema.refuse_if_newer(connection.execute("PRAGMA user_version").fetchone()[0], self.location)
+        schema.refuse_if_newer(connection.execute("PRAGMA user_version").fetchone()[0], self.location)
         result = operation(connection)
         if not routine:
             probes.reach("before commit")
@@ -141,8 +146,10 @@ class SqliteDatabase:
         finally:
             self._lock.release()
 
-    def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(self.location, timeout=0, isolation_level=None, check_same_thread=False)
+    def _connect(self) -> Connection:
+        connection = sqlite3.connect(
+            self.location, timeout=0, isolation_level=None, check_same_thread=False, factory=Connection
+        )
         for pragma in ("synchronous = NORMAL", "wal_autocheckpoint = 0", f"journal_size_limit = {2**24}"):
             connection.execute(f"PRAGMA {pragma}")
         connection.execute("PRAGMA user_version")  # opens the log, and keeps it from being removed
@@ -169,7 +176,7 @@ class SqliteDatabase:
     def start_sync(self) -> None:
         self._syncer.start(self.sync)
 
-    def _checkpoint(self, connection: sqlite3.Connection) -> None:
+    def _checkpoint(self, connection: Connection) -> None:
         connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
         # The next write restarts the log and syncs its header. Let that be this one, not one on an event loop.
         connection.execute(f"PRAGMA application_id = {sqlite_schema.APPLICATION_ID}")

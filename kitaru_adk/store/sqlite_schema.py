@@ -9,7 +9,12 @@ from kitaru_adk.store import schema
 APPLICATION_ID: Final = int.from_bytes(b"KADK")
 
 
-def prepare(connection: sqlite3.Connection, location: str) -> None:
+class Connection(sqlite3.Connection):
+    def hold(self, name: str) -> None:
+        """SQLite has one writer at a time, who thus holds every name."""
+
+
+def prepare(connection: Connection, location: str) -> None:
     version = _version(connection, location)
     connection.execute("PRAGMA journal_mode = WAL").fetchall()
     if version == schema.format_version():
@@ -36,17 +41,8 @@ def _version(connection: sqlite3.Connection, location: str) -> int:
         raise KitaruBackendError(
             f"The store {location} cannot be used: it is another program's database. Choose another path."
         )
-    refuse_if_newer(version, location)
+    schema.refuse_if_newer(version, location)
     return int(version)
-
-
-def refuse_if_newer(version: int, location: str) -> None:
-    """Each write asks again, since a newer release may migrate the store while this process has it open."""
-    if version > schema.format_version():
-        raise KitaruBackendError(
-            f"The store {location} has format {version}, from a newer release; this one reads up to format "
-            f"{schema.format_version()}. Upgrade kitaru-adk. The store was not changed."
-        )
 
 
 def _creation_statements() -> list[str]:

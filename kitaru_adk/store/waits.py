@@ -1,6 +1,6 @@
 """The life of a wait's row: opened, then answered, expired or withdrawn."""
 
-from kitaru_adk.store import approvals, blobs
+from kitaru_adk.store import approvals, blobs, executions
 from kitaru_adk.store.database import Database, Transaction
 from kitaru_adk.store.records import Ending, ExecutionStatus, WaitRecord, WaitStatus
 from kitaru_adk.store.schema import WAITS, id_range
@@ -24,7 +24,7 @@ def leave(db: Transaction, number: int, ending: Ending, now: float) -> float | N
     if ending.status in (ExecutionStatus.COMPLETED, ExecutionStatus.CANCELLED):
         withdraw(db, number)
     if ending.status != ExecutionStatus.WAITING:
-        return None
+        return now if ending.status == ExecutionStatus.QUEUED else None
     wakes = [] if ending.recheck_in is None else [now + ending.recheck_in]
     for wait in WAITS.read(db, number):
         if wait.wait_id not in ending.open_waits:
@@ -52,8 +52,10 @@ def answer_approval(database: Database, approval_id: str, value: Packed) -> None
     def settle(db: Transaction) -> None:
         approval, now = approvals.by_id(db, approval_id), database.now()
         if approval is not None and approval.execution is not None:
+            executions.hold(db, approval.execution)
             for wait in WAITS.read(db, approval.execution, "wait_id = ?", approval_id):
                 _settle(db, approval.execution, wait.position, value, now)
+        db.hold(f"run {approval and approval.run_id}")
         blobs.write(db, value.blobs)
         approvals.settle(db, approval_id, value.text, now)
 
@@ -62,6 +64,7 @@ def answer_approval(database: Database, approval_id: str, value: Packed) -> None
 
 
 def _settle(db: Transaction, number: int, position: int, value: Packed, now: float) -> WaitRecord:
+    executions.hold(db, number)
     expire(db, number, now)
     wait = WAITS.read(db, number, start=position)[0]
     if wait.status == WaitStatus.PENDING:

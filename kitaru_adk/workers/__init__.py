@@ -1,0 +1,1 @@
+"""Processes that run the executions that others submit."""

@@ -1,0 +1,48 @@
+"""A real PostgreSQL server on a free loopback port."""
+
+import glob
+import os
+import secrets
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.support.servers import free_port, require
+
+PASSWORD = "hunter2-of-the-tests"
+
+
+class Postgres:
+    def __init__(self):
+        # Debian keeps the server's programs off the PATH.
+        found = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
+        self._programs = Path(require(found, "PostgreSQL", "apt-get install postgresql")).resolve().parent
+        self._folder, self.port = Path(tempfile.mkdtemp(prefix="postgres-")), free_port()
+        self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
+        (self._folder / "password").write_text(PASSWORD)
+        if self._user:
+            shutil.chown(self._folder, self._user)
+        self._run("initdb", "--no-sync", "-EUTF8", "--locale=C", "-Ukitaru", "-Apassword", "--pwfile=password")
+        self.start()
+
+    def url(self, schema=None):
+        """A store that no other test uses."""
+        return f"postgresql://kitaru:{PASSWORD}@127.0.0.1:{self.port}/postgres?schema={schema or 's' + secrets.token_hex(6)}"
+
+    def start(self, fsync="off"):
+        options = f"-p {self.port} -h 127.0.0.1 -k '' -c fsync={fsync} -c max_connections=300"
+        self._run("pg_ctl", "start", "--wait", "--log=log", "-o", options)
+
+    def stop(self, mode="immediate"):
+        """By default as a crash would."""
+        self._run("pg_ctl", "stop", "--wait", "-m", mode)
+
+    def remove(self):
+        if (self._folder / "data" / "postmaster.pid").exists():
+            self.stop()
+        shutil.rmtree(self._folder)
+
+    def _run(self, program, *arguments):
+        command = [self._programs / program, "-D", "data", *arguments]
+        subprocess.run(command, cwd=self._folder, user=self._user, check=True, stdout=subprocess.DEVNULL)
