@@ -15,7 +15,7 @@ from kitaru_adk.cli.commands import Group
 from kitaru_adk.cli.output import Output
 from kitaru_adk.errors import KitaruError
 
-_MODULES: Final = ("run", "executions", "approvals", "policy", "evidence", "signer")
+_MODULES: Final = ("run", "executions", "worker", "approvals", "policy", "evidence", "signer")
 
 
 class _Root(Group):

@@ -192,8 +192,12 @@ class _Guard:
             raise attempt.interrupt(Refused(error)) from None
 
 
+class Overtaken(KitaruStateError):
+    """Another process has the execution now."""
+
+
 def superseded(exec_id: str) -> KitaruStateError:
-    return KitaruStateError(
+    return Overtaken(
         f"Execution {exec_id} was taken over by another process after this one's lease ran out. "
         "This one has stopped and written nothing since; follow the execution with its handle or the CLI."
     )

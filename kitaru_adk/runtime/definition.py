@@ -1,13 +1,15 @@
 """A flow's function and settings, and finding them again in another process."""
 
 import asyncio
+import contextlib
 import contextvars
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 
 from kitaru_adk.errors import KitaruStateError
@@ -75,7 +77,8 @@ def find(name: str, reference: dict[str, Any], exec_id: str) -> Definition:
     if found is None and reference["file"]:
         before = set(_loaded.get(name, ()))
         try:
-            _import(reference["module"], Path(reference["file"]))
+            with only_importing():
+                load(reference["module"], Path(reference["file"]))
         except (Exception, SystemExit) as error:
             raise KitaruStateError(
                 f"Execution {exec_id} runs flow {name!r}, and importing it from {reference['file']} failed: "
@@ -101,27 +104,34 @@ def _among_loaded(name: str, file: str | None) -> Definition | None:
     return namesakes.get(file) or next(others, None)
 
 
-def _import(module: str, file: Path) -> None:
+@contextlib.contextmanager
+def only_importing() -> Iterator[None]:
+    """Code that starts a flow in here is ended at that line."""
+    token = _importing.set(True)
+    try:
+        with contextlib.suppress(_ScriptStartsAFlow):
+            yield
+    finally:
+        _importing.reset(token)
+
+
+def load(module: str, file: Path) -> tuple[ModuleType, bool]:
+    """The module in this file, and whether it ran to its end. Call it inside `only_importing`."""
     # The folder that holds its top package goes on the path, as it was when the execution started.
     depth = min(module.count(".") + (file.name == "__init__.py"), len(file.parents) - 1)
     root = file.parents[depth] if file.exists() else Path.cwd()
     if str(root) not in sys.path:
         sys.path.insert(0, str(root))
-    token = _importing.set(True)
-    try:
-        package = module.rpartition(".")[0]
-        if package and (root / package.replace(".", "/")).is_dir():
-            importlib.import_module(package)  # first, since it may import the module itself
-        known = getattr(sys.modules.get(module), "__file__", None)
-        if known is None or Path(known).resolve() != file:
-            _execute(module, file)
-    except _ScriptStartsAFlow:
-        pass
-    finally:
-        _importing.reset(token)
+    package = module.rpartition(".")[0]
+    if package and (root / package.replace(".", "/")).is_dir():
+        importlib.import_module(package)  # first, since it may import the module itself
+    known = getattr(sys.modules.get(module), "__file__", None)
+    if known is not None and Path(known).resolve() == file:
+        return sys.modules[module], True
+    return _execute(module, file)
 
 
-def _execute(module: str, file: Path) -> None:
+def _execute(module: str, file: Path) -> tuple[ModuleType, bool]:
     spec = importlib.util.spec_from_file_location(module, file) if file.exists() else importlib.util.find_spec(module)
     if spec is None or spec.loader is None:
         raise FileNotFoundError(f"the file is gone, and no module {module!r} can be imported from here")
@@ -129,7 +139,10 @@ def _execute(module: str, file: Path) -> None:
     is_registered = sys.modules.setdefault(module, loaded) is loaded
     try:
         spec.loader.exec_module(loaded)
+    except _ScriptStartsAFlow:
+        return loaded, False
     except (Exception, SystemExit):
         if is_registered:
             del sys.modules[module]
         raise
+    return loaded, True

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from kitaru_adk.runtime import failures, hints, lease, strands, views
 from kitaru_adk.runtime.attempt import POLL_SECONDS, Attempt, superseded
 from kitaru_adk.runtime.definition import Definition, Options
 from kitaru_adk.runtime.interruptions import Abandoned, Cancelled, DryRunOver, Interruption, Parked, Refused
-from kitaru_adk.runtime.pace import Pace
+from kitaru_adk.runtime.pace import Pace, current_task
 from kitaru_adk.runtime.recording import Recording
 from kitaru_adk.runtime.replay import Plan, Source
 from kitaru_adk.runtime.retries import with_retries
@@ -63,7 +63,8 @@ class Driver:
                 with contextlib.suppress(KitaruBackendError, KitaruStateError):
                     await self._end(Ending(ExecutionStatus.RUNNING))
                 raise
-        self._say_what_next(execution, error)
+        if self._leaving is None:  # a worker keeps a log of its own
+            self._say_what_next(execution, error)
         return Outcome(execution, error)
 
     async def _conclusion(self) -> tuple[Ending, BaseException | None]:
@@ -121,7 +122,7 @@ class Driver:
         self._attempt, scope = attempt, Scope(attempt)
         await attempt.sync(pace)
         try:
-            with scope.entered():
+            with scope.entered(), self._exit_as_failure():
                 result = self._definition.function(*args, **kwargs)
                 if not pace.blocking:
                     result = await result
@@ -132,6 +133,17 @@ class Driver:
             raise
         await self._land(scope)
         return result
+
+    @contextlib.contextmanager
+    def _exit_as_failure(self) -> Iterator[None]:
+        """In a script these end the program. A worker goes on, and would meet them again at every attempt."""
+        try:
+            yield
+        except (SystemExit, KeyboardInterrupt, asyncio.CancelledError) as stop:
+            if self._leaving is None or ((task := current_task()) and task.cancelling()):
+                raise
+            what = f"called sys.exit({stop.code!r})" if isinstance(stop, SystemExit) else f"raised {stop!r}"
+            raise KitaruExecutionError(f"The flow {what}. Have it return, or raise an Exception.") from stop
 
     def _read_attempt(self, is_first_try: bool) -> Attempt:
         store, execution = self._store, self._execution

@@ -79,7 +79,7 @@ class Launcher:
         while owned := await self._ask(self.store.attempts.claim, execution, settings.lease_seconds()):
             outcome = await self._drive(owned)
             execution = outcome.execution
-            if not self._is_ready_again(execution):
+            if not self._is_ready_again(execution) or (self.leaving and self.leaving.is_set()):
                 break
         return outcome
 

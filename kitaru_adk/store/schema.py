@@ -109,6 +109,7 @@ TABLES: Final = [
     Table("vault_contents", {"run_id": str, "seq": int, "sealed": bytes}, ("run_id", "seq")),
     Table("run_owners", {"run_id": str, "owner": str}, ("run_id",)),
     Table("replies", {"request": str, "reply": str, "sent_at": float}, ("request",)),
+    Table("workers", {"flow": str, "name": str, "owner": int, "alive_until": float}, ("flow", "name")),
 ]
 
 INDEXES: Final = [
@@ -116,6 +117,7 @@ INDEXES: Final = [
     "CREATE INDEX executions_by_flow ON executions (flow, number)",
     "CREATE INDEX executions_by_status ON executions (status, number)",
     "CREATE INDEX executions_by_wake ON executions (wake_at) WHERE wake_at IS NOT NULL",
+    "CREATE INDEX executions_due ON executions (flow, wake_at, number) WHERE wake_at IS NOT NULL",
     "CREATE INDEX checkpoints_by_cache_key ON checkpoints (cache_key, ended_at) WHERE cache_key IS NOT NULL",
     "CREATE INDEX approvals_by_call ON approvals (call_key)",
     "CREATE INDEX approvals_pending ON approvals (execution) WHERE status = 'pending'",

@@ -1,0 +1,111 @@
+"""`kitaru-adk worker`."""
+
+import asyncio
+import contextlib
+import importlib
+import logging
+import signal
+from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Final
+
+import click
+from click.core import ParameterSource
+
+from kitaru_adk import settings
+from kitaru_adk.cli import layout
+from kitaru_adk.cli.commands import Command, pass_output
+from kitaru_adk.cli.output import Output, Span, one_line
+from kitaru_adk.store import open_store
+from kitaru_adk.workers import loading, local
+from kitaru_adk.workers.crew import Crew, logger
+
+_SIGNALS: Final = (signal.SIGTERM, signal.SIGINT)
+
+
+@click.command("worker", cls=Command)
+@click.argument("targets", metavar="MODULE_OR_FILE...", nargs=-1, required=True)
+@click.option(
+    "--temporal", metavar="HOST:PORT", help="Take work from Temporal. By default $KITARU_ADK_TEMPORAL, if it is set."
+)
+@click.option(
+    "--concurrency",
+    metavar="N",
+    type=click.IntRange(1, 10_000),
+    default=10,
+    help="How many executions run at once. By default 10.",
+)
+@pass_output
+def command(output: Output, targets: tuple[str, ...], temporal: str | None, concurrency: int) -> None:
+    """Run the executions of these modules' flows, until SIGTERM or Ctrl-C.
+
+    It takes those that were submitted, whose wait or sleep is over, or whose process died. On the first signal the
+    calls in flight finish and the executions go back into the queue; a second ends it at once.
+    """
+    if temporal is not None:
+        settings.checked_name(temporal, "--temporal")
+    _log_to_stderr()
+    chosen_store = settings.store_location()
+    with output.users_code():
+        definitions = loading.flows_of(targets)
+    # The modules may have called configure(). What the command line says outranks that.
+    if click.get_current_context().get_parameter_source("store") is ParameterSource.COMMANDLINE:
+        settings.configure(store=chosen_store)
+    if temporal is not None:
+        settings.configure(temporal=temporal)
+    address = settings.temporal()
+    through_temporal = address and importlib.import_module("kitaru_adk.workers.temporal")
+    with Crew(open_store(), definitions, concurrency) as crew, asyncio.Runner() as runner:
+        loop = runner.get_loop()
+        # asyncio.to_thread has only a few threads by default, for which the executions would queue.
+        loop.set_default_executor(ThreadPoolExecutor(32 + 4 * concurrency))
+        _leave_on_signal(crew, loop)
+        _announce(output, crew, address)
+        _run(loop, through_temporal.serve(crew, address) if through_temporal else local.serve(crew))
+    logger.info("The worker has stopped.")
+
+
+def _run(loop: asyncio.AbstractEventLoop, serving: Coroutine[Any, Any, None]) -> None:
+    task = loop.create_task(serving)
+    while not task.done():
+        # sys.exit() in any task stops the whole loop. Run again, the loop hands it to the flow that awaits that task.
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            loop.run_until_complete(task)
+    task.result()
+
+
+def _leave_on_signal(crew: Crew, loop: asyncio.AbstractEventLoop) -> None:
+    """Not through the loop's own handlers, which a blocking tool would hold up."""
+
+    def leave(*details: object) -> None:
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        crew.leaving.set()
+        if not loop.is_closed():
+            message = "Stopping once the calls in flight have finished. A second signal ends the worker at once."
+            loop.call_soon_threadsafe(logger.info, message)
+
+    for number in _SIGNALS:
+        signal.signal(number, leave)
+
+
+def _announce(output: Output, crew: Crew, address: str | None) -> None:
+    facts = {"store": crew.store.database.location, "temporal": address, "concurrency": crew.concurrency}
+    rows = [("flows", ", ".join(crew.flow_names)), *((name, str(fact)) for name, fact in facts.items() if fact)]
+    output.item(
+        lambda: {"flows": crew.flow_names, **facts},
+        lambda: [[Span("The worker has started.")], *layout.indented(layout.facts(rows))],
+    )
+
+
+class _Lines(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return one_line(super().formatMessage(record))
+
+
+def _log_to_stderr() -> None:
+    """In place of the command line's handler, which holds some warnings back until the end."""
+    handler, library = logging.StreamHandler(), logging.getLogger("kitaru_adk")
+    handler.setFormatter(_Lines("%(asctime)s %(levelname)s %(message)s"))
+    library.handlers = [handler]
+    logger.setLevel(logging.INFO)

@@ -1,0 +1,132 @@
+"""What every kind of worker has: its flows, and one way to make an attempt at an execution."""
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Iterable
+from typing import Final, Self
+
+from kitaru_adk import settings
+from kitaru_adk.errors import KitaruBackendError, KitaruError, KitaruUsageError
+from kitaru_adk.runtime import hints
+from kitaru_adk.runtime.attempt import Overtaken
+from kitaru_adk.runtime.definition import Definition
+from kitaru_adk.runtime.driver import Outcome
+from kitaru_adk.runtime.launcher import Launcher
+from kitaru_adk.runtime.pace import current_task
+from kitaru_adk.store import Store, workers
+from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
+from kitaru_adk.workers.floor import Floor
+
+logger = logging.getLogger("kitaru_adk.worker")
+
+CRASH_LIMIT: Final = 5
+SUSPECT_AFTER_CRASHES: Final = 2
+STORE_PAUSE_SECONDS: Final = 2.0
+REFUSAL_PAUSE_SECONDS: Final = 300.0
+
+
+class Crew:
+    """Inside `with crew:` the store knows that its flows have a worker."""
+
+    def __init__(self, store: Store, definitions: Iterable[Definition], concurrency: int) -> None:
+        self.store, self.concurrency = store, concurrency
+        self.leaving = threading.Event()
+        """Once set, no attempt starts, and those under way hand their executions back after the calls in flight."""
+        self._launchers = {
+            name: Launcher(definition, store, leaving=self.leaving, crash_limit=CRASH_LIMIT)
+            for name, definition in _by_name(definitions).items()
+        }
+        self.flow_names = tuple(self._launchers)
+        self._floor = Floor()
+        self._set_aside: dict[int, float] = {}
+        self._name, self._closed = secrets.token_hex(8), threading.Event()
+        # A thread, since a blocking tool may hold up the event loop.
+        self._heart = threading.Thread(target=self._keep_beating, name="kitaru-adk-worker", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._beat()
+        self._heart.start()
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._closed.set()
+        self._heart.join(1.0)  # its row runs out by itself if the store is away
+
+    async def carry_on(self, execution: ExecutionRecord) -> None:
+        """Make one attempt, if the execution is of one of these flows and can be continued.
+
+        It raises only when it is cancelled. An execution that it could not continue is left as it is, and set aside.
+        """
+        launcher = self._launchers.get(execution.flow)
+        if launcher is None or not self.store.executions.can_continue(execution):
+            return
+        async with self._floor.place(alone=is_suspect(execution)):
+            if self.leaving.is_set():
+                return
+            self._set_aside.pop(execution.number, None)
+            try:
+                outcome = await launcher.definition.run_async(launcher.carry_on(execution))
+            except BaseException as error:
+                self._put_aside(execution, error)
+                if isinstance(error, GeneratorExit) or ((task := current_task()) and task.cancelling()):
+                    raise
+            else:
+                if outcome is not None:
+                    self._log_ending(outcome)
+
+    def set_aside_until(self, execution: ExecutionRecord) -> float:
+        """When, by `time.monotonic`, it is worth trying again an execution that could not be continued. Else 0."""
+        return self._set_aside.get(execution.number, 0.0)
+
+    def _put_aside(self, execution: ExecutionRecord, error: BaseException) -> None:
+        # A trouble of the store, or a takeover, passes. That the code does not fit the execution does not.
+        is_passing = isinstance(error, KitaruBackendError | Overtaken)
+        pause = STORE_PAUSE_SECONDS if is_passing else REFUSAL_PAUSE_SECONDS
+        self._set_aside[execution.number] = time.monotonic() + pause
+        cause = str(error) if isinstance(error, KitaruError) else repr(error)
+        logger.warning("Execution %s of %s could not be continued here: %s", execution.exec_id, execution.flow, cause)
+
+    def _log_ending(self, outcome: Outcome) -> None:
+        execution, error = outcome.execution, outcome.error
+        subject = f"Execution {execution.exec_id} of {execution.flow}"
+        if execution.status == ExecutionStatus.FAILED:
+            details = hints.command(self.store, "get", execution.exec_id)
+            logger.warning("%s failed: %s: %s (see `%s`)", subject, type(error).__name__, error, details)
+        else:
+            endings = {"waiting": "is waiting", "queued": "was handed back", "cancelled": "was cancelled"}
+            logger.info("%s %s.", subject, endings.get(execution.status, execution.status))
+
+    def _beat(self) -> None:
+        workers.beat(self.store.database, self._name, self.flow_names, settings.lease_seconds())
+
+    def _keep_beating(self) -> None:
+        while True:
+            is_last = self._closed.wait(settings.lease_seconds() / 5)
+            try:
+                if is_last or self.leaving.is_set():
+                    return workers.leave(self.store.database, self._name)
+                self._beat()
+            except KitaruBackendError as error:
+                logger.debug("The worker's heartbeat was not recorded: %s", error)
+                if is_last:
+                    return None
+
+
+def is_suspect(execution: ExecutionRecord) -> bool:
+    """Whether it may be what kills its workers. It then runs alone, so that no other execution shares its count."""
+    return execution.crashes + (execution.owner is not None) >= SUSPECT_AFTER_CRASHES
+
+
+def _by_name(definitions: Iterable[Definition]) -> dict[str, Definition]:
+    found: dict[str, Definition] = {}
+    for definition in definitions:
+        for name in definition.names:
+            if (other := found.setdefault(name, definition)) is not definition:
+                raise KitaruUsageError(
+                    f"Two flows go by the name {name!r}, in {other.reference['file']} and in "
+                    f"{definition.reference['file']}, so a worker cannot tell their executions apart. "
+                    "Give one another name with @flow(name=...)."
+                )
+    return found
