@@ -12,8 +12,9 @@ from kitaru_adk.governance.approvals import view
 from kitaru_adk.governance.decisions import Decision, GatedCall, Verdict, strictest
 from kitaru_adk.governance.evidence.log import EvidenceLog
 from kitaru_adk.governance.policy import Judgement, Policy
+from kitaru_adk.runtime import hints
 from kitaru_adk.runtime.pace import LOOPING
-from kitaru_adk.store import Store, approvals, attempts, blobs
+from kitaru_adk.store import Store, approvals, attempts, blobs, evidence
 from kitaru_adk.store.database import Transaction
 from kitaru_adk.store.records import ApprovalRecord, Lease, WaitStatus
 
@@ -96,7 +97,8 @@ class LocalAuthority:
 
     @property
     def options(self) -> list[str]:
-        return ["--store", self.store.database.location]
+        location = self.store.database.location
+        return hints.store_options(self.store) if "://" in location else ["--store", location]
 
     async def untrusted_tools(self) -> list[str]:
         return list(self.policy.untrusted)
@@ -106,6 +108,8 @@ class LocalAuthority:
         return dataclasses.replace(strictest(decisions), replacement=_replacement(decisions))
 
     async def decide(self, petition: Petition) -> Ruling:
+        if petition.call.kind == "model" and not petition.decisions and not self.policy.judges_models:
+            return Ruling(decision=Decision(Verdict.ALLOW))  # nothing has judged it, so there is no decision to record
         ruling = await self._write(lambda db: self._decide(db, petition))
         if ruling.approval_status == "approved":  # or a power cut could give the approval back after its call has run
             await LOOPING.sync(self.store.database, self.store.database.commits)
@@ -117,6 +121,8 @@ class LocalAuthority:
 
     async def withdraw(self, approval_id: str) -> None:
         def withdraw(db: Transaction) -> None:
+            if opened := approvals.by_id(db, approval_id):
+                evidence.hold(db, opened.run_id)
             approvals.withdraw(db, approval_id)
             if record := approvals.by_id(db, approval_id):
                 self._note_approval(db, record)
@@ -133,6 +139,7 @@ class LocalAuthority:
             fields["call_ids"] = report.call_ids
 
         def record(db: Transaction) -> None:
+            evidence.hold(db, call.run_id)
             if report.status == "paused":  # nothing was done, and ADK will make the same call again
                 approvals.untally(db, call.key)
                 for used in approvals.of_call(db, call.key, _resumption_key(call))[-1:]:
@@ -161,7 +168,7 @@ class LocalAuthority:
         """One transaction, so that no two calls fit into the room that a limit has for one."""
         if self.lease is not None:
             attempts.admit(db, self.lease)
-        db.hold(f"run {petition.call.run_id}")
+        evidence.hold(db, petition.call.run_id)
         call, judgement = petition.call, self._judgement(db, petition.call)
         decisions = judgement.decisions + petition.decisions
         decision = dataclasses.replace(strictest(decisions), replacement=_replacement(decisions))

@@ -48,6 +48,10 @@ class Policy:
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(self.meaning(), sort_keys=True).encode()).hexdigest()
 
+    @property
+    def judges_models(self) -> bool:
+        return bool(self.pii.prompts) or any(rule.models for rule in self.rules)
+
     def judge(self, call: GatedCall, usage: Usage) -> Judgement:
         judgement, facts = Judgement(), Facts(call)
         for rule in self.rules:

@@ -33,6 +33,8 @@ from tests.governance.gate.desk import (
 from tests.support.ledger import Ledger
 from tests.support.processes import KILLED, die, in_child
 
+pytestmark = pytest.mark.both_stores
+
 REFUNDED = "{'refunded': 500}"
 
 
@@ -276,6 +278,7 @@ def test_an_approval_in_another_store_is_looked_for(client):
 
 
 @pytest.mark.costly
+@pytest.mark.both_stores(on_request=True)
 def test_a_governed_flow_killed_at_every_point_spends_no_approval_twice_and_leaves_no_gap():
     def scenario(folder):
         flow = desk(

@@ -15,7 +15,9 @@ from tests.adk.shapes.conversations import WHO, in_a_flow, in_process, make_runn
 from tests.adk.shapes.parts import agent, effect
 from tests.adk.shapes.table import SHAPES
 from tests.adk.shapes.tools import echo
-from tests.governance.gate.desk import DENY_ALL, clerk, desk, evidence, governed, last_words, say, story
+from tests.governance.gate.desk import ANY_MODEL, DENY_ALL, clerk, desk, evidence, governed, last_words, say, story
+
+pytestmark = pytest.mark.both_stores(on_request=True)
 
 MODELS = {"clerk", "expert", "left", "right", "judge", "writer", "packer", "summariser"}
 FUNCTION_NODES_ONLY = {"generator_nodes", "routes", "join", "dynamic_nodes"}
@@ -31,7 +33,10 @@ def no_google_credentials(monkeypatch):
 def test_an_allowed_shape_runs_as_on_plain_adk_and_each_call_is_judged_once(name, ledger):
     shape = SHAPES[name]
     outcome, calls = on_plain_adk(shape, "memory")
-    assert in_process(in_a_flow, dataclasses.replace(shape, build=lambda: governed(shape.build())), "memory") == outcome
+    assert (
+        in_process(in_a_flow, dataclasses.replace(shape, build=lambda: governed(shape.build(), ANY_MODEL)), "memory")
+        == outcome
+    )
     assert ledger.counts == calls
     records = [record for record in evidence("talk") if record.get("call") == "model"]
     model_calls = sum(count for caller, count in calls.items() if caller in MODELS)

@@ -17,8 +17,22 @@ from kitaru_adk.testing import call
 from tests.adk.shapes.conversations import make_runner
 from tests.adk.shapes.parts import agent, effect
 from tests.adk.shapes.tools import echo
-from tests.governance.gate.desk import DENY_ALL, clerk, desk, evidence, governed, last_words, refund, say, story
+from tests.governance.gate.desk import (
+    ANY_MODEL,
+    DENY_ALL,
+    clerk,
+    desk,
+    evidence,
+    governed,
+    last_words,
+    refund,
+    say,
+    story,
+)
+from tests.support.postgres import stored_bytes
 from tests.support.processes import KILLED, die, in_child
+
+pytestmark = pytest.mark.both_stores
 
 SSN = "536-22-1847"
 MASKING = {"pii": {"arguments": "mask", "results": "mask"}}
@@ -64,10 +78,10 @@ async def test_a_result_is_checked_and_recorded_as_the_model_reads_it(value, rea
     assert story() == ["decision allow", "outcome ok"]
 
 
-def test_a_number_deep_in_a_long_result_is_masked_before_it_is_stored(tmp_path):
+def test_a_number_deep_in_a_long_result_is_masked_before_it_is_stored(store):
     flow = desk(lambda: governed(returning({"notes": "x " * 6000 + SSN}), settings=MASKING))
     assert flow.run().status == "completed"
-    assert not any(SSN.encode() in file.read_bytes() for file in tmp_path.glob("store.db*"))
+    assert SSN.encode() not in stored_bytes(store)
 
 
 async def test_a_tool_gets_masked_arguments():
@@ -109,7 +123,7 @@ async def test_a_callbacks_answer_for_the_model_is_recorded_as_not_executed():
         return None
 
     await say(governed(clerk(5, before_model_callback=cached)))
-    assert story(call="model") == ["decision allow", "model_response ok", "model_response not_executed"]
+    assert story(call="model") == ["model_response ok", "model_response not_executed"]
 
 
 async def test_a_tool_that_the_model_invents_is_recorded_as_an_error():
@@ -124,7 +138,7 @@ async def test_an_exception_is_recorded_and_passed_on_and_its_retry_is_judged_af
     await say(governed(clerk(5, 5, tool=refund), plugins=[ReflectAndRetryToolPlugin()]))
     assert story() == ["decision allow", "outcome error", "decision allow", "outcome ok"]
     with pytest.raises(KeyError, match="quota"):
-        await say(governed(agent("clerk", [KeyError("quota")])))
+        await say(governed(agent("clerk", [KeyError("quota")]), ANY_MODEL))
     assert story(call="model") == ["decision allow", "model_response error"]
 
 
