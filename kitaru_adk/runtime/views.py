@@ -100,7 +100,8 @@ class Execution:
 
     @functools.cached_property
     def failure(self) -> FailureInfo | None:
-        return _failure(self._store, self._record.failure)
+        # One that is queued for a retry still has its last failure in its row.
+        return None if self.status is ExecutionStatus.QUEUED else _failure(self._store, self._record.failure)
 
     @functools.cached_property
     def metadata(self) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """What every kind of worker has: its flows, and one way to make an attempt at an execution."""
 
+import functools
 import logging
 import secrets
 import threading
 import time
 from collections.abc import Iterable
-from typing import Final, Self
+from typing import Final, NamedTuple, Self
 
 from kitaru_adk import settings
 from kitaru_adk.errors import KitaruBackendError, KitaruError, KitaruUsageError
@@ -14,7 +15,7 @@ from kitaru_adk.runtime.attempt import Overtaken
 from kitaru_adk.runtime.definition import Definition
 from kitaru_adk.runtime.driver import Outcome
 from kitaru_adk.runtime.launcher import Launcher
-from kitaru_adk.runtime.pace import current_task
+from kitaru_adk.runtime.pace import LOOPING, current_task
 from kitaru_adk.store import Store, workers
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 from kitaru_adk.workers.floor import Floor
@@ -23,8 +24,16 @@ logger = logging.getLogger("kitaru_adk.worker")
 
 CRASH_LIMIT: Final = 5
 SUSPECT_AFTER_CRASHES: Final = 2
-STORE_PAUSE_SECONDS: Final = 2.0
-REFUSAL_PAUSE_SECONDS: Final = 300.0
+FIRST_PAUSE_SECONDS: Final = 1.0
+LONGEST_PAUSE_SECONDS: Final = 300.0
+
+
+class _Pause(NamedTuple):
+    until: float
+    seconds: float
+
+
+_NOT_PAUSED: Final = _Pause(0.0, 0.0)
 
 
 class Crew:
@@ -40,7 +49,7 @@ class Crew:
         }
         self.flow_names = tuple(self._launchers)
         self._floor = Floor()
-        self._set_aside: dict[int, float] = {}
+        self._set_aside: dict[int, _Pause] = {}
         self._name, self._closed = secrets.token_hex(8), threading.Event()
         # A thread, since a blocking tool may hold up the event loop.
         self._heart = threading.Thread(target=self._keep_beating, name="kitaru-adk-worker", daemon=True)
@@ -62,29 +71,41 @@ class Crew:
         launcher = self._launchers.get(execution.flow)
         if launcher is None or not self.store.executions.can_continue(execution):
             return
-        async with self._floor.place(alone=is_suspect(execution)):
-            if self.leaving.is_set():
-                return
-            self._set_aside.pop(execution.number, None)
-            try:
+        is_unclaimed = functools.partial(LOOPING.run, self.store.database, self._is_unclaimed, execution)
+        try:
+            async with self._floor.alone(is_unclaimed) if is_suspect(execution) else self._floor.shared() as may_run:
+                if not may_run or self.leaving.is_set():
+                    return
                 outcome = await launcher.definition.run_async(launcher.carry_on(execution))
-            except BaseException as error:
-                self._put_aside(execution, error)
-                if isinstance(error, GeneratorExit) or ((task := current_task()) and task.cancelling()):
-                    raise
-            else:
-                if outcome is not None:
-                    self._log_ending(outcome)
+        except BaseException as error:
+            if isinstance(error, GeneratorExit):
+                raise
+            self._put_aside(execution, error)
+            if (task := current_task()) and task.cancelling():
+                raise
+        else:
+            self._set_aside.pop(execution.number, None)
+            if outcome is not None:
+                self._log_ending(outcome)
 
     def set_aside_until(self, execution: ExecutionRecord) -> float:
         """When, by `time.monotonic`, it is worth trying again an execution that could not be continued. Else 0."""
-        return self._set_aside.get(execution.number, 0.0)
+        return self._set_aside.get(execution.number, _NOT_PAUSED).until
+
+    def _is_unclaimed(self, seen: ExecutionRecord) -> bool:
+        found = self.store.executions.get(seen.exec_id)
+        return found is not None and (found.epoch, found.status) == (seen.epoch, seen.status)
 
     def _put_aside(self, execution: ExecutionRecord, error: BaseException) -> None:
-        # A trouble of the store, or a takeover, passes. That the code does not fit the execution does not.
-        is_passing = isinstance(error, KitaruBackendError | Overtaken)
-        pause = STORE_PAUSE_SECONDS if is_passing else REFUSAL_PAUSE_SECONDS
-        self._set_aside[execution.number] = time.monotonic() + pause
+        now, seconds = time.monotonic(), LONGEST_PAUSE_SECONDS
+        # A takeover passes, and most troubles of the store do. That the code does not fit the execution does not.
+        if isinstance(error, KitaruBackendError | Overtaken):
+            last = self._set_aside.get(execution.number, _NOT_PAUSED)
+            seconds = min(seconds, 2 * last.seconds or FIRST_PAUSE_SECONDS)
+        self._set_aside[execution.number] = _Pause(now + seconds, seconds)
+        if len(self._set_aside) % 1000 == 0:  # forget those that others have since run
+            recent = now - LONGEST_PAUSE_SECONDS
+            self._set_aside = {number: pause for number, pause in self._set_aside.items() if pause.until > recent}
         cause = str(error) if isinstance(error, KitaruError) else repr(error)
         logger.warning("Execution %s of %s could not be continued here: %s", execution.exec_id, execution.flow, cause)
 

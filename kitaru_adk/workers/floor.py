@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Final
+
+_RECHECK_SECONDS: Final = 0.5
 
 
 class Floor:
@@ -13,16 +16,21 @@ class Floor:
         self._count = 0
 
     @contextlib.asynccontextmanager
-    async def place(self, *, alone: bool) -> AsyncIterator[None]:
+    async def alone(self, is_wanted: Callable[[], Awaitable[bool]]) -> AsyncIterator[bool]:
+        """Keep newcomers out, and wait until the others have left. False if it stops being wanted first."""
         async with self._door:
-            if alone:
-                await self._is_empty.wait()
-                yield
-                return
+            while self._count and await is_wanted():
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._is_empty.wait(), _RECHECK_SECONDS)
+            yield not self._count
+
+    @contextlib.asynccontextmanager
+    async def shared(self) -> AsyncIterator[bool]:
+        async with self._door:
             self._count += 1
             self._is_empty.clear()
         try:
-            yield
+            yield True
         finally:
             self._count -= 1
             if not self._count:

@@ -129,5 +129,6 @@ def kill_worker(tag: str) -> None:
 
 
 @flow
-def poison(tag: str) -> None:
+def poison(tag: str, after: float = 0.0) -> None:
+    time.sleep(after)
     kill_worker(tag)
