@@ -11,7 +11,7 @@ from typing import Final
 from kitaru_adk.adk.approvals import question_text
 from kitaru_adk.adk.gating import Step
 from kitaru_adk.governance.authority import Authority, LocalAuthority, Petition, Ruling, Unreachable
-from kitaru_adk.governance.decisions import Decision, Verdict, strictest
+from kitaru_adk.governance.decisions import Decision, Verdict, combined
 from kitaru_adk.runtime import hints
 from kitaru_adk.runtime.pace import LOOPING
 from kitaru_adk.runtime.scope import Scope
@@ -57,10 +57,9 @@ def _wait_name(tool: str) -> str:
 
 def without_authority(decisions: list[Decision]) -> Ruling:
     """An open gate's ruling in an outage. The deciders still count, and no one can be asked."""
-    decision = strictest(decisions)
-    masks = [each.replacement for each in decisions if each.replacement is not None]
+    decision = combined(decisions)
     verdict = Verdict.DENY if decision.verdict == Verdict.ASK else decision.verdict
-    return Ruling(decision=dataclasses.replace(decision, verdict=verdict, replacement=masks[-1] if masks else None))
+    return Ruling(decision=dataclasses.replace(decision, verdict=verdict))
 
 
 async def _hold(authority: Authority, petition: Petition, ruling: Ruling) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Final, Literal, Protocol, TypeVar
 
 from kitaru_adk import values
 from kitaru_adk.governance.approvals import view
-from kitaru_adk.governance.decisions import Decision, GatedCall, Verdict, strictest
+from kitaru_adk.governance.decisions import ALLOW, Decision, GatedCall, Verdict, combined
 from kitaru_adk.governance.evidence.log import EvidenceLog
 from kitaru_adk.governance.policy import Judgement, Policy
 from kitaru_adk.runtime import hints
@@ -104,12 +104,11 @@ class LocalAuthority:
         return list(self.policy.untrusted)
 
     async def judge(self, call: GatedCall) -> Decision:
-        decisions = (await self._read(lambda db: self._judgement(db, call))).decisions
-        return dataclasses.replace(strictest(decisions), replacement=_replacement(decisions))
+        return combined((await self._read(lambda db: self._judgement(db, call))).decisions)
 
     async def decide(self, petition: Petition) -> Ruling:
         if petition.call.kind == "model" and not petition.decisions and not self.policy.judges_models:
-            return Ruling(decision=Decision(Verdict.ALLOW))  # nothing has judged it, so there is no decision to record
+            return Ruling(decision=ALLOW)  # nothing has judged it, so there is no decision to record
         ruling = await self._write(lambda db: self._decide(db, petition))
         if ruling.approval_status == "approved":  # or a power cut could give the approval back after its call has run
             await LOOPING.sync(self.store.database, self.store.database.commits)
@@ -171,7 +170,7 @@ class LocalAuthority:
         evidence.hold(db, petition.call.run_id)
         call, judgement = petition.call, self._judgement(db, petition.call)
         decisions = judgement.decisions + petition.decisions
-        decision = dataclasses.replace(strictest(decisions), replacement=_replacement(decisions))
+        decision = combined(decisions)
         ruling = self._ask(db, petition, decision) if decision.verdict == Verdict.ASK else Ruling(decision=decision)
         verdict = ruling.decision.verdict
         for tally in judgement.tallies if verdict in (Verdict.ALLOW, Verdict.FLAG) else ():
@@ -263,11 +262,6 @@ def _rules(decisions: list[Decision]) -> list[dict[str, Any]]:
         {"rule": decision.rule, "verdict": str(decision.verdict), "masked": decision.replacement is not None}
         for decision in decisions
     ]
-
-
-def _replacement(decisions: list[Decision]) -> Any:
-    """Each decider is shown what those before it have masked, so the last mask holds them all."""
-    return next((decision.replacement for decision in reversed(decisions) if decision.replacement is not None), None)
 
 
 def _resumption_key(call: GatedCall) -> str:

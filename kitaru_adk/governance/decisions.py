@@ -1,9 +1,9 @@
 """What a decider is shown, and what it may say."""
 
 import enum
-from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Final, Literal
 
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.settings import checked_seconds
@@ -17,6 +17,9 @@ class Verdict(enum.StrEnum):
     FLAG = "flag"
     ASK = "ask"
     DENY = "deny"
+
+
+_STRICTNESS: Final[dict[str, int]] = {verdict: rank for rank, verdict in enumerate(Verdict)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +64,7 @@ class Decision:
     """Masked arguments or a masked result, to be used in place of the real ones."""
 
     def __post_init__(self) -> None:
-        if self.verdict not in tuple(Verdict):
+        if not isinstance(self.verdict, str) or self.verdict not in _STRICTNESS:
             raise KitaruUsageError(f"A Decision's verdict must be one of {', '.join(Verdict)}; got {self.verdict!r}.")
         if not isinstance(self.reason, str):
             raise KitaruUsageError(f"A Decision's reason must be a string; got {self.reason!r}.")
@@ -69,10 +72,14 @@ class Decision:
         object.__setattr__(self, "verdict", Verdict(self.verdict))
 
 
-def strictest(decisions: Iterable[Decision]) -> Decision:
-    """The first of the strictest. No decision at all allows."""
-    order = list(Verdict)
-    return max(decisions, key=lambda decision: order.index(Verdict(decision.verdict)), default=Decision(Verdict.ALLOW))
+ALLOW: Final = Decision(Verdict.ALLOW)
+
+
+def combined(decisions: list[Decision]) -> Decision:
+    """The first of the strictest, with the last mask: each decider is shown what those before it have masked."""
+    strictest = max(decisions, key=lambda decision: _STRICTNESS[decision.verdict], default=ALLOW)
+    masks = [decision.replacement for decision in decisions if decision.replacement is not None]
+    return replace(strictest, replacement=masks[-1]) if masks else strictest
 
 
 @dataclass(frozen=True, kw_only=True)

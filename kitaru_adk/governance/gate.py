@@ -17,7 +17,7 @@ from kitaru_adk.adk.gating import Gate, Refusal, Step
 from kitaru_adk.errors import KitaruBackendError, KitaruError
 from kitaru_adk.governance import asking, descriptions
 from kitaru_adk.governance.authority import Petition, Report, Unreachable
-from kitaru_adk.governance.decisions import Decision, GateContext, GatedCall, Outcome, Verdict, strictest
+from kitaru_adk.governance.decisions import ALLOW, Decision, GateContext, GatedCall, Outcome, Verdict, combined
 from kitaru_adk.governance.descriptions import Run
 from kitaru_adk.governance.panel import Panel
 from kitaru_adk.governance.setup import Setup
@@ -107,7 +107,7 @@ class PolicyGate(Gate):
             if await asking.has_needed_a_person(step) or not self._setup.fail_open:
                 raise
             logger.warning("The %s %r runs with no policy and no evidence: %s", call.kind, call.name, outage)
-            ruling = asking.without_authority(decisions or await panel.decide(call, Decision(Verdict.ALLOW)))
+            ruling = asking.without_authority(decisions or await panel.decide(call, ALLOW))
         decision = ruling.decision
         if decision.verdict == Verdict.DENY:
             self._results[step.call_id] = {"error": (reason := decision.reason or "The call was denied by policy.")}
@@ -155,7 +155,7 @@ class PolicyGate(Gate):
                 else Decision(Verdict.DENY, f"The result was withheld, as it could not be checked: {error}")
             )
         result, decisions = await passage.panel.review(call, result, local)
-        if (worst := strictest(decisions)).verdict == Verdict.FLAG and worst.replacement is None:
+        if (worst := combined(decisions)).verdict == Verdict.FLAG and worst.replacement is None:
             logger.warning("The result of %r was flagged: %s", call.name, worst.reason or worst.rule)
         return result, decisions
 

@@ -29,9 +29,8 @@ class Keys:
 
     def salt(self, record: dict[str, Any], name: str) -> bytes:
         """For content that the vault does not keep. Whoever has both it and the store's key can still prove it."""
-        return hmac.digest(
-            self._salts, ascii((record["run_id"], record["seq"], record["time"], name)).encode(), "sha256"
-        )
+        place = ascii((record["run_id"], record["seq"], record["time"], name)).encode()
+        return hashlib.blake2s(place, key=self._salts).digest()
 
     def cipher(self, seed: bytes) -> AESGCM:
         """A run's vault key, which takes both the store's key and the run's seed."""

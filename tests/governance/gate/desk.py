@@ -20,7 +20,7 @@ from tests.adk.shapes.parts import agent, effect
 from tests.adk.shapes.tools import echo
 
 DENY_ALL = {"id": "never", "tool": "*", "action": "deny", "reason": "No."}
-ANY_MODEL = {"id": "watch", "model": "*", "when": "false", "action": "deny"}
+ANY_MODEL = {"id": "watch", "model": "*", "when": "prompt == 'hush'", "action": "deny"}
 ASK = {"id": "big", "tool": "refund", "when": "args.amount > 100", "action": "ask", "reason": "That is a lot."}
 
 

@@ -164,8 +164,8 @@ async def test_a_decider_that_fails_denies(decider, ledger):
 
 
 async def test_an_error_of_ours_denies(ledger, monkeypatch):
-    monkeypatch.setattr("kitaru_adk.governance.authority.strictest", None)
-    assert "the gate could not decide" in last_words(await say(governed(clerk(5))))
+    monkeypatch.setattr("kitaru_adk.governance.authority.combined", None)
+    assert "the gate could not decide" in last_words(await say(governed(clerk(5), ANY_MODEL)))
     assert not ledger.calls
 
 

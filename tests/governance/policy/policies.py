@@ -4,7 +4,7 @@ import collections
 from pathlib import Path
 
 from kitaru_adk.governance import GatedCall
-from kitaru_adk.governance.decisions import strictest
+from kitaru_adk.governance.decisions import combined
 from kitaru_adk.governance.policy import Policy
 
 EXAMPLE = """\
@@ -48,7 +48,7 @@ def verdicts(policy, *calls):
     amounts, found = collections.defaultdict(list), []
     for call in calls:
         judgement = policy.judge(call, lambda bucket, window: (len(amounts[bucket]), sum(amounts[bucket])))
-        found.append(strictest(judgement.decisions).verdict)
+        found.append(combined(judgement.decisions).verdict)
         for tally in judgement.tallies if found[-1] in ("allow", "flag") else ():
             amounts[tally.bucket].append(tally.amount)
     return " ".join(found)
