@@ -52,6 +52,13 @@ def crashes(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def soak(session: nox.Session) -> None:
+    """500 executions on PostgreSQL and Temporal, while workers are killed and each server restarts. Needs both."""
+    session.install("-e", ".[test]", env={"UV_COMPILE_BYTECODE": "1"})
+    session.run("python", "-m", "tests.workers.soak", *session.posargs)
+
+
+@nox.session(default=False)
 def bench(session: nox.Session) -> None:
     """Measure beside bare ADK, DBOS and Tracekit. `nox -s bench -- turns --chart FILE` runs one and draws it."""
     peers = ["dbos", "dbos-google-adk", "tracekit-ai"]

@@ -1,0 +1,51 @@
+"""What a store's task queues and workflows are called."""
+
+import hashlib
+import math
+import os
+import secrets
+import weakref
+from dataclasses import dataclass
+from typing import Final
+from urllib.parse import quote
+
+from kitaru_adk.store import Store, outbox
+from kitaru_adk.store.database import Transaction
+from kitaru_adk.store.records import ExecutionRecord
+
+_TICKET: Final = "temporal store id"
+_LONGEST_PART: Final = 100  # Temporal's own database may keep as few as 255 characters of a name
+
+_store_ids: weakref.WeakKeyDictionary[Store, str] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Names:
+    prefix: str
+
+    @classmethod
+    def of(cls, store: Store) -> "Names":
+        """A store keeps an id of its own, because machines may reach it under different URLs."""
+        if store not in _store_ids:
+            _store_ids[store] = store.database.write(_store_id, routine=True)
+            store.database.sync()
+        return cls(f"{os.environ.get('TEMPORAL_TASK_QUEUE', '').strip() or 'kitaru-adk'}/{_store_ids[store]}")
+
+    def queue(self, flow: str) -> str:
+        return f"{self.prefix}/{_part(flow)}"
+
+    def workflow(self, execution: ExecutionRecord) -> str:
+        return f"{self.queue(execution.flow)}/{_part(execution.exec_id)}"
+
+
+def _store_id(db: Transaction) -> str:
+    db.hold(_TICKET)
+    if (ticket := outbox.ticket(db, _TICKET)) is None:
+        ticket = outbox.Ticket(secrets.token_hex(6), opened_at=math.inf)  # so it is never dropped as abandoned
+        outbox.put_ticket(db, _TICKET, ticket)
+    return ticket.text
+
+
+def _part(name: str) -> str:
+    quoted = quote(name, safe="")
+    return quoted if len(quoted) <= _LONGEST_PART else f"{quoted[:60]}+{hashlib.sha256(name.encode()).hexdigest()[:32]}"

@@ -1,0 +1,75 @@
+"""Serving a crew's flows: a task queue for each, so that no worker is given a flow that it does not have."""
+
+import asyncio
+from datetime import timedelta
+from typing import Final
+
+from temporalio.client import Client
+from temporalio.exceptions import TemporalError
+from temporalio.worker import FixedSizeSlotSupplier, PollerBehaviorSimpleMaximum, Worker, WorkerTuner
+from temporalio.workflow import NondeterminismError
+
+from kitaru_adk.workers.crew import Crew
+from kitaru_adk.workers.temporal import connection
+from kitaru_adk.workers.temporal.attempts import HEARTBEAT_SECONDS, Attempts
+from kitaru_adk.workers.temporal.names import Names
+from kitaru_adk.workers.temporal.slots import Slots
+from kitaru_adk.workers.temporal.sweep import Sweep
+from kitaru_adk.workers.temporal.workflow import Execution
+
+_CONNECT_SECONDS: Final = 10.0
+_PARTING_SECONDS: Final = 5.0
+"""How long a worker that has handed everything back waits to tell Temporal so."""
+
+
+async def serve(crew: Crew, address: str) -> None:
+    """Run what Temporal hands out until the crew is leaving and its attempts have ended."""
+    names = await asyncio.to_thread(Names.of, crew.store)
+    await asyncio.wrap_future(connection.start(_serve(crew, address, names, Attempts(crew))))
+
+
+async def _serve(crew: Crew, address: str, names: Names, attempts: Attempts) -> None:
+    try:
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            client = await connection.client(address)
+        slots = Slots(crew.concurrency)
+        workers = [_worker(client, names.queue(flow), attempts, slots) for flow in crew.flow_names]
+        await _run(workers, crew, attempts, Sweep(crew.store, crew.flow_names, address, names))
+    except (TemporalError, *connection.FAILURES) as error:
+        raise connection.unusable(address, error) from None
+
+
+async def _run(workers: list[Worker], crew: Crew, attempts: Attempts, sweep: Sweep) -> None:
+    sweeping = asyncio.create_task(sweep.run())
+    tasks = [sweeping, *(asyncio.create_task(worker.run()) for worker in workers)]
+    ended: set[asyncio.Task[None]] = set()
+    while not ended and not crew.leaving.is_set():
+        ended, _ = await asyncio.wait(tasks, timeout=0.1, return_when=asyncio.FIRST_COMPLETED)
+    crew.leaving.set()  # also when a task has failed
+    sweeping.cancel()
+    stopping = [asyncio.create_task(worker.shutdown()) for worker in workers]
+    while attempts.under_way:
+        await asyncio.wait(attempts.under_way)
+    await asyncio.wait(stopping, timeout=_PARTING_SECONDS)
+    for task in ended:
+        task.result()
+
+
+def _worker(client: Client, queue: str, attempts: Attempts, slots: Slots) -> Worker:
+    few = FixedSizeSlotSupplier(4)
+    return Worker(
+        client,
+        task_queue=queue,
+        workflows=[Execution],
+        activities=[attempts.attempt],
+        tuner=WorkerTuner.create_composite(
+            activity_supplier=slots, workflow_supplier=few, local_activity_supplier=few, nexus_supplier=few
+        ),
+        activity_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
+        disable_eager_activity_execution=True,  # or whoever ran the workflow's task would jump the queue
+        max_cached_workflows=0,  # a cached workflow's next task waits for the worker that has it, even a dead one
+        max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
+        graceful_shutdown_timeout=timedelta(days=1),
+        workflow_failure_exception_types=[NondeterminismError],  # the sweep then starts it afresh
+        build_id="kitaru-adk",  # the default is a hash of every loaded module, which takes seconds with ADK
+    )
