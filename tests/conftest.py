@@ -1,4 +1,6 @@
+import collections
 import gc
+import zlib
 
 import pytest
 
@@ -7,9 +9,33 @@ from tests.support.ledger import Ledger
 from tests.support.postgres import Postgres
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--all-stores", action="store_true", help="run every case of `both_stores` tests on PostgreSQL")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("all_stores"):
+        spare = _spare_postgres_cases(items)
+        config.hook.pytest_deselected(items=[item for item in items if item in spare])
+        items[:] = [item for item in items if item not in spare]
     # A fork costs in proportion to the memory of its parent, and importing LiteLLM doubles that.
     items.sort(key=lambda item: "litellm" in item.name)
+
+
+def _spare_postgres_cases(items):
+    """One case of each test is kept, picked by its name so that every mode gets its share.
+
+    `both_stores(every_case=True)` keeps all, and `both_stores(on_request=True)` none.
+    """
+    cases, spare = collections.defaultdict(list), set()
+    for item in items:
+        marker = item.get_closest_marker("both_stores")
+        is_postgres = hasattr(item, "callspec") and item.callspec.params.get("store") == "postgres"
+        if marker and is_postgres and not marker.kwargs.get("every_case"):
+            spare.add(item)
+            if not marker.kwargs.get("on_request"):
+                cases[item.path, item.originalname].append(item)
+    return spare - {group[zlib.crc32(name.encode()) % len(group)] for (_, name), group in cases.items()}
 
 
 @pytest.fixture(scope="module", autouse=True)

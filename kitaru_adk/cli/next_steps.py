@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kitaru_adk.runtime import hints
 from kitaru_adk.runtime.views import Execution, PendingWait
-from kitaru_adk.store import Store
+from kitaru_adk.store import Store, workers
 from kitaru_adk.store.records import ExecutionStatus
 
 
@@ -22,6 +22,8 @@ def next_steps(store: Store, execution: Execution, waits: list[PendingWait]) -> 
         return [step("Once the cause is put right", "retry")]
     if execution.crashed:
         return [step("Its process is gone. To continue it", "resume")]
+    if execution.status is ExecutionStatus.QUEUED and not workers.serving(store.database, execution.flow_name):
+        return [step("No worker has its flow. Start one with `kitaru-adk worker`, or run it here", "resume")]
     if execution.status is not ExecutionStatus.WAITING:
         return []
     steps = [

@@ -19,6 +19,7 @@ from kitaru_adk.runtime.replay import Source
 from kitaru_adk.runtime.waits import Waits
 from kitaru_adk.store import Store
 from kitaru_adk.store.attempts import Superseded, WasCancelled
+from kitaru_adk.store.database import MissingKey
 from kitaru_adk.store.records import CheckpointRecord, Value
 from kitaru_adk.values import View
 
@@ -186,9 +187,10 @@ class _Guard:
             raise attempt.interrupt(Cancelled()) from None
         if isinstance(error, Superseded):
             raise attempt.interrupt(Abandoned(superseded(attempt.exec_id))) from None
-        if isinstance(error, KitaruBackendError):
+        # A worker tries an abandoned execution again, and without a key would repeat its call each time.
+        if isinstance(error, KitaruBackendError) and not isinstance(error, MissingKey):
             raise attempt.interrupt(Abandoned(error)) from None
-        if isinstance(error, self.refusal):
+        if isinstance(error, (self.refusal, MissingKey)):
             raise attempt.interrupt(Refused(error)) from None
 
 

@@ -5,15 +5,19 @@ import shlex
 from pathlib import Path
 
 from kitaru_adk import settings
-from kitaru_adk.store import Store
+from kitaru_adk.store import Store, is_at
 
 
-def command(store: Store, verb: str, exec_id: str, *options: str) -> str:
+def store_options(store: Store) -> list[str]:
     location = store.database.location
     is_default = location == str(Path(settings.DEFAULT_STORE).resolve())
     if "://" in location:  # it is shown without its password, so the reader's own setting serves better
-        is_default = "://" in os.environ.get("KITARU_ADK_STORE", "")
-    words = [*options, *(() if is_default else ("--store", location))]
+        is_default = is_at(store, os.environ.get("KITARU_ADK_STORE", ""))
+    return [] if is_default else ["--store", location]
+
+
+def command(store: Store, verb: str, exec_id: str, *options: str) -> str:
+    words = [*options, *store_options(store)]
     words = [*words, "--", exec_id] if exec_id.startswith("-") else [exec_id, *words]
     return shlex.join(["kitaru-adk", "executions", verb, *words])
 

@@ -13,6 +13,7 @@ from kitaru_adk.store.database import Busy, this_thread
 from kitaru_adk.store.records import (
     Batch,
     CheckpointRecord,
+    CheckpointStatus,
     Ending,
     EntryRecord,
     ExecutionRecord,
@@ -112,7 +113,8 @@ class Journal:
             if ending is not None:
                 ending.ended_at = time.time()  # at each try, because other calls may end while the store is busy
                 batch.checkpoints[ending.position] = ending
-                batch.ends_crashes, self._has_crashed = batch.ends_crashes or self._has_crashed, False
+                if self._has_crashed and ending.status == CheckpointStatus.COMPLETED:  # others may run at each attempt
+                    batch.ends_crashes, self._has_crashed = True, False
             self._store.attempts.write(self.lease, batch, starting)
 
         self._write(write)
@@ -125,10 +127,13 @@ class Journal:
 
     def _write(self, write: Callable[[Batch], T]) -> T:
         """One batch at a time and in order. The next is gathered meanwhile, so a slow store holds up no event loop."""
-        if not self._writing.acquire(blocking=not this_thread.must_not_wait):
+        is_slow, must_not_wait = self._store.database.threads is not None, this_thread.must_not_wait
+        if (is_slow and must_not_wait) or not self._writing.acquire(blocking=not must_not_wait):
             raise Busy
         with self._lock:
             batch, self._batch = self._batch, Batch()
+            if is_slow:  # a call may end meanwhile, and its row would name blobs that are only in the next batch
+                batch.checkpoints = {at: dataclasses.replace(record) for at, record in batch.checkpoints.items()}
         try:
             written = write(batch)
             self._stored.update(batch.blobs)

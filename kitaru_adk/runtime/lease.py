@@ -15,44 +15,38 @@ logger = logging.getLogger("kitaru_adk")
 
 
 class _Heartbeat:
+    """Each store has a thread of its own, so that one whose server is down costs no lease in another."""
+
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.held: dict[Store, set[Lease]] = {}
         self.lease_seconds = 0.0
-        self.is_beating = False
 
     def add(self, store: Store, lease: Lease) -> None:
         seconds = settings.lease_seconds()
         with self.changed:
-            self.held.setdefault(store, set()).add(lease)
             if seconds != self.lease_seconds:
                 self.lease_seconds = seconds
-                self.changed.notify()
-            if not self.is_beating:
-                self.is_beating = True
-                threading.Thread(target=self.beat, name="kitaru-adk-lease", daemon=True).start()
+                self.changed.notify_all()
+            if store not in self.held:
+                threading.Thread(target=self.beat, args=(store,), name="kitaru-adk-lease", daemon=True).start()
+            self.held.setdefault(store, set()).add(lease)
 
     def remove(self, store: Store, lease: Lease) -> None:
         with self.changed:
             self.held.get(store, set()).discard(lease)
-            if not self.held.get(store):
-                self.held.pop(store, None)
 
-    def beat(self) -> None:
-        while self.renew_after_pause():
-            pass
-
-    def renew_after_pause(self) -> bool:
-        with self.changed:
-            self.changed.wait(self.lease_seconds / 5)
-            held = {store: list(leases) for store, leases in self.held.items()}
-            self.is_beating = bool(held)
-        for store, leases in held.items():
+    def beat(self, store: Store) -> None:
+        while leases := self.held_after_pause(store):
             try:
                 store.attempts.renew(leases, self.lease_seconds)
             except KitaruBackendError as error:
                 logger.warning("A lease could not be renewed: %s", error)
-        return bool(held)
+
+    def held_after_pause(self, store: Store) -> list[Lease]:
+        with self.changed:
+            self.changed.wait(self.lease_seconds / 5)
+            return list(self.held[store] or self.held.pop(store))
 
 
 _heartbeat = _Heartbeat()

@@ -29,7 +29,10 @@ class Pace:
             await asyncio.sleep(seconds)
 
     async def run(self, database: Database, operation: Callable[..., T], *arguments: Any) -> T:
-        """Run a store operation. On an event loop it never waits for the store: it tries again, or uses a thread."""
+        """Run a store operation. On an event loop it never waits for the store: it tries again, or uses a thread.
+
+        The operation is begun again after `Busy`, so it must change nothing before its first use of the store.
+        """
         if self.blocking:
             return operation(*arguments)
         deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
@@ -43,7 +46,8 @@ class Pace:
             finally:
                 this_thread.must_not_wait = False
             if database.threads is not None:
-                return await _to_its_end(asyncio.wrap_future(database.threads.submit(operation, *arguments)))
+                running = database.threads.submit(contextvars.copy_context().run, lambda: operation(*arguments))
+                return await _to_its_end(asyncio.wrap_future(running))
             await asyncio.sleep(pause)
         raise database.locked_error()
 

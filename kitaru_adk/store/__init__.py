@@ -61,11 +61,15 @@ def store_exists(location: settings.StoreLocation | None = None) -> bool:
         return not isinstance(error, FileNotFoundError)
 
 
+def is_at(store: Store, url: str) -> bool:
+    return _stores.get(url.strip()) is store
+
+
 def _name(location: settings.StoreLocation | None) -> str:
     text = settings.store_location(location)
     if text.strip().startswith(_POSTGRES):
         return text.strip()
-    if re.match(r"[\w+]+:/", text) or "password=" in text or text == ":memory:" or "\0" in text:
+    if re.match(r"[\w+]+:/", text) or re.search("://|password=", text) or text == ":memory:" or "\0" in text:
         shown = repr(text) if text == ":memory:" else repr(re.split("[:=]", text)[0]) + "..."  # it may hold a password
         raise KitaruUsageError(f"The store {shown} is neither the path of a SQLite file nor a postgresql:// URL.")
     return os.path.realpath(os.path.expanduser(text))

@@ -23,7 +23,9 @@ def by_id(db: Transaction, approval_id: str) -> ApprovalRecord | None:
 
 
 def of_call(db: Transaction, *call_keys: str) -> list[ApprovalRecord]:
-    """Oldest first."""
+    """Oldest first. A paused call may go on in another run, so the run's name would not keep two from spending one."""
+    for key in sorted(call_keys):
+        db.hold(f"call {key}")
     return _select(db, f"WHERE call_key IN ({', '.join('?' * len(call_keys))}) ORDER BY opened_at", *call_keys)
 
 

@@ -2,11 +2,14 @@
 
 import dataclasses
 from collections.abc import Collection, Sequence
+from typing import Final
 
 from kitaru_adk.store import blobs, executions, waits
 from kitaru_adk.store.database import Database, Transaction
 from kitaru_adk.store.records import Batch, CheckpointRecord, Ending, ExecutionRecord, ExecutionStatus, Lease
 from kitaru_adk.store.schema import CHECKPOINTS, ENTRIES, EXECUTIONS, WAITS
+
+_LEASES_AT_ONCE: Final = 50
 
 
 class Superseded(Exception):
@@ -70,9 +73,14 @@ class Attempts:
 
     def renew(self, leases: Collection[Lease], lease_seconds: float) -> None:
         def renew(db: Transaction) -> None:
-            query = "UPDATE executions SET lease_until = ? WHERE number = ? AND epoch = ? AND owner IS NOT NULL"
-            for lease in sorted(leases, key=lambda lease: lease.number):
-                db.execute(query, (self._database.now() + lease_seconds, lease.number, lease.epoch))
+            until, ordered = self._database.now() + lease_seconds, sorted(leases, key=lambda lease: lease.number)
+            for start in range(0, len(ordered), _LEASES_AT_ONCE):
+                some = ordered[start : start + _LEASES_AT_ONCE]
+                which = " OR ".join("(number = ? AND epoch = ?)" for _ in some)
+                db.execute(
+                    f"UPDATE executions SET lease_until = ? WHERE owner IS NOT NULL AND ({which})",
+                    (until, *(value for lease in some for value in (lease.number, lease.epoch))),
+                )
 
         self._database.write(renew, routine=True)
 
@@ -81,9 +89,7 @@ class Attempts:
 
         def write(db: Transaction) -> None:
             (_fence if starting is None else admit)(db, lease)
-            _write_batch(db, lease, batch)
-            if starting is not None:
-                CHECKPOINTS.write(db, lease.number, starting)
+            _write_batch(db, lease, batch, starting)
 
         self._database.write(write)
 
@@ -144,14 +150,16 @@ class Attempts:
         """Take a named lock if it is free. It lasts until it is released or its attempt is over."""
 
         def lock(db: Transaction) -> bool:
-            admit(db, lease)
+            executions.hold(db, lease.number)
             db.hold(f"lock {name}")
+            admit(db, lease)
             held = db.execute("SELECT execution, epoch, holder FROM locks WHERE name = ?", (name,)).fetchone()
             if held is not None and tuple(held) != (lease.number, lease.epoch, holder):
                 owners = executions.select(db, "WHERE number = ? AND epoch = ?", held[0], held[1])
                 if owners and executions.has_live_owner(self._database, owners[0]):
                     return False
-            db.execute("DELETE FROM locks WHERE name = ?", (name,))
+            if held is not None:
+                db.execute("DELETE FROM locks WHERE name = ?", (name,))
             db.execute("INSERT INTO locks VALUES (?, ?, ?, ?)", (name, lease.number, lease.epoch, holder))
             return True
 
@@ -178,14 +186,16 @@ def _fence(db: Transaction, lease: Lease) -> str:
     return str(row[0])
 
 
-def _write_batch(db: Transaction, lease: Lease, batch: Batch) -> None:
-    blobs.write(db, batch.blobs)
-    for entry in batch.entries.values():
-        ENTRIES.write(db, lease.number, entry)
-    for checkpoint in batch.checkpoints.values():
-        CHECKPOINTS.write(db, lease.number, checkpoint)
-    for wait in batch.waits.values():
-        WAITS.write(db, lease.number, wait)
+def _write_batch(db: Transaction, lease: Lease, batch: Batch, starting: CheckpointRecord | None = None) -> None:
+    checkpoints = batch.checkpoints if starting is None else batch.checkpoints | {starting.position: starting}
+    if batch.blobs:
+        blobs.write(db, batch.blobs)
+    if batch.entries:
+        ENTRIES.write(db, lease.number, *batch.entries.values())
+    if checkpoints:
+        CHECKPOINTS.write(db, lease.number, *checkpoints.values())
+    if batch.waits:
+        WAITS.write(db, lease.number, *batch.waits.values())
     if batch.ends_crashes:
         db.execute("UPDATE executions SET crashes = 0 WHERE number = ?", (lease.number,))
     if batch.metadata is not None:

@@ -3,12 +3,13 @@
 import hashlib
 
 from kitaru_adk.errors import KitaruBackendError
+from kitaru_adk.store import schema
 from kitaru_adk.store.database import Database, Transaction
 
 
 def write(db: Transaction, blobs: dict[str, bytes]) -> None:
-    for address, data in sorted(blobs.items()):  # in one order, or two writers could deadlock
-        db.execute("INSERT INTO blobs VALUES (?, ?) ON CONFLICT DO NOTHING", (bytes.fromhex(address), data))
+    rows = [(bytes.fromhex(address), blobs[address]) for address in sorted(blobs)]  # or two writers could deadlock
+    schema.insert(db, "INSERT INTO blobs", rows, "ON CONFLICT DO NOTHING")
 
 
 def read(database: Database, address: str) -> bytes:

@@ -3,7 +3,10 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any, Final, Protocol, TypeVar
+
+from kitaru_adk.errors import KitaruBackendError
 
 T = TypeVar("T")
 
@@ -12,6 +15,17 @@ LOCK_TIMEOUT_SECONDS: Final = 10.0
 
 class Busy(Exception):
     """The operation would have had to wait, and did nothing. Raised only on a thread that `must_not_wait`."""
+
+
+class MissingKey(KitaruBackendError):
+    """The store keeps no key and none is configured. Unlike its other troubles, this one does not pass."""
+
+
+def unstorable_name(location: str, error: UnicodeEncodeError) -> KitaruBackendError:
+    return KitaruBackendError(
+        f"The store {location} cannot take a name or id that holds {error.object[error.start]!r}, which is half of a "
+        "surrogate pair. Decode the text properly where it enters the program."
+    )
 
 
 class _ThreadState(threading.local):
@@ -31,7 +45,13 @@ class Transaction(Protocol):
         """Run one statement, with `?` for each parameter."""
 
     def hold(self, name: str) -> None:
-        """Wait for any other write that holds this name, and hold it until the commit. Do so before reading."""
+        """Wait for any other write that holds this name, and hold it until the commit. Do so before reading.
+
+        Take names in this order: a signer's request, an execution, a run, a bucket, a call.
+        """
+
+    def overwriting(self) -> AbstractContextManager[None]:
+        """Meanwhile what is deleted is also overwritten, if the database can do that."""
 
 
 class Database(Protocol):
@@ -51,10 +71,10 @@ class Database(Protocol):
 
     def read(self, operation: Callable[[Transaction], T]) -> T: ...
 
-    def write(self, operation: Callable[[Transaction], T], *, routine: bool = False, alone: bool = False) -> T:
+    def write(self, operation: Callable[[Transaction], T], *, routine: bool = False) -> T:
         """Commit the operation as one transaction. It survives the process, and after `sync` a power cut.
 
-        It may be run again, but is committed once. Unless it is `alone`, other writes may run beside it: see `hold`.
+        It may be run again, but is committed once. Other writes may run beside it: see `hold`.
         A `routine` write is upkeep, which the crash harness does not count.
         """
 
@@ -66,6 +86,9 @@ class Database(Protocol):
 
     def start_sync(self) -> None:
         """`sync_soon`, for a caller that has other work to do before it needs the outcome."""
+
+    def purge(self) -> None:
+        """Drop the earlier versions of erased rows, as far as the database can. It may wait for other readers."""
 
     def now(self) -> float:
         """The clock that leases and waits are measured by."""

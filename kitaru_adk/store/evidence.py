@@ -1,13 +1,10 @@
 """The rows of each run's signed records, and of its vault."""
 
-import contextlib
 import secrets
-import sqlite3
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
-from kitaru_adk.store.database import Busy, Database, Transaction
-from kitaru_adk.store.sqlite import SqliteDatabase
+from kitaru_adk.store.database import Database, Transaction
 
 # SQLite leaves stale copies of a row behind as it balances its pages, but never moves what overflows a page.
 # A seed of this size has its tail in one place, so wiping that place destroys the key.
@@ -21,8 +18,13 @@ class Head(NamedTuple):
     line: bytes
 
 
-def head(db: Transaction, run_id: str) -> Head | None:
+def hold(db: Transaction, run_id: str) -> None:
+    """A run's name covers its records, its vault and its approvals."""
     db.hold(f"run {run_id}")
+
+
+def head(db: Transaction, run_id: str) -> Head | None:
+    hold(db, run_id)
     query = "SELECT seq, is_closed, line FROM evidence WHERE run_id = ? ORDER BY seq DESC LIMIT 1"
     row = db.execute(query, (run_id,)).fetchone()
     return Head(row[0], bool(row[1]), row[2]) if row else None
@@ -79,32 +81,8 @@ def kept(db: Transaction, run_id: str, seq: int) -> tuple[bytes, bytes] | None:
 
 
 def erase_vault(db: Transaction, run_id: str) -> int:
-    """Drop a run's key and contents, and say of how many records. After the commit, call `purge`."""
-    with _overwriting(db):
+    """Drop a run's key and contents, and say of how many records. After the commit, call `Database.purge`."""
+    hold(db, run_id)
+    with db.overwriting():
         db.execute("DELETE FROM vault_seeds WHERE run_id = ?", (run_id,))
         return len(db.execute("DELETE FROM vault_contents WHERE run_id = ? RETURNING seq", (run_id,)).fetchall())
-
-
-def purge(database: Database) -> None:
-    """Leave no earlier version of an erased page in SQLite's file or its log. It waits for other readers."""
-
-    def empty_the_log(db: Transaction) -> None:
-        if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]:
-            raise Busy
-
-    database.sync()
-    if isinstance(database, SqliteDatabase):
-        database.read(empty_the_log)
-
-
-@contextlib.contextmanager
-def _overwriting(db: Transaction) -> Iterator[None]:
-    if not isinstance(db, sqlite3.Connection):
-        yield
-        return
-    before = ("OFF", "ON", "FAST")[db.execute("PRAGMA secure_delete").fetchall()[0][0]]
-    db.execute("PRAGMA secure_delete = ON").fetchall()
-    try:
-        yield
-    finally:
-        db.execute(f"PRAGMA secure_delete = {before}").fetchall()

@@ -23,11 +23,7 @@ class Ticket(NamedTuple):
 
 
 def add(db: Transaction, channel: str, text: str, now: float) -> None:
-    db.execute(
-        "INSERT INTO outbox (number, channel, due_at, tries, message) "
-        "SELECT coalesce(max(number), 0) + 1, ?, ?, 0, ? FROM outbox",
-        (channel, now, text),
-    )
+    db.execute("INSERT INTO outbox (channel, due_at, tries, message) VALUES (?, ?, 0, ?)", (channel, now, text))
 
 
 def oldest(db: Transaction, channel: str) -> Message | None:
@@ -56,6 +52,7 @@ def move_all(db: Transaction, source: str, channel: str) -> None:
 
 
 def ticket(db: Transaction, name: str) -> Ticket | None:
+    db.hold(f"ticket {name}")
     row = db.execute("SELECT ticket, opened_at FROM tickets WHERE name = ?", (name,)).fetchone()
     return None if row is None else Ticket(*row)
 
@@ -70,6 +67,7 @@ def put_ticket(db: Transaction, name: str, ticket: Ticket) -> None:
 
 def take_ticket(db: Transaction, name: str, text: str) -> bool:
     """Drop it. True for one taker only."""
+    db.hold(f"ticket {name}")
     query = "DELETE FROM tickets WHERE name = ? AND ticket = ? RETURNING name"
     return bool(db.execute(query, (name, text)).fetchall())
 

@@ -4,15 +4,16 @@ A commit is on disk when it returns, so there is nothing to sync. Every operatio
 loop hands it to a thread. One that loses its connection is tried again, once it is known not to have been committed.
 """
 
+import contextlib
 import functools
 import os
 import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Final
+from typing import Final
 
 import psycopg
 import tenacity
@@ -20,20 +21,25 @@ from psycopg_pool import ConnectionPool, PoolTimeout
 
 from kitaru_adk import probes
 from kitaru_adk.errors import KitaruBackendError
-from kitaru_adk.store import postgres_schema, processes, schema
-from kitaru_adk.store.database import LOCK_TIMEOUT_SECONDS, Busy, Cursor, T, Transaction, this_thread
+from kitaru_adk.store import postgres_connection, postgres_schema, processes, schema
+from kitaru_adk.store.database import (
+    LOCK_TIMEOUT_SECONDS,
+    Busy,
+    MissingKey,
+    T,
+    Transaction,
+    this_thread,
+    unstorable_name,
+)
 from kitaru_adk.store.postgres_address import Address
+from kitaru_adk.store.postgres_connection import STATE, Connection, Statements, Writing
 
 OUTAGE_SECONDS: Final = 60.0
 """How long an operation waits for a server that has gone away."""
 POOL_SIZE: Final = 8
 
-_SESSION: Final = {
-    "lock_timeout": f"{LOCK_TIMEOUT_SECONDS:g}s",
-    "idle_in_transaction_session_timeout": "5s",  # or a paused owner would keep its successor from the execution's lock
-    "default_transaction_isolation": "read committed",  # each statement after a lock must see what its holder wrote
-}
-_CLOCK: Final = "date_part('epoch', clock_timestamp()), date_part('epoch', pg_postmaster_start_time())"
+_CLOCK_SECONDS: Final = 5.0
+_CONNECTION_WAIT_SECONDS: Final = 2.0
 _FORGET_OLD_RECEIPTS: Final = "DELETE FROM receipts WHERE written_at < now() - interval '1 day'"
 _ADVICE: Final = {
     "53100": "its disk is full. Free some space, then run the same command again",
@@ -43,35 +49,31 @@ _ADVICE: Final = {
 }
 
 
-class _Connection(psycopg.Connection[Any]):
-    writer: int
-    """Its row in the table `receipts`."""
+class _Pool(ConnectionPool[Connection]):
+    def __del__(self) -> None:
+        """The library's own waits for the pool's threads, which no longer run once the interpreter is exiting."""
 
-
-class _Statements:
-    def __init__(self, connection: _Connection, schema_name: str) -> None:
-        self._connection, self._schema = connection, schema_name
-
-    def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Cursor:
-        return self._connection.execute(_translated(sql), parameters, binary=True)
-
-    def hold(self, name: str) -> None:
-        self.execute("SELECT pg_advisory_xact_lock(hashtextextended(?, 0))", (f"{self._schema} {name}",))
+    def close_soon(self) -> None:
+        """For a finalizer, which may be running on one of the very threads that `close` waits for."""
+        if not self.closed:
+            with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+                threading.Thread(target=self.close, name="kitaru-adk-store-closing", daemon=True).start()
 
 
 class PostgresDatabase:
     def __init__(self, address: Address) -> None:
         self._address, self.location = address, address.shown
         self.commits = self.synced = 0
-        self.up_since = self._clock_offset = 0.0
+        self.up_since = self._clock_offset = self._clock_read_at = 0.0
         self._start_in_process()
         # Not from the pool, which would retry a wrong password until its timeout and keep the reason to itself.
         try:
-            with _Connection.connect(**address.parameters, autocommit=True) as connection:
-                _configure(address.schema, connection)
-                postgres_schema.prepare(_Statements(connection, address.schema), address.schema, self.location)
-                connection.execute(_FORGET_OLD_RECEIPTS)
-                self._set_clock(*connection.execute(f"SELECT {_CLOCK}").fetchall()[0])
+            with Connection.connect(**address.parameters, autocommit=True) as connection:
+                postgres_connection.configure(address.schema, connection)
+                postgres_schema.prepare(Statements(connection), address.schema, self.location)
+                with contextlib.suppress(psycopg.errors.ReadOnlySqlTransaction, psycopg.errors.InsufficientPrivilege):
+                    connection.execute(_FORGET_OLD_RECEIPTS)
+                self._note_state(*connection.execute(STATE).fetchall()[0])
         except psycopg.Error as error:
             raise self._error(error) from None
         _open_databases.add(self)
@@ -79,17 +81,18 @@ class PostgresDatabase:
     def _start_in_process(self) -> None:
         self._counting, self._writing = threading.Lock(), threading.local()
         self.threads: ThreadPoolExecutor | None = ThreadPoolExecutor(POOL_SIZE, "kitaru-adk-store")
-        self._pool = ConnectionPool(
-            connection_class=_Connection,
+        self._pool = _Pool(
+            connection_class=Connection,
             kwargs={**self._address.parameters, "autocommit": True},
-            configure=functools.partial(_configure, self._address.schema),
+            configure=functools.partial(postgres_connection.configure, self._address.schema),
             min_size=0,
             max_size=POOL_SIZE,
             num_workers=1,
             open=False,
             reconnect_timeout=1.0,  # its own backoff would go on sleeping long after the server is back
         )
-        self._closing = weakref.finalize(self, self._pool.close, 1.0)
+        self._closing = weakref.finalize(self, self._pool.close_soon)
+        self._closing.atexit = False  # other exit handlers still use the store, such as the one that sends audits
 
     @property
     def owner(self) -> int:
@@ -102,36 +105,43 @@ class PostgresDatabase:
         return False
 
     def now(self) -> float:
-        """The server's clock, as of the last write and the time that has passed here since."""
+        """The server's clock, as of its last reading and the time that has passed here since."""
+        if writing := getattr(self._writing, "db", None):
+            writing.catch_up()
         return time.monotonic() + self._clock_offset
 
-    def _set_clock(self, now: float, started_at: float) -> None:
-        self._clock_offset, self.up_since = now - time.monotonic(), started_at
+    def _note_state(self, version: int, now: float, started_at: float) -> None:
+        schema.refuse_if_newer(version, self.location)
+        self._clock_read_at = time.monotonic()
+        self._clock_offset, self.up_since = now - self._clock_read_at, started_at
 
     def read(self, operation: Callable[[Transaction], T]) -> T:
+        def read(connection: Connection) -> T:
+            if time.monotonic() - self._clock_read_at > _CLOCK_SECONDS:  # an idle worker only reads
+                self._note_state(*connection.execute(STATE).fetchall()[0])
+            return operation(Statements(connection))
+
         if writing := getattr(self._writing, "db", None):  # a second connection could be the pool's last
             return operation(writing)
-        return self._patiently(lambda connection: operation(_Statements(connection, self._address.schema)))
+        return self._patiently(read)
 
-    def write(self, operation: Callable[[Transaction], T], *, routine: bool = False, alone: bool = False) -> T:
+    def write(self, operation: Callable[[Transaction], T], *, routine: bool = False) -> T:
         receipt, sent = secrets.randbits(62), list[tuple[int, T]]()
 
-        def commit(connection: _Connection) -> T:
-            db = _Statements(connection, self._address.schema)
-            if sent and _was_committed(db, sent[-1][0], receipt):
+        def commit(connection: Connection) -> T:
+            if sent and postgres_connection.was_committed(connection, sent[-1][0], receipt):
                 return sent[-1][1]
             sent.clear()
-            connection.execute("BEGIN")
-            self._enter(db, connection.writer, receipt, alone=alone)
-            self._writing.db = db
+            db = self._writing.db = Writing(connection, self._address.schema, receipt, self._note_state)
             try:
                 result = operation(db)
+                db.catch_up()
             finally:
                 self._writing.db = None
             if not routine:
                 probes.reach("before commit")
             sent.append((connection.writer, result))
-            connection.execute("COMMIT")
+            connection.commit()
             return result
 
         result = self._patiently(commit)
@@ -141,37 +151,28 @@ class PostgresDatabase:
             probes.reach("after commit")
         return result
 
-    def _enter(self, db: Transaction, writer: int, receipt: int, *, alone: bool) -> None:
-        """In one round trip: wait for whoever must write alone, leave a receipt, and read the clock and the format."""
-        version, *clock = db.execute(
-            f"INSERT INTO receipts SELECT ?, ?, now() FROM pg_advisory_xact_lock{'' if alone else '_shared'}"
-            "(hashtextextended(?, 0)) "
-            "ON CONFLICT (writer) DO UPDATE SET receipt = excluded.receipt, written_at = now() "
-            f"RETURNING (SELECT version FROM format), {_CLOCK}",
-            (writer, receipt, self._address.schema),
-        ).fetchone()
-        schema.refuse_if_newer(version, self.location)
-        self._set_clock(*clock)
-
-    def _patiently(self, operation: Callable[[_Connection], T]) -> T:
+    def _patiently(self, operation: Callable[[Connection], T]) -> T:
         if this_thread.must_not_wait:
             raise Busy
         try:
             result: T = _RETRYING.copy()(self._once, operation)
             return result
+        except UnicodeEncodeError as error:
+            raise unstorable_name(self.location, error) from None
         except psycopg.errors.LockNotAvailable:
             raise self.locked_error() from None
         except psycopg.Error as error:
             raise self._error(error) from None
 
-    def _once(self, operation: Callable[[_Connection], T]) -> T:
+    def _once(self, operation: Callable[[Connection], T]) -> T:
         if self._pool.closed:
             self._pool.open()
         try:
-            with self._pool.connection(timeout=2.0) as connection:  # it rolls back after an error
+            with self._pool.connection(timeout=_CONNECTION_WAIT_SECONDS) as connection:  # it rolls back after an error
                 return operation(connection)
         except psycopg.OperationalError as error:
             if _is_passing(error) and not isinstance(error, PoolTimeout | psycopg.errors.DeadlockDetected):
+                self._clock_read_at = 0.0
                 self._pool.check()  # after a restart its other connections are dead too
             raise
 
@@ -186,8 +187,11 @@ class PostgresDatabase:
         done.set_result(None)
         return done
 
+    def purge(self) -> None:
+        self.read(lambda db: db.execute("VACUUM vault_seeds, vault_contents"))
+
     def stored_key(self, create: bool) -> bytes:
-        raise KitaruBackendError(
+        raise MissingKey(
             f"The store {self.location} needs a key to seal secrets and sign evidence, and PostgreSQL keeps none. "
             "Give every process the same one, with configure(encryption_key=...) or $KITARU_ADK_KEY."
         )
@@ -202,7 +206,10 @@ class PostgresDatabase:
         said = self._address.without_password(" ".join(str(error).split()))
         cause = _ADVICE.get(error.sqlstate or "", f"PostgreSQL reports: {said}")
         if isinstance(error, PoolTimeout):
-            cause = f"its server has not answered for {OUTAGE_SECONDS:g} s. Start it, then run the same command again"
+            cause = (
+                f"no connection could be had for {OUTAGE_SECONDS:g} s. Check that its server is up and admits this "
+                "role, then run the same command again"
+            )
         return KitaruBackendError(f"The store {self.location} cannot be used: {cause.rstrip('.')}.")
 
     def _leave_to_parent(self) -> None:
@@ -210,24 +217,6 @@ class PostgresDatabase:
         self._closing.detach()
         _inherited.append(self._pool)
         self._start_in_process()
-
-
-def _configure(schema_name: str, connection: _Connection) -> None:
-    connection.writer = secrets.randbits(62)
-    settings = _SESSION | {"search_path": schema_name}
-    calls = ", ".join("set_config(%s, %s, false)" for _ in settings)
-    # The server may be set to acknowledge commits before they are on disk.
-    durable = "set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), false)"
-    connection.execute(f"SELECT {calls}, {durable}", [word for setting in settings.items() for word in setting])
-
-
-def _was_committed(db: Transaction, writer: int, receipt: int) -> bool:
-    """Touching the lost connection's row waits for its transaction, which the server may still be committing."""
-    query = (
-        "INSERT INTO receipts VALUES (?, 0, now()) ON CONFLICT (writer) DO UPDATE SET written_at = now() "
-        "RETURNING receipt"
-    )
-    return bool(db.execute(query, (writer,)).fetchone()[0] == receipt)
 
 
 def _is_passing(error: BaseException) -> bool:
@@ -239,15 +228,15 @@ def _is_passing(error: BaseException) -> bool:
     return error.sqlstate.startswith(("08", "40", "57P", "25P03", "53300"))
 
 
-@functools.lru_cache(maxsize=512)
-def _translated(sql: str) -> bytes:
-    return sql.replace("%", "%%").replace("?", "%s").encode()
+def _has_waited_enough(state: tenacity.RetryCallState) -> bool:
+    """A first try may have taken any time, if the process was paused in it."""
+    return state.attempt_number > 1 and (state.seconds_since_start or 0) > OUTAGE_SECONDS
 
 
 _RETRYING: Final = tenacity.Retrying(
     retry=tenacity.retry_if_exception(_is_passing),
     wait=tenacity.wait_exponential(multiplier=0.02, max=1.0),
-    stop=lambda state: (state.seconds_since_start or 0) > OUTAGE_SECONDS,
+    stop=_has_waited_enough,
     reraise=True,
 )
 _open_databases: weakref.WeakSet[PostgresDatabase] = weakref.WeakSet()

@@ -6,6 +6,7 @@ from typing import Final
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.store import schema
 from kitaru_adk.store.database import Transaction
+from kitaru_adk.store.postgres_connection import lock_key
 
 # Text is compared by its bytes, as in SQLite, whatever the database's locale.
 _TYPES: Final = {int: "bigint", float: "double precision", bool: "boolean", bytes: "bytea", str: 'text COLLATE "C"'}
@@ -16,7 +17,7 @@ def prepare(db: Transaction, name: str, location: str) -> None:
     if _version(db, name, location) != schema.format_version():
         db.execute("BEGIN")
         # Concurrent CREATE statements fail even with IF NOT EXISTS. Writers share this lock, so none is in between.
-        db.execute("SELECT pg_advisory_xact_lock(hashtextextended(?, 0))", (name,))
+        db.execute("SELECT pg_advisory_xact_lock(?)", (lock_key(name),))
         version = _version(db, name, location)
         if version == 0 and not db.execute("SELECT 1 FROM pg_namespace WHERE nspname = ?", (name,)).fetchone():
             db.execute(f'CREATE SCHEMA "{name}"')

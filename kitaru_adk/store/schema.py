@@ -5,6 +5,7 @@ the low half. An execution's rows are thus adjacent and in order, and the busies
 """
 
 import dataclasses
+import functools
 import operator
 import typing
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ MIGRATIONS: Final[list[Callable[[Transaction], None]]] = []
 """`MIGRATIONS[n]` takes a store from format n + 1 to the next, inside the transaction that records the new version."""
 
 POSITIONS: Final = 2**32
+_ROWS_AT_ONCE: Final = 8
 
 Row = TypeVar("Row", CheckpointRecord, EntryRecord, WaitRecord)
 
@@ -61,10 +63,8 @@ class OwnedRows(Generic[Row]):
         listed = ", ".join(f'"{column}"' for column in self.table.columns)
         updates = ", ".join(f'"{column}" = excluded."{column}"' for column in columns)
         self.select = f"SELECT {listed} FROM {name}"
-        self._upsert = (
-            f"INSERT INTO {name} ({listed}) VALUES ({', '.join('?' * len(self.table.columns))}) "
-            f"ON CONFLICT (id) DO UPDATE SET {updates}"
-        )
+        self._insert = f"INSERT INTO {name} ({listed})"
+        self._on_conflict = f"ON CONFLICT (id) DO UPDATE SET {updates}"
 
     def record(self, row: Sequence[Any]) -> Row:
         return self._record(position=row[0] % POSITIONS, **dict(zip(self._names, row[1:], strict=True)))
@@ -74,8 +74,24 @@ class OwnedRows(Generic[Row]):
         query = f"{self.select} WHERE id BETWEEN ? AND ? {where and 'AND ' + where} ORDER BY id"
         return [self.record(row) for row in db.execute(query, (first + start, last, *values)).fetchall()]
 
-    def write(self, db: Transaction, number: int, record: Row) -> None:
-        db.execute(self._upsert, (number * POSITIONS + record.position, *self._values(record)))
+    def write(self, db: Transaction, number: int, *records: Row) -> None:
+        insert(db, self._insert, [self._row(number, record) for record in records], self._on_conflict)
+
+    def _row(self, number: int, record: Row) -> tuple[Any, ...]:
+        return number * POSITIONS + record.position, *self._values(record)
+
+
+def insert(db: Transaction, into: str, rows: Sequence[Sequence[Any]], on_conflict: str) -> None:
+    """Several rows to a statement, since each statement may be a round trip."""
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        some = rows[start : start + _ROWS_AT_ONCE]
+        db.execute(_insertion(into, len(some[0]), len(some), on_conflict), [value for row in some for value in row])
+
+
+@functools.cache
+def _insertion(into: str, columns: int, rows: int, on_conflict: str) -> str:
+    row = f"({', '.join('?' * columns)})"
+    return f"{into} VALUES {', '.join([row] * rows)} {on_conflict}"
 
 
 def id_range(number: int) -> tuple[int, int]:

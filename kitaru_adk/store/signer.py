@@ -10,6 +10,7 @@ def claim_run(db: Transaction, run_id: str, user: str) -> str:
 
 
 def reply_to(db: Transaction, request: str) -> str | None:
+    db.hold(f"request {request}")  # a client that gave up on its first copy sends a second
     row = db.execute("SELECT reply FROM replies WHERE request = ?", (request,)).fetchone()
     return None if row is None else str(row[0])
 

@@ -23,7 +23,7 @@ from typing import Final
 from kitaru_adk import probes
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.store import schema, sqlite_schema
-from kitaru_adk.store.database import LOCK_TIMEOUT_SECONDS, Busy, T, Transaction, this_thread
+from kitaru_adk.store.database import LOCK_TIMEOUT_SECONDS, Busy, T, Transaction, this_thread, unstorable_name
 from kitaru_adk.store.presence import Presence
 from kitaru_adk.store.sqlite_schema import Connection
 from kitaru_adk.store.syncer import Syncer
@@ -97,8 +97,7 @@ class SqliteDatabase:
     def read(self, operation: Callable[[Transaction], T]) -> T:
         return self._patiently(operation)
 
-    def write(self, operation: Callable[[Transaction], T], *, routine: bool = False, alone: bool = False) -> T:
-        """Every write is `alone`."""
+    def write(self, operation: Callable[[Transaction], T], *, routine: bool = False) -> T:
         result: T = self._patiently(self._commit, operation, routine)
         return result
 
@@ -138,6 +137,8 @@ class SqliteDatabase:
             finally:
                 if connection.in_transaction and not is_nested:
                     connection.rollback()
+        except UnicodeEncodeError as error:
+            raise unstorable_name(self.location, error) from None
         except sqlite3.Error as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL):
@@ -180,6 +181,14 @@ class SqliteDatabase:
         connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
         # The next write restarts the log and syncs its header. Let that be this one, not one on an event loop.
         connection.execute(f"PRAGMA application_id = {sqlite_schema.APPLICATION_ID}")
+
+    def purge(self) -> None:
+        def empty_the_log(db: Transaction) -> None:
+            if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]:
+                raise Busy
+
+        self.sync()
+        self.read(empty_the_log)
 
     def stored_key(self, create: bool) -> bytes:
         path = Path(f"{self.location}.key")

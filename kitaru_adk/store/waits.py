@@ -1,6 +1,6 @@
 """The life of a wait's row: opened, then answered, expired or withdrawn."""
 
-from kitaru_adk.store import approvals, blobs, executions
+from kitaru_adk.store import approvals, blobs, evidence, executions
 from kitaru_adk.store.database import Database, Transaction
 from kitaru_adk.store.records import Ending, ExecutionStatus, WaitRecord, WaitStatus
 from kitaru_adk.store.schema import WAITS, id_range
@@ -41,7 +41,12 @@ def leave(db: Transaction, number: int, ending: Ending, now: float) -> float | N
 
 def answer(database: Database, number: int, position: int, value: Packed) -> WaitRecord:
     """Settle a wait if it is still open. Returns the wait as it then stands, whoever settled it."""
-    wait = database.write(lambda db: _settle(db, number, position, value, database.now()))
+
+    def settle(db: Transaction) -> WaitRecord:
+        executions.hold(db, number)
+        return _settle(db, number, position, value, database.now())
+
+    wait = database.write(settle)
     database.sync()
     return wait
 
@@ -50,12 +55,15 @@ def answer_approval(database: Database, approval_id: str, value: Packed) -> None
     """Settle an approval if it is still open, and with it the wait on which it has parked an execution."""
 
     def settle(db: Transaction) -> None:
-        approval, now = approvals.by_id(db, approval_id), database.now()
-        if approval is not None and approval.execution is not None:
+        if (approval := approvals.by_id(db, approval_id)) is None:
+            return
+        if approval.execution is not None:
             executions.hold(db, approval.execution)
+        evidence.hold(db, approval.run_id)
+        now = database.now()
+        if approval.execution is not None:
             for wait in WAITS.read(db, approval.execution, "wait_id = ?", approval_id):
                 _settle(db, approval.execution, wait.position, value, now)
-        db.hold(f"run {approval and approval.run_id}")
         blobs.write(db, value.blobs)
         approvals.settle(db, approval_id, value.text, now)
 
@@ -64,7 +72,6 @@ def answer_approval(database: Database, approval_id: str, value: Packed) -> None
 
 
 def _settle(db: Transaction, number: int, position: int, value: Packed, now: float) -> WaitRecord:
-    executions.hold(db, number)
     expire(db, number, now)
     wait = WAITS.read(db, number, start=position)[0]
     if wait.status == WaitStatus.PENDING:

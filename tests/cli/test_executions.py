@@ -12,6 +12,8 @@ from tests.cli.terminal import cli, executions
 from tests.support.ledger import Ledger
 from tests.support.processes import die, in_child
 
+pytestmark = pytest.mark.both_stores
+
 NASTY = "[red]x[/red] \x1b[2J\x9b\x07"
 
 

@@ -7,6 +7,8 @@ from kitaru_adk import checkpoint, flow, idempotency_key, wait
 from tests.runtime.steps import answer, failure_of, tries
 from tests.support.processes import KILLED, die, in_child, wait_until
 
+pytestmark = pytest.mark.both_stores
+
 
 async def in_task_group(*coroutines):
     async with asyncio.TaskGroup() as group:

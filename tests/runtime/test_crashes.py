@@ -21,6 +21,8 @@ from kitaru_adk.store import open_store
 from tests.runtime.steps import answer
 from tests.support.processes import KILLED, Child, die, in_child, wait_until
 
+pytestmark = pytest.mark.both_stores
+
 
 def paying(mode, ledger, *, deaths=1, nested=False, **options):
     """A flow whose process is killed inside pay(), after the payment."""

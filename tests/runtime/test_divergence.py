@@ -3,6 +3,8 @@ import pytest
 from kitaru_adk import KitaruDivergenceError, KitaruUsageError, checkpoint, flow, wait
 from tests.runtime.steps import answer, failure_of, tries
 
+pytestmark = pytest.mark.both_stores
+
 
 def test_a_changed_argument_is_refused_by_name_before_anything_runs(mode, executions, ledger):
     references = ["9f2c"]

@@ -10,6 +10,8 @@ from kitaru_adk import KitaruClient, KitaruStateError, flow, wait
 from tests.runtime.steps import answer
 from tests.support.processes import in_child
 
+pytestmark = pytest.mark.both_stores(on_request=True)
+
 SCRIPT = """
 import asyncio, dataclasses
 from kitaru_adk import checkpoint, flow, wait

@@ -25,6 +25,8 @@ from kitaru_adk import (
 )
 from tests.runtime.steps import answer, failure_of
 
+pytestmark = pytest.mark.both_stores
+
 
 class Colour(enum.Enum):
     RED = "red"

@@ -5,6 +5,8 @@ import pytest
 from kitaru_adk import KitaruExecutionError, KitaruStateError, KitaruUsageError, flow, idempotency_key, sleep, wait
 from tests.runtime.steps import answer, failure_of
 
+pytestmark = pytest.mark.both_stores
+
 
 @pytest.fixture
 def pipeline(mode, ledger):

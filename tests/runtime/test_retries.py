@@ -8,6 +8,8 @@ import tenacity
 from kitaru_adk import KitaruTimeoutError, checkpoint, flow, idempotency_key, wait
 from tests.runtime.steps import answer, failure_of, tries
 
+pytestmark = pytest.mark.both_stores
+
 
 class Declined(Exception):
     def __init__(self, code, *, bank):

@@ -26,6 +26,8 @@ from kitaru_adk import (
 from tests.runtime.steps import answer, failure_of, tries
 from tests.support.processes import Child, in_child
 
+pytestmark = pytest.mark.both_stores
+
 
 class Decision(pydantic.BaseModel):
     amount: int
@@ -283,7 +285,7 @@ def test_a_cancelled_execution_asks_nothing_and_never_runs_again(mode, execution
 def test_a_parked_or_failed_flow_logs_the_next_command(mode, executions, caplog):
     asking(mode, schema=bool, question="Refund?\x1b[2J").run()
     wait_id = executions.get("job").pending_wait.wait_id
-    assert f"kitaru-adk executions input job --wait {wait_id} --value true --resume --store " in caplog.text
+    assert f"kitaru-adk executions input job --wait {wait_id} --value true --resume" in caplog.text
     assert "Refund?\\x1b[2J" in caplog.text
     flow(name="nap")(lambda: sleep(60)).with_options(exec_id="nap").run()
     assert "kitaru-adk executions resume nap" in caplog.text

@@ -4,12 +4,14 @@ import sqlite3
 
 import pytest
 
-from kitaru_adk import KitaruBackendError, KitaruClient, flow
+from kitaru_adk import KitaruBackendError, KitaruClient, configure, flow
 from kitaru_adk.store import open_store, schema
 from kitaru_adk.store.attempts import Superseded
 from kitaru_adk.store.records import Batch, Ending, ExecutionRecord, ExecutionStatus, Lease
 from kitaru_adk.store.sqlite import SqliteDatabase
 from tests.support.processes import Child
+
+pytestmark = pytest.mark.both_stores
 
 
 @flow(name="store_echo")
@@ -23,6 +25,7 @@ def sql(path, statement):
 
 
 def test_only_the_newest_epoch_may_write():
+    configure(lease_seconds=0.001)  # a server that has just started gives owners this long to come back
     store, values = open_store(), dict.fromkeys(["tags", "reference", "options", "inputs"], "[]")
     new = ExecutionRecord(exec_id="e", chosen=True, flow="f", status="running", started_at=0, **values)
     first = store.attempts.create(new, {}, (), lease_seconds=-1)
@@ -37,6 +40,7 @@ def test_only_the_newest_epoch_may_write():
     assert (store.executions.get("e").status, store.executions.get("e").metadata) == ("running", '"new"')
 
 
+@pytest.mark.sqlite
 def test_a_migrated_store_keeps_its_data_and_has_the_schema_of_a_fresh_one(store, tmp_path, monkeypatch):
     handle, index = echo.run(7), "CREATE INDEX executions_by_source ON executions (source_id)"
     version = schema.format_version()
@@ -53,6 +57,7 @@ def test_a_migrated_store_keeps_its_data_and_has_the_schema_of_a_fresh_one(store
     assert handle.get() == 7
 
 
+@pytest.mark.sqlite
 def test_a_store_upgraded_by_another_process_takes_no_more_writes(store):
     echo.run(1)
     sql(store, "PRAGMA user_version = 99")
@@ -61,6 +66,7 @@ def test_a_store_upgraded_by_another_process_takes_no_more_writes(store):
     assert sql(store, "SELECT count(*) FROM executions") == [(1,)]
 
 
+@pytest.mark.sqlite
 def test_many_processes_can_create_one_store_at_once(tmp_path):
     open_store()  # so that the children have nothing to import, and really race
     path, barrier = tmp_path / "new" / "shared.db", multiprocessing.get_context("fork").Barrier(8)
@@ -73,6 +79,7 @@ def test_many_processes_can_create_one_store_at_once(tmp_path):
     assert len(KitaruClient(path).executions.list()) == 8
 
 
+@pytest.mark.sqlite
 def test_an_empty_file_becomes_a_private_store(store):
     store.touch(0o644)
     echo.run(1)

@@ -28,7 +28,8 @@ class Postgres:
 
     def url(self, schema=None):
         """A store that no other test uses."""
-        return f"postgresql://kitaru:{PASSWORD}@127.0.0.1:{self.port}/postgres?schema={schema or 's' + secrets.token_hex(6)}"
+        schema = schema or f"s{secrets.token_hex(6)}"
+        return f"postgresql://kitaru:{PASSWORD}@127.0.0.1:{self.port}/postgres?schema={schema}"
 
     def start(self, fsync="off"):
         options = f"-p {self.port} -h 127.0.0.1 -k '' -c fsync={fsync} -c max_connections=300"
@@ -46,3 +47,25 @@ class Postgres:
     def _run(self, program, *arguments):
         command = [self._programs / program, "-D", "data", *arguments]
         subprocess.run(command, cwd=self._folder, user=self._user, check=True, stdout=subprocess.DEVNULL)
+
+
+def query(url, statement):
+    """Run SQL in a store's schema, beside the product."""
+    import psycopg
+
+    server, _, schema = url.partition("?schema=")
+    with psycopg.connect(server, options=f"-c search_path={schema}", autocommit=True) as connection:
+        cursor = connection.execute(statement, binary=True)
+        return cursor.fetchall() if cursor.description else None
+
+
+def stored_bytes(store):
+    """All that a store holds: its files, or on PostgreSQL its rows."""
+    if isinstance(store, Path):
+        found = [path.read_bytes() for path in store.parent.glob(f"{store.name}*") if path.is_file()]
+    else:
+        tables = query(store, "SELECT tablename::text FROM pg_tables WHERE schemaname = current_schema")
+        cells = [cell for (table,) in tables for row in query(store, f"SELECT * FROM {table}") for cell in row]
+        found = [cell if isinstance(cell, bytes) else str(cell).encode() for cell in cells]
+    assert found
+    return b"".join(found)

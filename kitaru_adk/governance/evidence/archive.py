@@ -110,7 +110,7 @@ class Evidence:
 
         erased = store.database.write(erase)
         try:
-            evidence.purge(store.database)
+            store.database.purge()
         except KitaruBackendError as error:
             raise KitaruBackendError(
                 f"The vault of run {run_id} is erased, but the store's files may still hold a copy. {error}"

@@ -12,7 +12,10 @@ import pytest
 import kitaru_adk
 from tests.governance.axonflow.calls import audit, verdict
 from tests.governance.axonflow.platform import TOOL_AUDIT, USUAL, hang, reset_after
+from tests.support.postgres import stored_bytes
 from tests.support.processes import KILLED, Child, wait_until
+
+pytestmark = pytest.mark.both_stores
 
 OK = USUAL[TOOL_AUDIT]
 
@@ -98,9 +101,9 @@ def test_exit_sends_what_it_can_and_does_not_wait_for_a_platform_that_hangs(plat
     assert axonflow(client_id=None).flush(30) and numbers(platform) == [0, 1, 2, 2, 3]
 
 
-def test_audits_wait_sealed_and_go_out_under_the_new_secret_of_their_own_account(platform, axonflow, tmp_path):
+def test_audits_wait_sealed_and_go_out_under_the_new_secret_of_their_own_account(platform, axonflow, store):
     leave(platform, axonflow(), "4111-1111-1111-1111")
-    assert not any(b"4111-1111" in path.read_bytes() for path in tmp_path.glob("store.db*"))
+    assert b"4111-1111" not in stored_bytes(store)
     assert axonflow(client_id="another").flush(30) and platform.requests == []
     assert axonflow(client_secret="new").flush(30)
     assert [request.headers["Authorization"] for request in platform.requests] == ["Basic bG9hbi1kZXNrOm5ldw=="]

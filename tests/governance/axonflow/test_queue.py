@@ -10,6 +10,8 @@ from tests.governance.axonflow.calls import MODEL, TOOL, context, verdict
 from tests.governance.axonflow.platform import INPUT, PRE_CHECK, QUEUE, ROW, reset_after, row
 from tests.support.processes import wait_until
 
+pytestmark = pytest.mark.both_stores
+
 RESET = reset_after(b"")
 
 

@@ -11,7 +11,10 @@ import pytest
 from kitaru_adk import flow
 from tests.governance.axonflow.calls import RESULT, desk, seen, turn
 from tests.governance.axonflow.platform import INPUT, LLM_AUDIT, OUTPUT, PRE_CHECK, QUEUE, ROW, TOOL_AUDIT, hang, row
+from tests.support.postgres import stored_bytes
 from tests.support.processes import KILLED, Child, wait_until
+
+pytestmark = pytest.mark.both_stores(on_request=True)
 
 TOKEN = "example.jwt.token"
 
@@ -120,7 +123,7 @@ def test_what_a_local_rule_denies_is_never_sent(platform, axonflow, tmp_path):
     assert platform.bodies(INPUT) == []
 
 
-def test_the_token_goes_to_the_checks_and_nowhere_else(platform, axonflow, tmp_path, caplog):
+def test_the_token_goes_to_the_checks_and_nowhere_else(platform, axonflow, store, caplog):
     caplog.set_level(logging.DEBUG, "kitaru_adk")
     caplog.set_level(logging.DEBUG, "httpx")
     platform.on(OUTPUT, (401, {"error": f"the token {TOKEN} has expired"}))
@@ -137,7 +140,7 @@ def test_the_token_goes_to_the_checks_and_nowhere_else(platform, axonflow, tmp_p
     for request in platform.requests:
         assert request.body.pop("user_token", None) == (None if "audit" in request.path else TOKEN)
         assert TOKEN not in repr(request)
-    stored = b"".join(path.read_bytes() for path in tmp_path.glob("store.db*"))
+    stored = stored_bytes(store)
     for secret in (TOKEN, "example-secret", "bG9hbi1kZXNrOmV4YW1wbGUtc2VjcmV0"):
         assert secret not in caplog.text
         assert secret.encode() not in stored

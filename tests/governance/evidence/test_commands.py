@@ -2,9 +2,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from kitaru_adk import current_execution_id, flow
 from tests.cli.terminal import cli
 from tests.governance.evidence.runs import BUNDLE, KEYS, Writer, exported, rezip
+
+pytestmark = pytest.mark.both_stores
 
 
 @flow
@@ -43,6 +47,7 @@ def test_a_failed_verification_exits_with_1_and_a_missing_file_with_2():
     assert cli("evidence", "verify", "absent.zip", "--trust", KEYS).code == 2
 
 
+@pytest.mark.sqlite
 def test_a_mistaken_command_creates_and_overwrites_nothing(store):
     assert "There is no store" in cli("evidence", "last").err and not store.exists()
     Writer().add().close()

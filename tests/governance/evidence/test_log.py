@@ -7,7 +7,10 @@ from kitaru_adk import KitaruBackendError, KitaruStateError, KitaruUsageError, c
 from kitaru_adk.governance.evidence import Evidence, EvidenceError, verify
 from tests.governance.evidence import second_verifier
 from tests.governance.evidence.runs import BUNDLE, KEYS, Writer, exported, kinds
+from tests.support.postgres import stored_bytes
 from tests.support.processes import Child
+
+pytestmark = pytest.mark.both_stores
 
 
 def test_a_record_id_is_recorded_once_in_each_run():
@@ -65,6 +68,7 @@ def test_a_run_goes_on_under_a_new_key_and_needs_both_pinned():
     assert [(found.status, found.content) for found in Evidence().reveal()] == [("other_key", None), ("revealed", 2)]
 
 
+@pytest.mark.sqlite
 def test_a_lost_key_is_not_replaced_by_pinning(store):
     Writer().add()
     store.with_name("store.db.key").unlink()
@@ -116,7 +120,7 @@ def test_what_no_record_can_hold_is_refused():
 def test_without_the_vault_only_a_salt_can_open_a_commitment(store):
     arguments = {"to": "ann@example.com", "amount": 5}
     Writer().add(arguments=arguments).add(arguments=arguments).close()
-    stored = [path.read_bytes() for path in store.parent.glob("store.db*") if path.is_file()]
+    stored = [stored_bytes(store)]
     assert b"ann@example.com" not in b"".join([*stored, *exported().values()])
     first, second = Evidence().reveal()
     assert first.commitment != second.commitment

@@ -4,12 +4,15 @@ from kitaru_adk import configure
 from kitaru_adk.governance.evidence import Evidence, EvidenceError
 from kitaru_adk.store import evidence
 from tests.governance.evidence.runs import BUNDLE, Writer, exported, kinds
+from tests.support.postgres import stored_bytes
 from tests.support.processes import in_child
+
+pytestmark = pytest.mark.both_stores
 
 
 def on_disk(store):
     """Read by another process, since closing a descriptor of the file would drop this one's locks."""
-    return in_child(lambda: b"".join(path.read_bytes() for path in store.parent.glob("store.db*") if path.is_file()))
+    return in_child(lambda: stored_bytes(store))
 
 
 def test_content_is_encrypted_and_exported_only_when_asked_for(store):
@@ -46,10 +49,11 @@ def test_reveal_and_erase_are_logged_and_leave_a_run_closed_or_open():
     assert [opening.content for opening in Evidence().reveal("run")] == [None, None, 4]
 
 
+@pytest.mark.sqlite
 def test_erasing_leaves_no_key_in_the_stores_files(store):
     writers = [Writer(f"run-{n}", vault=True).add(result="x" * 200 * n) for n in range(40)]
     database = writers[0].store.database
-    evidence.purge(database)  # so that the file has them too
+    database.purge()  # so that the file has them too
     erased = [writer.add(n=1).close().run_id for writer in writers[::4]]
     kept = [database.read(lambda db, run_id=run_id: evidence.kept(db, run_id, 1)) for run_id in erased]
     traces = [data[-32:] for pair in kept for data in pair]

@@ -9,6 +9,8 @@ from kitaru_adk.governance.signer.users import name_of
 from tests.cli.terminal import cli
 from tests.governance.signer.rig import refund_flow
 
+pytestmark = pytest.mark.both_stores(on_request=True)
+
 
 def approvals(*words):
     return cli("approvals", *words)
@@ -56,6 +58,7 @@ def test_an_option_that_a_signer_would_ignore_is_refused(signer, option):
     assert (done.code, f"{option[0]} cannot be used with --signer" in done.err) == (2, True)
 
 
+@pytest.mark.sqlite
 def test_a_missing_store_signer_or_approval_is_named(signer, store):
     assert approvals("list", "-o", "json").json["count"] == 0
     assert "There is no store" in approvals("approve", "abc").err

@@ -10,6 +10,8 @@ from kitaru_adk import KitaruStateError
 from kitaru_adk.governance import Governance
 from tests.governance.signer.rig import desk, refund_flow, turn
 
+pytestmark = pytest.mark.both_stores(on_request=True)
+
 ENDINGS = pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
 
 

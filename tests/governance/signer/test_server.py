@@ -21,6 +21,8 @@ from tests.cli.terminal import cli
 from tests.governance.signer.rig import petition
 from tests.support.processes import KILLED, Child, die, in_child
 
+pytestmark = pytest.mark.both_stores
+
 
 async def test_the_signers_policy_judges_calls_and_masks_results(signer):
     authority = signer.start().client
