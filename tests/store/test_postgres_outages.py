@@ -123,7 +123,7 @@ def test_an_outage_that_lasts_is_named_and_loses_nothing(store, proxy, ledger, c
     assert ledger.counts == {"step 1": 1, "step 2": 1}
 
 
-def test_an_owner_paused_inside_a_transaction_is_replaced_and_writes_nothing(store, monkeypatch, ledger):
+def test_an_owner_paused_inside_a_transaction_is_replaced_and_writes_nothing(store, client, monkeypatch, ledger):
     monkeypatch.setattr(postgres_connection, "IDLE_SECONDS", 0.5)
     configure(lease_seconds=0.2)
 
@@ -140,7 +140,7 @@ def test_an_owner_paused_inside_a_transaction_is_replaced_and_writes_nothing(sto
 
     paused = Child(first_owner)
     try:
-        wait_until(lambda: ledger.counts.get("paused"))
+        wait_until(lambda: ledger.counts.get("paused") and client.executions.latest().crashed)
         assert steps().run().get() == 3
         written = query(store, "SELECT * FROM checkpoints ORDER BY id")
     finally:

@@ -189,6 +189,7 @@ def test_it_says_when_its_users_defeat_its_purpose(signer):
         (["--policy", "missing.yaml"], "missing.yaml"),
     ],
 )
+@pytest.mark.sqlite
 def test_bad_options_are_named_and_nothing_is_made_or_lost(signer, monkeypatch, options, cause):
     monkeypatch.chdir(signer.folder)
     (notes := signer.folder / "notes.txt").write_text("keep")

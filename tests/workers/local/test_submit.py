@@ -115,7 +115,7 @@ def test_a_cancelled_execution_starts_no_further_call(fleet, client, ledger):
 
 def test_queued_executions_can_be_read_and_run_without_a_worker():
     shown, recovered = flows.steps.submit("A"), flows.nap.submit("N", 0)
-    assert "queued" in executions("get", shown.exec_id).out
+    assert "No worker has its flow" in executions("get", shown.exec_id).out
     assert [handle.get() for handle in kitaru_adk.recover(flows.nap)] == ["N after"] == [recovered.get()]
     done = executions("recover", "-o", "json")
     assert (done.code, [item["status"] for item in done.json["items"]]) == (0, ["completed"])
