@@ -1,0 +1,30 @@
+"""Which blobs a row needs, found without decoding it."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Final
+
+# Inside a JSON string the quotes would be escaped, so users' text cannot pass for a reference.
+_REFERENCE: Final = re.compile(rb'\["\$(?:ref|link)","([0-9a-f]{64})"\]')
+
+
+def addresses_in(data: bytes) -> set[str]:
+    return {address.decode() for address in _REFERENCE.findall(data)}
+
+
+def addresses_of(records: Iterable[Any]) -> set[str]:
+    """The blobs that these records name themselves."""
+    cells = (getattr(record, field.name) for record in records for field in dataclasses.fields(record))
+    return {address for cell in cells if isinstance(cell, str) for address in addresses_in(cell.encode())}
+
+
+def blobs(addresses: Iterable[str], read: Callable[[str], bytes], seen: set[str]) -> Iterator[tuple[str, bytes]]:
+    """These blobs and all that they name, but for those already `seen`, which it adds to."""
+    waiting = list(addresses)
+    while waiting:
+        if (address := waiting.pop()) not in seen:
+            seen.add(address)
+            data = read(address)
+            waiting += addresses_in(data)
+            yield address, data
