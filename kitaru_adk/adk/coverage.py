@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from kitaru_adk.adk.policy import ADKCallCheckpointPolicy, Rules
-from kitaru_adk.adk.usage import Count
+from kitaru_adk.adk.usage import CostCalculator, Count
 from kitaru_adk.runtime.call import Call
 from kitaru_adk.runtime.config import CheckpointConfig
 from kitaru_adk.runtime.scope import Scope, current_scope
@@ -34,6 +34,7 @@ class Coverage:
     auto_wrap: bool = False
     policy: ADKCallCheckpointPolicy | None = None
     defaults: CheckpointConfig = field(default_factory=CheckpointConfig)
+    cost_calculator: CostCalculator | None = None
     warnings: dict[str, None] = field(default_factory=dict)
     untracked: list[dict[str, Any]] = field(default_factory=list)
     unrecorded_sites: list[ModelSite] = field(default_factory=list)

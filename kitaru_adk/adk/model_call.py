@@ -127,7 +127,8 @@ class ModelCall(gating.GatedCheckpoint):
         return values.pack(result, sealer, f"The response of {self.label}", fallback=forms.json_form), result
 
     def usage(self, result: Any) -> dict[str, Any] | None:
-        return usage.of_responses(result, self.request.model)
+        count = usage.of_responses(result, self.request.model)
+        return count and count | usage.price([count], self.coverage.cost_calculator)
 
     def check_substitute(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -12,7 +12,6 @@ from kitaru_adk.adk.results import ADKCallRecord, ADKRunResult
 from kitaru_adk.adk.session import RealSession
 from kitaru_adk.adk.start import Start
 from kitaru_adk.adk.turn import Turn
-from kitaru_adk.adk.usage import CostCalculator
 from kitaru_adk.runtime import engine
 from kitaru_adk.runtime.attempt import Attempt
 from kitaru_adk.runtime.interruptions import Cancelled
@@ -60,7 +59,7 @@ class Sessions:
             real.pending.after((), [reports.as_dict(item.event) for item in stored])
 
 
-async def play(turn: Turn, cost_calculator: CostCalculator | None) -> ADKRunResult:
+async def play(turn: Turn) -> ADKRunResult:
     attempt = turn.scope.attempt
     turn.scope.pending.add(turn.lock)  # the attempt waits for the turn to be published, also if its reader has left
     try:
@@ -86,7 +85,7 @@ async def play(turn: Turn, cost_calculator: CostCalculator | None) -> ADKRunResu
         answered=turn.answered_ids,
         state_delta=_state_delta(stored),
         counts=outcome["usage"],
-        cost_calculator=cost_calculator,
+        cost_calculator=turn.coverage.cost_calculator,
         calls=_calls(turn, outcome),
         warnings=outcome["warnings"] + warnings,
     )

@@ -117,7 +117,11 @@ class KitaruADKRunner:
             name=self.name,
             config=self._config,
             coverage=Coverage(
-                records_calls=records_calls, auto_wrap=self._auto_wrap, policy=self._policy, defaults=defaults
+                records_calls=records_calls,
+                auto_wrap=self._auto_wrap,
+                policy=self._policy,
+                defaults=defaults,
+                cost_calculator=self._cost_calculator,
             ),
             scope=scope,
             runner=self.runner,
@@ -127,7 +131,7 @@ class KitaruADKRunner:
             listener=tell_all if listeners else None,
             lock=contextlib.AsyncExitStack(),
         )
-        return await playing.play(turn, self._cost_calculator)
+        return await playing.play(turn)
 
 
 def _checked(request: Any) -> ADKRunRequest:

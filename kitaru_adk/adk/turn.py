@@ -201,7 +201,10 @@ class Turn(CoveringCall):
         }
 
     def usage(self, result: Any) -> dict[str, Any] | None:
-        return usage.total(result["usage"]) if result["usage"] else None
+        """All its tokens, and the cost of the model calls that have no checkpoint to hold theirs."""
+        unrecorded = [site.usage for site in self.coverage.unrecorded_sites if site.usage]
+        cost = usage.price(unrecorded, self.coverage.cost_calculator)
+        return usage.total(result["usage"]) | cost if result["usage"] else None
 
     def check_substitute(self, value: Any) -> Any:
         value = value.final_output if isinstance(value, ADKRunResult) else value

@@ -1,5 +1,6 @@
 """Counting tokens. A count is a dict of `ADKUsageSummary`'s fields."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final, TypeAlias
 
@@ -51,3 +52,11 @@ def cost(counts: list[Count], calculator: CostCalculator | None) -> float | None
         return None
     prices = [calculator(ADKUsageSummary(**count)) for count in by_model(counts) or [total([])]]
     return None if None in prices else sum(price or 0.0 for price in prices)
+
+
+def price(counts: list[Count], calculator: CostCalculator | None) -> dict[str, float]:
+    """What to record of these calls' cost. A calculator's error must not lose their results: the report raises it."""
+    with contextlib.suppress(Exception):
+        if counts and (dollars := cost(counts, calculator)) is not None:
+            return {"cost_usd": float(dollars)}
+    return {}

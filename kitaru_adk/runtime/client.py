@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from kitaru_adk.errors import KitaruError, KitaruStateError, KitaruUsageError
-from kitaru_adk.runtime import answers, definition, dispatch, hints, lookup, views
+from kitaru_adk.runtime import answers, comparison, definition, dispatch, hints, lookup, views
+from kitaru_adk.runtime.comparison import Comparison
 from kitaru_adk.runtime.handle import handle_or_raise
 from kitaru_adk.runtime.launcher import Launcher
 from kitaru_adk.runtime.views import Execution, PendingWait
@@ -66,6 +67,10 @@ class Executions:
     def pending_waits(self, exec_id: str) -> builtins.list[PendingWait]:
         """Oldest first."""
         return views.pending_waits(self._store, lookup.execution(self._store, exec_id))
+
+    def diff(self, a: str, b: str) -> Comparison:
+        """Two executions side by side, such as a source and its replay."""
+        return comparison.compare(self._store, lookup.execution(self._store, a), lookup.execution(self._store, b))
 
     def input(
         self, exec_id: str, *, wait: str, value: Any, by: str | None = None, comment: str | None = None

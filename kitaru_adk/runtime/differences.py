@@ -10,7 +10,7 @@ from kitaru_adk.store.records import Value
 from kitaru_adk.values import Digest, Link, Packed, View
 from kitaru_adk.values.sealing import secret_names
 
-_GROUPS: Final = {"arguments": "argument", "state": "state key"}
+GROUPS: Final = {"arguments": "argument", "state": "state key"}
 """The parts of a call's inputs that are compared name by name."""
 
 _short = reprlib.Repr()
@@ -20,7 +20,7 @@ _short.maxstring = _short.maxother = 120
 def as_digests(inputs: dict[str, Any]) -> dict[str, Any]:
     """Inputs without their content. They still tell what differs."""
     return {
-        part: {name: _digest(item) for name, item in value.items()} if part in _GROUPS else _digest(value)
+        part: {name: _digest(item) for name, item in value.items()} if part in GROUPS else _digest(value)
         for part, value in inputs.items()
         if not isinstance(value, Link)
     }
@@ -35,8 +35,8 @@ def describe(store: Store, recorded: Value | None, inputs: dict[str, Any]) -> st
     changes: list[str] = []
     for part in inputs | old:
         before, now = old.get(part), inputs.get(part)
-        if part in _GROUPS:
-            changes += (f"{_GROUPS[part]} {name!r} differs" for name in changed_names(before or {}, now or {}))
+        if part in GROUPS:
+            changes += (f"{GROUPS[part]} {name!r} differs" for name in changed_names(before or {}, now or {}))
         elif not isinstance(before or now, Link) and _digest(before) != _digest(now):
             changes.append(f"{part} changed")
     return ", ".join(changes[:5]) + (f" and {len(changes) - 5} more" if len(changes) > 5 else "") or "inputs changed"

@@ -40,6 +40,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class PendingWait:
+    exec_id: str
     wait_id: str
     name: str
     question: str | None
@@ -117,7 +118,7 @@ class Execution:
         """In the order in which they started."""
         is_live = self._store.executions.has_live_owner(self._record)
         records = self._store.executions.checkpoints(self._record.number)
-        return [_checkpoint(self._store, record, is_live) for record in records]
+        return [checkpoint(self._store, record, is_live) for record in records]
 
     @functools.cached_property
     def usage(self) -> Usage:
@@ -154,6 +155,7 @@ def pending_waits(store: Store, record: ExecutionRecord) -> list[PendingWait]:
             content = read_question(store, wait, View.LENIENT)
             pending.append(
                 PendingWait(
+                    exec_id=record.exec_id,
                     wait_id=wait.wait_id,
                     name=wait.name,
                     question=content["question"],
@@ -168,7 +170,7 @@ def pending_waits(store: Store, record: ExecutionRecord) -> list[PendingWait]:
     return pending
 
 
-def _checkpoint(store: Store, record: CheckpointRecord, is_live: bool) -> Checkpoint:
+def checkpoint(store: Store, record: CheckpointRecord, is_live: bool) -> Checkpoint:
     status = CheckpointStatus(record.status)
     return Checkpoint(
         checkpoint_id=record.slot,
