@@ -3,9 +3,9 @@
 import enum
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Final, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from kitaru_adk.errors import KitaruUsageError
 
@@ -14,6 +14,8 @@ DEFAULT_LEASE_SECONDS: Final = 10.0
 _ALWAYS_SECRET: Final = frozenset({"axonflow_user_token"})
 
 StoreLocation: TypeAlias = str | os.PathLike[str]
+OnWait: TypeAlias = Callable[[Any], object]
+"""Is given a `PendingWait`. It may be async."""
 
 
 class Unset(enum.Enum):
@@ -35,6 +37,7 @@ class _Configured:
     encryption_key: str | bytes | None = None
     secret_state_keys: frozenset[str] = _ALWAYS_SECRET
     lease_seconds: float | None = None
+    on_wait: OnWait | None = None
 
 
 _configured = _Configured()
@@ -47,6 +50,7 @@ def configure(
     encryption_key: str | bytes | Unset | None = UNSET,
     secret_state_keys: Iterable[str] | Unset | None = UNSET,
     lease_seconds: float | Unset | None = UNSET,
+    on_wait: OnWait | Unset | None = UNSET,
 ) -> None:
     """Change settings for this process. One that is left out stays as it is; None restores its default."""
     if store is not UNSET:
@@ -59,6 +63,10 @@ def configure(
         _configured.secret_state_keys = _ALWAYS_SECRET.union(checked_names(secret_state_keys, "secret_state_keys"))
     if lease_seconds is not UNSET:
         _configured.lease_seconds = checked_seconds(lease_seconds, "lease_seconds")
+    if on_wait is not UNSET:
+        if not (on_wait is None or callable(on_wait)):
+            raise KitaruUsageError(f"on_wait must be a function that takes a PendingWait; got {on_wait!r}.")
+        _configured.on_wait = on_wait
 
 
 def store_location(chosen: StoreLocation | None = None) -> str:
@@ -75,6 +83,10 @@ def encryption_key() -> str | bytes | None:
 
 def secret_state_keys() -> frozenset[str]:
     return _configured.secret_state_keys
+
+
+def on_wait() -> OnWait | None:
+    return _configured.on_wait
 
 
 def lease_seconds() -> float:

@@ -1,5 +1,6 @@
 import collections
 import gc
+import inspect
 import zlib
 
 import pytest
@@ -69,7 +70,7 @@ def store(request, tmp_path, monkeypatch):
     if is_postgres:
         monkeypatch.setenv("KITARU_ADK_KEY", "the key of the tests")
     yield path
-    kitaru_adk.configure(store=None, temporal=None, encryption_key=None, secret_state_keys=None, lease_seconds=None)
+    kitaru_adk.configure(**dict.fromkeys(inspect.signature(kitaru_adk.configure).parameters))
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from typing import Any
 
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruBackendError, KitaruExecutionError, KitaruStateError
-from kitaru_adk.runtime import failures, hints, lease, strands, views
+from kitaru_adk.runtime import announcements, failures, hints, lease, strands, tracing, views
 from kitaru_adk.runtime.attempt import POLL_SECONDS, Attempt, superseded
 from kitaru_adk.runtime.definition import Definition, Options
 from kitaru_adk.runtime.interruptions import Abandoned, Cancelled, DryRunOver, Interruption, Parked, Refused
@@ -54,7 +54,7 @@ class Driver:
     async def drive(self) -> Outcome:
         if not self._pace.blocking:
             strands.watch(asyncio.get_running_loop())
-        with lease.renewed(self._store, self._lease):
+        with lease.renewed(self._store, self._lease), tracing.of_attempt(self._execution) as span:
             try:
                 ending, error = await self._conclusion()
                 execution = await self._end(ending)
@@ -63,6 +63,7 @@ class Driver:
                 with contextlib.suppress(KitaruBackendError, KitaruStateError):
                     await self._end(Ending(ExecutionStatus.RUNNING))
                 raise
+            tracing.note_ending(span, execution, error)
         if self._leaving is None:  # a worker keeps a log of its own
             self._say_what_next(execution, error)
         return Outcome(execution, error)
@@ -74,7 +75,7 @@ class Driver:
             self._options = self._options.over(Options(cache=stored["cache"], retries=stored["retries"]))
             self._options = self._options.over(self._definition.options)
             self._plan = Plan(**stored["plan"]) if stored["plan"] else None
-            result = await with_retries(self._make_attempt, self._options.retries or 0, self._pace)
+            result = await self._result()
             return Ending(ExecutionStatus.COMPLETED, result=self._stored(result)), None
         except Parked:
             assert self._attempt is not None
@@ -98,6 +99,14 @@ class Driver:
             error = raised
             self._attempt.waits.ask_again_if_cause_of(error)
         return Ending(ExecutionStatus.FAILED, failure=self._described(error)), error
+
+    async def _result(self) -> Any:
+        try:
+            return await with_retries(self._make_attempt, self._options.retries or 0, self._pace)
+        except Parked:
+            if self._attempt is not None and not self._attempt.was_handed_back:
+                await announcements.announce(self._attempt, self._pace)
+            raise
 
     def _stored(self, result: Any) -> Value:
         assert self._attempt is not None

@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime import differences, doubt, failures, strands
+from kitaru_adk.runtime import differences, doubt, failures, strands, tracing
 from kitaru_adk.runtime.attempt import POLL_SECONDS
 from kitaru_adk.runtime.call import Call, Given
 from kitaru_adk.runtime.flight import Flight
@@ -30,9 +30,10 @@ async def perform(scope: Scope, call: Call, pace: Pace) -> Any:
     try:
         try:
             attempt.check()
-            call.record = await _find_record(scope, call, pace)
-            scope.blame.note_call(call.record)
-            return await _Decision(scope, call, call.record, pace).result()
+            with tracing.of_call(attempt, call):
+                call.record = await _find_record(scope, call, pace)
+                scope.blame.note_call(call.record)
+                return await _Decision(scope, call, call.record, pace).result()
         finally:
             if scope.parent is None and not attempt.abandoned:
                 await attempt.sync_in_turn(pace)  # the flow body may act on what it gets

@@ -140,7 +140,7 @@ class Waits:
             return None
 
     def _reopen(self, wait: WaitRecord) -> None:
-        wait.status, wait.settled_at, wait.carried = WaitStatus.PENDING, None, False
+        wait.status, wait.settled_at, wait.carried, wait.announced = WaitStatus.PENDING, None, False, False
         self._journal.put_wait(wait)
 
 

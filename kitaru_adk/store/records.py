@@ -125,6 +125,8 @@ class WaitRecord:
     secret: bool = False
     carried: bool = False
     """The answer was given in the source of this replay."""
+    announced: bool = False
+    """An attempt has parked on it, so `on_wait` has had its turn."""
     opened_at: float
     expires_at: float | None = None
     settled_at: float | None = None

@@ -26,6 +26,7 @@ def leave(db: Transaction, number: int, ending: Ending, now: float) -> float | N
     if ending.status != ExecutionStatus.WAITING:
         return now if ending.status == ExecutionStatus.QUEUED else None
     wakes = [] if ending.recheck_in is None else [now + ending.recheck_in]
+    db.execute(f"UPDATE waits SET announced = TRUE WHERE {_PENDING} AND NOT announced", id_range(number))
     for wait in WAITS.read(db, number):
         if wait.wait_id not in ending.open_waits:
             if wait.status == WaitStatus.PENDING:
