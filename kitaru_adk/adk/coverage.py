@@ -9,6 +9,7 @@ from kitaru_adk.adk.policy import ADKCallCheckpointPolicy, Rules
 from kitaru_adk.adk.usage import CostCalculator, Count
 from kitaru_adk.runtime.call import Call
 from kitaru_adk.runtime.config import CheckpointConfig
+from kitaru_adk.runtime.interruptions import DryRunOver
 from kitaru_adk.runtime.scope import Scope, current_scope
 
 logger = logging.getLogger("kitaru_adk")
@@ -50,6 +51,8 @@ class Coverage:
 
     def note_untracked(self, kind: Literal["model", "tool"], name: str, *, by_choice: bool) -> None:
         reason = "its checkpoint config is False" if by_choice else "it is not wrapped, and auto_wrap is off"
+        if (scope := current_scope()) and scope.attempt.is_dry_run:
+            raise scope.attempt.interrupt(DryRunOver(f"{kind} {name!r} would run: {reason}"))
         self.untracked.append({"kind": kind, "name": name, "status": "untracked", "reason": reason})
         if not by_choice:
             self.warn(f"The {kind} {name!r} is not recorded, and runs again after a crash: {reason}.")

@@ -15,7 +15,7 @@ from kitaru_adk.cli.commands import Group
 from kitaru_adk.cli.output import Output
 from kitaru_adk.errors import KitaruError
 
-_MODULES: Final = ("run", "executions", "worker", "approvals", "policy", "evidence", "signer")
+_MODULES: Final = ("run", "executions", "worker", "approvals", "policy", "evidence", "signer", "dashboard", "store")
 
 
 class _Root(Group):

@@ -11,9 +11,10 @@ import click
 from kitaru_adk import settings
 from kitaru_adk.cli import drawings, layout, shapes
 from kitaru_adk.cli.commands import Group, pass_output
-from kitaru_adk.cli.executions import existing_store, report_no_store, unless_well
+from kitaru_adk.cli.executions import unless_well
 from kitaru_adk.cli.next_steps import next_steps
 from kitaru_adk.cli.output import Line, Output, Span
+from kitaru_adk.cli.stores import existing_store, report_no_store
 from kitaru_adk.errors import KitaruExecutionError
 from kitaru_adk.governance.approvals import Approval, Approvals
 from kitaru_adk.governance.signer import users

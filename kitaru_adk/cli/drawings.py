@@ -54,6 +54,7 @@ def details(execution: Execution, waits: list[PendingWait], steps: list[Step]) -
             [
                 ("flow", execution.flow_name),
                 ("replay of", execution.original_exec_id),
+                ("imported", "from an export" if execution.imported else None),
                 ("started", layout.time_and_distance(execution.started_at)),
                 ("took", _took(execution)),
                 ("wakes", layout.time_and_distance(execution.wake_at) if is_asleep and execution.wake_at else None),

@@ -7,15 +7,17 @@ from typing import Any, Final
 import click
 
 from kitaru_adk import settings
-from kitaru_adk.cli import drawings, shapes
+from kitaru_adk.cli import cleanup, diff, drawings, exports, shapes
 from kitaru_adk.cli.commands import Group, flow_name, json_object, json_value, pass_output
 from kitaru_adk.cli.next_steps import next_steps
 from kitaru_adk.cli.output import Line, Output, Span
+from kitaru_adk.cli.stores import existing_store, report_no_store
 from kitaru_adk.errors import KitaruExecutionError, KitaruStateError, KitaruUsageError
 from kitaru_adk.runtime.client import Executions
 from kitaru_adk.runtime.views import Execution
-from kitaru_adk.store import Store, open_store, store_exists
+from kitaru_adk.store import Store, store_exists
 from kitaru_adk.store.records import ExecutionStatus
+from kitaru_adk.workers.loading import flows_of
 
 _PAGE: Final = 50
 
@@ -29,6 +31,13 @@ def command() -> None:
 
     Where a command takes an ID, a unique prefix will do for a generated one.
     """
+
+
+command.add_command(diff.diff)
+command.add_command(exports.export)
+command.add_command(exports.import_)
+command.add_command(cleanup.delete)
+command.add_command(cleanup.prune)
 
 
 @command.command("list")
@@ -122,6 +131,7 @@ def retry(output: Output, exec_id: str) -> None:
 @click.option("--flow-overrides", metavar="JSON", callback=json_object, help="New flow arguments, by name.")
 @click.option("--outputs", metavar="JSON", callback=json_object, help="Substitute results, by checkpoint name or id.")
 @click.option("--dry-run", is_flag=True, help="Stop at the first call that would run, and say why it would.")
+@click.option("--code", metavar="MODULE_OR_FILE", help="Take the flow from here. An imported execution needs it.")
 @pass_output
 def replay(
     output: Output,
@@ -130,11 +140,14 @@ def replay(
     flow_overrides: dict[str, Any] | None,
     outputs: dict[str, Any] | None,
     dry_run: bool,
+    code: str | None,
 ) -> None:
     """Start a new execution that reuses an old one's unchanged calls."""
     store = existing_store()
 
     def start() -> Execution:
+        if code is not None:
+            _load_flow(code, Executions(store).get(exec_id).flow_name)
         return Executions(store).replay(exec_id, at=at, flow_overrides=flow_overrides, outputs=outputs, dry_run=dry_run)
 
     _run(output, store, start, dry_run=dry_run)
@@ -174,23 +187,9 @@ def recover(output: Output, flow: str | None) -> None:
     )
 
 
-def _no_store() -> str:
-    return (
-        f"There is no store at {settings.store_location()}. The first flow to run creates it; "
-        "if yours is elsewhere, name it with --store or $KITARU_ADK_STORE."
-    )
-
-
-def existing_store() -> Store:
-    """Looking for a store in the wrong folder must not leave an empty one there."""
-    if not store_exists():
-        raise KitaruStateError(_no_store())
-    return open_store()
-
-
-def report_no_store(output: Output) -> None:
-    output.note(_no_store())
-    output.items(list, list)
+def _load_flow(code: str, name: str) -> None:
+    if not any(name in found.names for found in flows_of([code])):
+        raise KitaruUsageError(f"{code} has no flow {name!r}. If it was renamed, add @flow(aliases=[{name!r}]).")
 
 
 def _only_wait(executions: Executions, exec_id: str) -> str:

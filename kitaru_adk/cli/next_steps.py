@@ -18,6 +18,8 @@ def next_steps(store: Store, execution: Execution, waits: list[PendingWait]) -> 
     def step(purpose: str, verb: str, *options: str) -> Step:
         return Step(purpose, hints.command(store, verb, execution.exec_id, *options))
 
+    if execution.imported:
+        return [Step("To replay it with your own code", hints.replay_of_import(store, execution.exec_id))]
     if execution.status is ExecutionStatus.FAILED:
         return [step("Once the cause is put right", "retry")]
     if execution.crashed:

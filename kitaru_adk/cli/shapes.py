@@ -21,6 +21,7 @@ def summary(execution: Execution) -> dict[str, Any]:
         "ended_at": execution.ended_at,
         "wake_at": execution.wake_at,
         "original_exec_id": execution.original_exec_id,
+        "imported": execution.imported,
         "tags": execution.tags,
         "pending_wait": wait and _wait(wait),
     }
@@ -34,7 +35,7 @@ def details(execution: Execution, waits: list[PendingWait], steps: list[Step]) -
         "failure": execution.failure and asdict(execution.failure),
         "metadata": as_json(execution.metadata),
         "usage": asdict(execution.usage),
-        "checkpoints": [_checkpoint(checkpoint) for checkpoint in execution.checkpoints],
+        "checkpoints": [checkpoint(each) for each in execution.checkpoints],
         "next_commands": [step.command for step in steps],
     }
 
@@ -53,7 +54,7 @@ def _wait(wait: PendingWait) -> dict[str, Any]:
     }
 
 
-def _checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
+def checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
     return {
         "checkpoint_id": checkpoint.checkpoint_id,
         "parent_id": checkpoint.parent_id,

@@ -25,9 +25,7 @@ async def announce(attempt: Attempt, pace: Pace) -> None:
             try:
                 await _call(hook, wait, pace)
             except Exception:
-                logger.exception(
-                    "on_wait failed for wait %r of execution %s, which is open", wait.name, wait.exec_id
-                )
+                logger.exception("on_wait failed for wait %r of execution %s, which is open", wait.name, wait.exec_id)
 
 
 async def _call(hook: settings.OnWait, wait: views.PendingWait, pace: Pace) -> None:

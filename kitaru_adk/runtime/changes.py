@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Final
@@ -34,6 +36,21 @@ class Change:
     old: Any
     """JSON, or `UNSET` where this side has no such thing."""
     new: Any
+
+    @property
+    def place(self) -> str:
+        return f"{self.what} at {self.path}" if self.path else self.what
+
+    def excerpts(self, width: int = 160) -> tuple[str, str]:
+        """Each side on one line. Of a long one, the stretch where the two begin to differ."""
+        old, new = (repr(s) if s is UNSET else json.dumps(s, ensure_ascii=False) for s in (self.old, self.new))
+        is_long = max(len(old), len(new)) > width
+        start = max(len(os.path.commonprefix([old, new])) - width // 4, 0) if is_long else 0  # noqa: RUF071 (text, not paths)
+
+        def excerpt(text: str) -> str:
+            return ("…" if start else "") + text[start : start + width] + ("…" if len(text) > start + width else "")
+
+        return excerpt(old), excerpt(new)
 
 
 def between(what: str, old: Any, new: Any) -> list[Change]:

@@ -2,11 +2,13 @@
 
 import builtins
 import logging
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from kitaru_adk.errors import KitaruError, KitaruStateError, KitaruUsageError
-from kitaru_adk.runtime import answers, comparison, definition, dispatch, hints, lookup, views
+from kitaru_adk.runtime import answers, comparison, definition, dispatch, exports, hints, lookup, views
 from kitaru_adk.runtime.comparison import Comparison
 from kitaru_adk.runtime.handle import handle_or_raise
 from kitaru_adk.runtime.launcher import Launcher
@@ -72,6 +74,18 @@ class Executions:
         """Two executions side by side, such as a source and its replay."""
         return comparison.compare(self._store, lookup.execution(self._store, a), lookup.execution(self._store, b))
 
+    def export(self, exec_id: str, *, to: str | os.PathLike[str]) -> Execution:
+        """Write it to one file, without its secrets."""
+        execution = self.get(exec_id)
+        exports.write(self._store, execution.exec_id, Path(to))
+        return execution
+
+    def import_(self, path: str | os.PathLike[str]) -> Execution:
+        """Add an exported execution. It can be looked at, compared and replayed, and never goes on itself."""
+        export = exports.read(Path(path))
+        exports.add(self._store, export)
+        return self.get(export.contents.execution.exec_id)
+
     def input(
         self, exec_id: str, *, wait: str, value: Any, by: str | None = None, comment: str | None = None
     ) -> Execution:
@@ -135,7 +149,11 @@ class Executions:
     def _carry_on(self, exec_id: str, verb: str, statuses: tuple[ExecutionStatus, ...]) -> Execution:
         while True:
             execution = lookup.execution(self._store, exec_id)
-            if execution.status not in statuses or self._store.executions.has_live_owner(execution):
+            if (
+                execution.imported
+                or execution.status not in statuses
+                or self._store.executions.has_live_owner(execution)
+            ):
                 raise self._refusal(execution, verb)
             launcher = self._launcher(execution)
             if outcome := launcher.definition.run(launcher.carry_on(execution)):
@@ -147,10 +165,18 @@ class Executions:
             return KitaruStateError(
                 f"Cannot {verb} execution {exec_id}: a live process is running it. Wait, or cancel it."
             )
+        if execution.imported:
+            instead = hints.replay_of_import(self._store, exec_id)
+            return KitaruStateError(f"Cannot {verb} execution {exec_id}: it was imported. Use `{instead}`.")
         better = {"failed": "retry", "completed": "replay", "cancelled": "replay"}.get(execution.status, "resume")
         instead = hints.command(self._store, better, exec_id)
         return KitaruStateError(f"Cannot {verb} execution {exec_id}: it is {execution.status}. Use `{instead}`.")
 
     def _launcher(self, execution: ExecutionRecord) -> Launcher:
+        if execution.imported and not definition.is_loaded(execution.flow):
+            raise KitaruStateError(
+                f"Execution {execution.exec_id} was imported, and an import names no code to run. Import its flow "
+                f"{execution.flow!r} first, or use `{hints.replay_of_import(self._store, execution.exec_id)}`."
+            )
         reference = self._store.load(execution.reference)
         return Launcher(definition.find(execution.flow, reference, execution.exec_id), self._store)

@@ -96,6 +96,10 @@ def find(name: str, reference: dict[str, Any], exec_id: str) -> Definition:
     )
 
 
+def is_loaded(name: str) -> bool:
+    return name in _loaded
+
+
 def _among_loaded(name: str, file: str | None) -> Definition | None:
     """The one from this file, else the latest: it may have moved. But never another execution's own namesake."""
     namesakes = _loaded.get(name, {})

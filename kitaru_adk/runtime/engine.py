@@ -212,14 +212,16 @@ class _Decision:
     async def reuse(self, recording: Recording, original: CheckpointRecord, effects: Any, reason: str) -> Any:
         record, attempt = self.record, self.attempt
         result = await attempt.load(self.pace, original.result)
-        record.status, record.reused, record.reason = CheckpointStatus.COMPLETED, True, reason
+        record.status, record.reused, record.reason = original.status, True, reason
         record.result, record.effects, record.usage = original.result, original.effects, original.usage
-        record.metadata, record.ended_at = original.metadata, time.time()
+        record.metadata, record.failure, record.ended_at = original.metadata, original.failure, time.time()
         record.asks = record.asks or bool(original.asks)
         attempt.journal.put_copy(recording, original, record)
         await attempt.commit(self.pace)
         await self.call.apply(effects)
         attempt.note_reuse(record)
+        if record.failure is not None:
+            raise failures.rebuild(await attempt.load(self.pace, record.failure))
         return result
 
     async def run(self, *, in_doubt: bool = False, repeats: bool = False) -> Any:

@@ -23,7 +23,7 @@ P = ParamSpec("P")
 
 logger = logging.getLogger("kitaru_adk")
 
-_MAX_ID_LENGTH = 200
+MAX_ID_LENGTH = 200
 _streamed: set[asyncio.Task[Any]] = set()  # a loop holds its tasks only weakly, and the reader may leave
 
 
@@ -55,8 +55,8 @@ class Flow(Generic[P]):
     ) -> "Flow[P]":
         """The same flow with other options. A chosen `exec_id` makes starting it idempotent."""
         checked_config({"cache": cache, "retries": 0 if retries is None else retries}, "with_options()")
-        if exec_id is not None and len(checked_name(exec_id, "exec_id")) > _MAX_ID_LENGTH:
-            raise KitaruUsageError(f"exec_id has {len(exec_id)} characters; the limit is {_MAX_ID_LENGTH}.")
+        if exec_id is not None and len(checked_name(exec_id, "exec_id")) > MAX_ID_LENGTH:
+            raise KitaruUsageError(f"exec_id has {len(exec_id)} characters; the limit is {MAX_ID_LENGTH}.")
         labels = None if tags is None else tuple(checked_name(tag, "A tag") for tag in checked_names(tags, "tags"))
         chosen = Options(exec_id=exec_id, store=store, cache=cache, retries=retries, tags=labels)
         return Flow(self._definition, chosen.over(self._options))

@@ -22,6 +22,10 @@ def command(store: Store, verb: str, exec_id: str, *options: str) -> str:
     return shlex.join(["kitaru-adk", "executions", verb, *words])
 
 
+def replay_of_import(store: Store, exec_id: str) -> str:
+    return command(store, "replay", exec_id, "--code", "FILE")
+
+
 def printable(text: str) -> str:
     """Text from an execution with its control characters spelled out, so that a terminal shows them as text."""
     return "".join(letter if letter.isprintable() or letter in "\n\t" else repr(letter)[1:-1] for letter in text)

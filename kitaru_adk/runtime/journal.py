@@ -33,6 +33,7 @@ class Journal:
         self._store, self._recording = store, recording
         self._batch = Batch()
         self._stored: set[str] = set()
+        """The blobs that it need not write again: they are pinned for as long as the execution has an owner."""
         self._has_crashed = execution.crashes > 0
         self._lock, self._writing = threading.RLock(), threading.Lock()
 
@@ -123,7 +124,10 @@ class Journal:
                 self._recording.add(record)
 
     def end(self, ending: Ending) -> ExecutionRecord:
-        return self._write(lambda batch: self._store.attempts.end(self.lease, batch, ending))
+        def write(batch: Batch) -> ExecutionRecord:
+            return self._store.attempts.end(self.lease, batch, ending, has_pins=bool(self._stored or batch.blobs))
+
+        return self._write(write)
 
     def _write(self, write: Callable[[Batch], T]) -> T:
         """One batch at a time and in order. The next is gathered meanwhile, so a slow store holds up no event loop."""

@@ -15,7 +15,7 @@ from kitaru_adk.runtime.journal import Journal
 from kitaru_adk.runtime.pace import BLOCKING, Pace
 from kitaru_adk.runtime.recording import Recording
 from kitaru_adk.runtime.replay import Plan
-from kitaru_adk.store import Store
+from kitaru_adk.store import Store, reachable
 from kitaru_adk.store.records import Ending, ExecutionRecord, ExecutionStatus
 from kitaru_adk.values import Packed
 
@@ -49,6 +49,7 @@ class Launcher:
         flow_overrides: dict[str, Any] | None,
         outputs: dict[str, Any] | None,
         dry_run: bool,
+        offline: bool = False,
     ) -> Outcome:
         for name, given in (("flow_overrides", flow_overrides), ("outputs", outputs)):
             if not isinstance(given, dict | None):
@@ -58,16 +59,12 @@ class Launcher:
                 f"Execution {source.exec_id} ran flow {source.flow!r}, not {self.definition.name!r}. "
                 f"If the flow was renamed, add @flow(aliases=[{source.flow!r}])."
             )
-        if self.store.executions.has_live_owner(source):
-            raise KitaruStateError(
-                f"Execution {source.exec_id} is still running, so a replay could repeat its calls. "
-                "Let it finish, or cancel it first."
-            )
+        _refuse_if_running(self.store, source)
         signature = self.definition.signature
         overrides = {name: signature.typed(name, value) for name, value in (flow_overrides or {}).items()}
         arguments = await self._ask(self._inputs_of, source) | overrides
         signature.unbind(arguments)
-        plan = Plan.make(await self._ask(Recording.read, self.store, source), at, outputs or {}, dry_run)
+        plan = Plan.make(await self._ask(Recording.read, self.store, source), at, outputs or {}, dry_run, offline)
         return await self._launch(self._frozen(arguments), source.exec_id, plan)
 
     async def carry_on(self, execution: ExecutionRecord) -> Outcome | None:
@@ -87,25 +84,9 @@ class Launcher:
         self, inputs: dict[str, Packed], source_id: str | None = None, plan: Plan | None = None
     ) -> Outcome:
         stop_if_importing()
-        options, blobs = self.options, dict[str, bytes]()
-
-        def pack(value: Any, what: str = "A flow's option") -> str:
-            packed = values.pack(value, self.store.sealer, what, envelope=True)
-            blobs.update(packed.blobs)
-            return packed.text
-
-        retries = options.retries if isinstance(options.retries, int) else None  # a policy is code
-        execution = ExecutionRecord(
-            exec_id=options.exec_id or secrets.token_hex(8),
-            chosen=options.exec_id is not None,
-            flow=self.definition.name,
-            status=ExecutionStatus.QUEUED if self.queues else ExecutionStatus.RUNNING,
-            started_at=self.store.database.now(),
-            source_id=source_id,
-            tags=pack(list(options.tags or ())),
-            reference=pack(self.definition.reference),
-            options=pack({"cache": options.cache, "retries": retries, "plan": plan and vars(plan)}, "An output"),
-            inputs=pack(inputs),
+        options, definition = self.options, self.definition
+        execution, blobs = _new_execution(
+            self.store, definition.name, definition.reference, inputs, options, source_id, plan, is_queued=self.queues
         )
         create, seconds = self.store.attempts.create, settings.lease_seconds()
         while True:
@@ -134,6 +115,11 @@ class Launcher:
     def _refuse_other_inputs(
         self, existing: ExecutionRecord, source_id: str | None, plan: Plan | None, inputs: dict[str, Packed]
     ) -> None:
+        if existing.imported:
+            raise KitaruStateError(
+                f"Execution {existing.exec_id} was imported, so it does not stand for this call. "
+                "Delete it, or choose another exec_id."
+            )
         if existing.flow not in self.definition.names:
             difference = f"belongs to flow {existing.flow!r}"
         elif existing.source_id != source_id:
@@ -185,3 +171,63 @@ class Launcher:
 
     async def _ask(self, operation: Callable[..., Any], *arguments: Any) -> Any:
         return await self._pace.run(self.store.database, operation, *arguments)
+
+
+def queue_replay(store: Store, source: ExecutionRecord, at: str | None) -> ExecutionRecord:
+    """Leave a replay to a worker. The source's inputs are copied as they are stored, so its flow is never imported."""
+    _refuse_if_running(store, source)
+    plan = Plan.make(Recording.read(store, source), at, outputs={}, dry_run=False)
+    # With their blobs, which go if the source is deleted meanwhile.
+    needed = reachable.blobs(reachable.addresses_in(source.inputs.encode()), store.blob, set())
+    inputs, reference = Packed(source.inputs, dict(needed)), store.load(source.reference)
+    replay, blobs = _new_execution(
+        store, source.flow, reference, inputs, Options(), source.exec_id, plan, is_queued=True
+    )
+    queued = store.attempts.create(replay, blobs, (), settings.lease_seconds())
+    assert queued is not None  # its id is 64 random bits
+    store.database.sync()
+    dispatch.wake(store, queued)
+    return queued
+
+
+def _refuse_if_running(store: Store, source: ExecutionRecord) -> None:
+    if store.executions.has_live_owner(source):
+        raise KitaruStateError(
+            f"Execution {source.exec_id} is still running, so a replay could repeat its calls. "
+            "Let it finish, or cancel it first."
+        )
+
+
+def _new_execution(
+    store: Store,
+    flow: str,
+    reference: dict[str, Any],
+    inputs: dict[str, Packed] | Packed,
+    options: Options,
+    source_id: str | None,
+    plan: Plan | None,
+    *,
+    is_queued: bool,
+) -> tuple[ExecutionRecord, dict[str, bytes]]:
+    """Its row, and the blobs that the row names."""
+    blobs = dict[str, bytes]()
+
+    def pack(value: Any, what: str = "A flow's option") -> str:
+        packed = values.pack(value, store.sealer, what, envelope=True)
+        blobs.update(packed.blobs)
+        return packed.text
+
+    retries = options.retries if isinstance(options.retries, int) else None  # a policy is code
+    execution = ExecutionRecord(
+        exec_id=options.exec_id or secrets.token_hex(8),
+        chosen=options.exec_id is not None,
+        flow=flow,
+        status=ExecutionStatus.QUEUED if is_queued else ExecutionStatus.RUNNING,
+        started_at=store.database.now(),
+        source_id=source_id,
+        tags=pack(list(options.tags or ())),
+        reference=pack(reference),
+        options=pack({"cache": options.cache, "retries": retries, "plan": plan and vars(plan)}, "An output"),
+        inputs=pack(inputs),
+    )
+    return execution, blobs

@@ -20,17 +20,21 @@ class Plan:
     outputs_by_name: dict[str, Any]
     outputs_by_slot: dict[str, Any]
     dry_run: bool
+    offline: bool = False
+    """For a test: recorded errors are raised again, and a call that the source never made may be given an output."""
 
     @classmethod
-    def make(cls, source: Recording, at: str | None, outputs: dict[str, Any], dry_run: bool) -> "Plan":
+    def make(
+        cls, source: Recording, at: str | None, outputs: dict[str, Any], dry_run: bool, offline: bool = False
+    ) -> "Plan":
         by_name, by_slot = {}, {}
         for selector, output in outputs.items():
-            found = _select(source, selector, "outputs")
-            if found.name == selector:
+            is_new = offline and selector not in source.checkpoints
+            if is_new or _select(source, selector, "outputs").name == selector:
                 by_name[selector] = output
             else:
-                by_slot[found.slot] = output
-        return cls(None if at is None else _select(source, at, "at").slot, by_name, by_slot, dry_run)
+                by_slot[selector] = output
+        return cls(None if at is None else _select(source, at, "at").slot, by_name, by_slot, dry_run, offline)
 
 
 def _select(source: Recording, selector: str, argument: str) -> CheckpointRecord:
@@ -114,6 +118,8 @@ class Source:
         """Why the call must run even if its inputs are unchanged."""
         if original.slot in self._forced:
             return self._forced[original.slot]
+        if self.plan.offline and original.failure is not None:
+            return None
         if original.status == CheckpointStatus.FAILED:
             return "failed in the source"
         if original.status != CheckpointStatus.COMPLETED:

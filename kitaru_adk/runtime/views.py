@@ -86,6 +86,8 @@ class Execution:
     """When a waiting execution can go on without a further answer."""
     crashed: bool
     """It is `running`, and no live process has it."""
+    imported: bool
+    """It came from an export, and cannot be resumed or retried."""
     _store: Store = field(repr=False, compare=False)
     _record: ExecutionRecord = field(repr=False, compare=False)
 
@@ -143,6 +145,7 @@ def execution(store: Store, record: ExecutionRecord) -> Execution:
         tags=store.load(record.tags),
         wake_at=_moment_if_any(record.wake_at),
         crashed=record.status == ExecutionStatus.RUNNING and not store.executions.has_live_owner(record),
+        imported=record.imported is not None,
         _store=store,
         _record=record,
     )

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Final
 
-from kitaru_adk.store import blobs, executions, waits
+from kitaru_adk.errors import KitaruStateError
+from kitaru_adk.store import blobs, executions, pins, waits
 from kitaru_adk.store.database import Database, Transaction
 from kitaru_adk.store.records import Batch, CheckpointRecord, Ending, ExecutionRecord, ExecutionStatus, Lease
 from kitaru_adk.store.schema import CHECKPOINTS, ENTRIES, EXECUTIONS, WAITS
@@ -29,22 +30,17 @@ class Attempts:
     ) -> ExecutionRecord | None:
         """Add an execution, which this process owns unless it is queued. None if its id is taken."""
         owner = self._database.owner
-        names = [name for name in EXECUTIONS.columns if name != "number"]
-        insert = f"INSERT INTO executions ({', '.join(names)}) VALUES ({', '.join('?' * len(names))})"
 
         def create(db: Transaction) -> ExecutionRecord | None:
             now = self._database.now()
             owned = dataclasses.replace(execution, epoch=1, owner=owner, lease_until=now + lease_seconds)
             if execution.status == ExecutionStatus.QUEUED:
                 owned = dataclasses.replace(execution, wake_at=now)
-            row = [getattr(owned, name) for name in names]
-            numbers = db.execute(f"{insert} ON CONFLICT (exec_id) DO NOTHING RETURNING number", row).fetchall()
-            if not numbers:
+            if (number := insert(db, owned, tags)) is None:
                 return None
-            owned.number = numbers[0][0]
+            _refuse_without_source(db, execution)
+            owned.number = number
             blobs.write(db, values)
-            for tag in set(tags):
-                db.execute("INSERT INTO tags VALUES (?, ?)", (tag, owned.number))
             return owned
 
         return self._database.write(create)
@@ -93,7 +89,7 @@ class Attempts:
 
         self._database.write(write)
 
-    def end(self, lease: Lease, batch: Batch, ending: Ending) -> ExecutionRecord:
+    def end(self, lease: Lease, batch: Batch, ending: Ending, *, has_pins: bool = False) -> ExecutionRecord:
         """Write the last batch and give the execution up. A cancellation that came first stands."""
 
         def end(db: Transaction) -> ExecutionRecord:
@@ -102,6 +98,8 @@ class Attempts:
             query = "UPDATE executions SET owner = NULL, lease_until = NULL, crashes = 0 WHERE number = ?"
             db.execute(query, (lease.number,))
             db.execute("DELETE FROM locks WHERE execution = ?", (lease.number,))
+            if has_pins:
+                pins.release(db, lease.number)
             if status == ExecutionStatus.CANCELLED:
                 waits.withdraw(db, lease.number)
             else:
@@ -124,7 +122,7 @@ class Attempts:
             executions.hold(db, seen.number)
             db.execute(
                 "UPDATE executions SET status = ?, wake_at = ?, ended_at = NULL "
-                "WHERE number = ? AND epoch = ? AND status = 'failed'",
+                "WHERE number = ? AND epoch = ? AND status = 'failed' AND imported IS NULL",
                 (ExecutionStatus.QUEUED, self._database.now(), seen.number, seen.epoch),
             )
 
@@ -170,10 +168,33 @@ class Attempts:
         self._database.write(lambda db: db.execute(query, (name, lease.number, lease.epoch)), routine=True)
 
 
+def insert(db: Transaction, execution: ExecutionRecord, tags: Sequence[str]) -> int | None:
+    """The number of the new row. None if its id is taken."""
+    names = [name for name in EXECUTIONS.columns if name != "number"]
+    statement = (
+        f"INSERT INTO executions ({', '.join(names)}) VALUES ({', '.join('?' * len(names))}) "
+        "ON CONFLICT (exec_id) DO NOTHING RETURNING number"
+    )
+    for (number,) in db.execute(statement, [getattr(execution, name) for name in names]).fetchall():
+        for tag in set(tags):
+            db.execute("INSERT INTO tags VALUES (?, ?)", (tag, number))
+        return int(number)
+    return None
+
+
 def admit(db: Transaction, lease: Lease) -> None:
     """Raise unless the lease's owner may begin something new."""
     if _fence(db, lease) == ExecutionStatus.CANCELLED:
         raise WasCancelled
+
+
+def _refuse_without_source(db: Transaction, execution: ExecutionRecord) -> None:
+    """Once a replay's row exists, its source cannot be deleted."""
+    source_id, is_to_run = execution.source_id, not ExecutionStatus(execution.status).is_finished
+    if source_id is not None and is_to_run and executions.by_id(db, source_id) is None:
+        raise KitaruStateError(
+            f"Execution {source_id} has just been deleted, so it cannot be replayed. Nothing was run."
+        )
 
 
 def _fence(db: Transaction, lease: Lease) -> str:
@@ -189,7 +210,7 @@ def _fence(db: Transaction, lease: Lease) -> str:
 def _write_batch(db: Transaction, lease: Lease, batch: Batch, starting: CheckpointRecord | None = None) -> None:
     checkpoints = batch.checkpoints if starting is None else batch.checkpoints | {starting.position: starting}
     if batch.blobs:
-        blobs.write(db, batch.blobs)
+        blobs.write(db, batch.blobs, pinned_by=lease.number)
     if batch.entries:
         ENTRIES.write(db, lease.number, *batch.entries.values())
     if checkpoints:

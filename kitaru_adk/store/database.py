@@ -1,16 +1,18 @@
 """What the store's operations need from a database. Each dialect provides it."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any, Final, Protocol, TypeVar
 
-from kitaru_adk.errors import KitaruBackendError
+from kitaru_adk.errors import KitaruBackendError, KitaruStateError
 
 T = TypeVar("T")
 
 LOCK_TIMEOUT_SECONDS: Final = 10.0
+HIGHEST_NUMBER_TICKET: Final = "highest execution"
+"""Holds the highest number of any deleted execution."""
 
 
 class Busy(Exception):
@@ -26,6 +28,15 @@ def unstorable_name(location: str, error: UnicodeEncodeError) -> KitaruBackendEr
         f"The store {location} cannot take a name or id that holds {error.object[error.start]!r}, which is half of a "
         "surrogate pair. Decode the text properly where it enters the program."
     )
+
+
+def no_store(location: str) -> KitaruStateError:
+    return KitaruStateError(f"There is no store at {location}. Name yours with --store or $KITARU_ADK_STORE.")
+
+
+def marks(items: Sized) -> str:
+    """The placeholders of an `IN` list."""
+    return ", ".join("?" * len(items))
 
 
 class _ThreadState(threading.local):
@@ -64,6 +75,8 @@ class Database(Protocol):
     """When its server last started. No one could renew a lease while it was down."""
     threads: ThreadPoolExecutor | None
     """Where an event loop runs the operations, if all of them wait. Otherwise it tries again when they are `Busy`."""
+    next_number: str
+    """SQL for a new execution's number: one that no execution has had, deleted or not."""
 
     @property
     def owner(self) -> int:
@@ -78,6 +91,9 @@ class Database(Protocol):
         A `routine` write is upkeep, which the crash harness does not count.
         """
 
+    def write_alone(self, operation: Callable[[Transaction], T]) -> T:
+        """`write`, with no other write beside it. Every writer waits meanwhile, so keep it short."""
+
     def sync(self) -> None:
         """Put every commit so far on disk."""
 
@@ -89,6 +105,12 @@ class Database(Protocol):
 
     def purge(self) -> None:
         """Drop the earlier versions of erased rows, as far as the database can. It may wait for other readers."""
+
+    def vacuum(self) -> None:
+        """`purge` for every table, and give back what space can be given without holding writers up."""
+
+    def integrity_problems(self) -> list[str] | None:
+        """What the database's own check finds. None if it has none."""
 
     def now(self) -> float:
         """The clock that leases and waits are measured by."""

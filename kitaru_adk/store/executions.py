@@ -62,6 +62,16 @@ class Executions:
         clause = f"{source} WHERE {where} ORDER BY {number} DESC LIMIT ?"
         return self._database.read(lambda db: select(db, clause, *(value for _, value in given), limit or POSITIONS))
 
+    def flows(self, limit: int) -> list[str]:
+        """The names of the flows that have executions, in order."""
+        # One step through the index for each name. SELECT DISTINCT would read every execution on PostgreSQL.
+        query = (
+            "WITH RECURSIVE names(name) AS (SELECT min(flow) FROM executions UNION ALL "
+            "SELECT (SELECT min(flow) FROM executions WHERE flow > name) FROM names WHERE name IS NOT NULL) "
+            "SELECT name FROM names WHERE name IS NOT NULL LIMIT ?"
+        )
+        return [name for (name,) in self._database.read(lambda db: db.execute(query, (limit,)).fetchall())]
+
     def has_live_owner(self, execution: ExecutionRecord) -> bool:
         return has_live_owner(self._database, execution)
 
@@ -86,6 +96,14 @@ class Executions:
 
     def entries(self, number: int) -> list[EntryRecord]:
         return self._database.read(lambda db: ENTRIES.read(db, number))
+
+    def entries_of(self, number: int, slot: str, kind: str) -> list[EntryRecord]:
+        return self._database.read(lambda db: ENTRIES.read(db, number, "slot = ? AND kind = ?", slot, kind))
+
+    def verdicts(self, exec_id: str) -> list[bytes]:
+        """The lines of its evidence in which a policy judged a call or a result, oldest first."""
+        query = "SELECT line FROM evidence WHERE run_id = ? AND kind IN ('decision', 'outcome') ORDER BY seq"
+        return [bytes(line) for (line,) in self._database.read(lambda db: db.execute(query, (exec_id,)).fetchall())]
 
     def events(self, number: int, start: int) -> list[EntryRecord]:
         return self._database.read(lambda db: ENTRIES.read(db, number, "event_id IS NOT NULL", start=start))

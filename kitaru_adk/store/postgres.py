@@ -28,6 +28,7 @@ from kitaru_adk.store.database import (
     MissingKey,
     T,
     Transaction,
+    no_store,
     this_thread,
     unstorable_name,
 )
@@ -41,6 +42,8 @@ POOL_SIZE: Final = 8
 _CLOCK_SECONDS: Final = 5.0
 _CONNECTION_WAIT_SECONDS: Final = 2.0
 _FORGET_OLD_RECEIPTS: Final = "DELETE FROM receipts WHERE written_at < now() - interval '1 day'"
+_TABLES: Final = "SELECT 1 FROM pg_tables WHERE schemaname = %s"
+_GIVING_WAY_SECONDS: Final = 0.25
 _ADVICE: Final = {
     "53100": "its disk is full. Free some space, then run the same command again",
     "25006": "it is read-only. Connect to the primary server",
@@ -61,7 +64,9 @@ class _Pool(ConnectionPool[Connection]):
 
 
 class PostgresDatabase:
-    def __init__(self, address: Address) -> None:
+    next_number = "DEFAULT"
+
+    def __init__(self, address: Address, *, create: bool = True) -> None:
         self._address, self.location = address, address.shown
         self.commits = self.synced = 0
         self.up_since = self._clock_offset = self._clock_read_at = 0.0
@@ -70,9 +75,12 @@ class PostgresDatabase:
         try:
             with Connection.connect(**address.parameters, autocommit=True) as connection:
                 postgres_connection.configure(address.schema, connection)
+                if not create and not connection.execute(_TABLES, (address.schema,)).fetchall():
+                    raise no_store(self.location)
                 postgres_schema.prepare(Statements(connection), address.schema, self.location)
                 with contextlib.suppress(psycopg.errors.ReadOnlySqlTransaction, psycopg.errors.InsufficientPrivilege):
-                    connection.execute(_FORGET_OLD_RECEIPTS)
+                    if create:
+                        connection.execute(_FORGET_OLD_RECEIPTS)
                 self._note_state(*connection.execute(STATE).fetchall()[0])
         except psycopg.Error as error:
             raise self._error(error) from None
@@ -126,13 +134,26 @@ class PostgresDatabase:
         return self._patiently(read)
 
     def write(self, operation: Callable[[Transaction], T], *, routine: bool = False) -> T:
+        return self._write(operation, routine=routine, alone=False)
+
+    def write_alone(self, operation: Callable[[Transaction], T]) -> T:
+        deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
+        while True:
+            try:
+                return self._write(operation, routine=False, alone=True)
+            except KitaruBackendError as error:
+                if not isinstance(error.__context__, psycopg.errors.LockNotAvailable) or time.monotonic() > deadline:
+                    raise
+                time.sleep(_GIVING_WAY_SECONDS)
+
+    def _write(self, operation: Callable[[Transaction], T], *, routine: bool, alone: bool) -> T:
         receipt, sent = secrets.randbits(62), list[tuple[int, T]]()
 
         def commit(connection: Connection) -> T:
             if sent and postgres_connection.was_committed(connection, sent[-1][0], receipt):
                 return sent[-1][1]
             sent.clear()
-            db = self._writing.db = Writing(connection, self._address.schema, receipt, self._note_state)
+            db = self._writing.db = Writing(connection, self._address.schema, receipt, self._note_state, alone=alone)
             try:
                 result = operation(db)
                 db.catch_up()
@@ -189,6 +210,12 @@ class PostgresDatabase:
 
     def purge(self) -> None:
         self.read(lambda db: db.execute("VACUUM vault_seeds, vault_contents"))
+
+    def vacuum(self) -> None:
+        self.read(lambda db: db.execute(f"VACUUM {', '.join(table.name for table in schema.TABLES)}"))
+
+    def integrity_problems(self) -> list[str] | None:
+        return None
 
     def stored_key(self, create: bool) -> bytes:
         raise MissingKey(

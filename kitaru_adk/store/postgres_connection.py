@@ -18,6 +18,8 @@ STATE: Final = (
 )
 
 _ESCAPED: Final = "\x01"
+_BRIEFLY: Final = "SET LOCAL lock_timeout = '500ms'"
+"""Every new writer queues behind one who waits to write alone, who must therefore not wait long for a slow one."""
 
 
 class Connection(psycopg.Connection[Any]):
@@ -64,13 +66,18 @@ class Statements:
 class Writing(Statements):
     """A transaction. It begins when it must, so that its receipt and its first locks share one round trip."""
 
-    def __init__(self, connection: Connection, schema_name: str, receipt: int, note_state: Callable[..., None]) -> None:
+    def __init__(
+        self, connection: Connection, schema_name: str, receipt: int, note_state: Callable[..., None], *, alone: bool
+    ) -> None:
         super().__init__(connection)
         self._schema, self._note_state = schema_name, note_state
         self._held: set[str] = set()
+        key = lock_key(schema_name)  # a migration takes it alone too
         self._unsent = [
             "BEGIN",
-            f"SELECT pg_advisory_xact_lock_shared({lock_key(schema_name)})",  # a migration takes it alone
+            f"{_BRIEFLY}; SELECT pg_advisory_xact_lock({key})"
+            if alone
+            else f"SELECT pg_advisory_xact_lock_shared({key})",
             f"INSERT INTO receipts VALUES ({connection.writer}, {receipt}, now()) "
             "ON CONFLICT (writer) DO UPDATE SET receipt = excluded.receipt, written_at = now()",
         ]

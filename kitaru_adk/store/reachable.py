@@ -9,8 +9,17 @@ from typing import Any, Final
 _REFERENCE: Final = re.compile(rb'\["\$(?:ref|link)","([0-9a-f]{64})"\]')
 
 
+def references_in(data: bytes) -> list[str]:
+    """In order, and as often as they stand there."""
+    return [address.decode() for address in _REFERENCE.findall(data)]
+
+
 def addresses_in(data: bytes) -> set[str]:
-    return {address.decode() for address in _REFERENCE.findall(data)}
+    return set(references_in(data))
+
+
+def readdressed(data: bytes, moved: dict[str, str]) -> bytes:
+    return _REFERENCE.sub(lambda found: found[0].replace(found[1], moved[found[1].decode()].encode()), data)
 
 
 def addresses_of(records: Iterable[Any]) -> set[str]:

@@ -56,6 +56,8 @@ class ExecutionRecord:
     started_at: float
     ended_at: float | None = None
     source_id: str | None = None
+    imported: str | None = None
+    """The digest of the export that it came from. Such an execution never goes on."""
     tags: Value
     reference: Value
     """Where the flow is defined."""

@@ -135,6 +135,7 @@ INDEXES: Final = [
     "CREATE INDEX executions_by_wake ON executions (wake_at) WHERE wake_at IS NOT NULL",
     "CREATE INDEX executions_due ON executions (flow, wake_at, number) WHERE wake_at IS NOT NULL",
     "CREATE INDEX checkpoints_by_cache_key ON checkpoints (cache_key, ended_at) WHERE cache_key IS NOT NULL",
+    "CREATE INDEX waits_open ON waits (id) WHERE status = 'pending' AND NOT timer",
     "CREATE INDEX approvals_by_call ON approvals (call_key)",
     "CREATE INDEX approvals_pending ON approvals (execution) WHERE status = 'pending'",
     "CREATE INDEX tallies_by_bucket ON tallies (bucket, counted_at)",

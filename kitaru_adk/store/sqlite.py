@@ -23,13 +23,23 @@ from typing import Final
 from kitaru_adk import probes
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.store import schema, sqlite_schema
-from kitaru_adk.store.database import LOCK_TIMEOUT_SECONDS, Busy, T, Transaction, this_thread, unstorable_name
+from kitaru_adk.store.database import (
+    HIGHEST_NUMBER_TICKET,
+    LOCK_TIMEOUT_SECONDS,
+    Busy,
+    T,
+    Transaction,
+    no_store,
+    this_thread,
+    unstorable_name,
+)
 from kitaru_adk.store.presence import Presence
 from kitaru_adk.store.sqlite_schema import Connection
 from kitaru_adk.store.syncer import Syncer
 from kitaru_adk.store.write_ahead_log import WriteAheadLog
 
 _COMMITS_PER_CHECKPOINT: Final = 500
+_REWRITTEN_UP_TO_BYTES: Final = 64 * 2**20
 _ADVICE: Final = {
     sqlite3.SQLITE_FULL: "its disk is full. Free some space, then run the same command again",
     sqlite3.SQLITE_READONLY: "it is read-only. Give this user write access to the file and its folder",
@@ -43,9 +53,16 @@ _ADVICE: Final = {
 class SqliteDatabase:
     up_since = 0.0
     threads: ThreadPoolExecutor | None = None
+    # Left to itself, SQLite gives the number of the newest row out again once that is deleted.
+    next_number = (
+        "1 + max(coalesce((SELECT max(number) FROM executions), 0), "
+        f"coalesce((SELECT CAST(ticket AS INTEGER) FROM tickets WHERE name = '{HIGHEST_NUMBER_TICKET}'), 0))"
+    )
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, create: bool = True) -> None:
         self.location = str(path)
+        if not create and (not os.path.exists(path) or (path.is_file() and path.stat().st_size == 0)):
+            raise no_store(self.location)
         self.commits = self.synced = self._checkpointed = 0
         self._connection: Connection | None = None
         self._log = WriteAheadLog(self.location)
@@ -67,6 +84,8 @@ class SqliteDatabase:
             with contextlib.suppress(PermissionError):  # someone else made it, and chose who may read it
                 path.chmod(found.st_mode & 0o600)
         self._inode = found.st_ino
+        if not create and self.read(lambda db: db.execute("SELECT 1 FROM sqlite_master").fetchall()) == []:
+            raise no_store(self.location)
         self._patiently(sqlite_schema.prepare, self.location)
         _open_databases.add(self)
 
@@ -99,6 +118,13 @@ class SqliteDatabase:
 
     def write(self, operation: Callable[[Transaction], T], *, routine: bool = False) -> T:
         result: T = self._patiently(self._commit, operation, routine)
+        return result
+
+    def write_alone(self, operation: Callable[[Transaction], T]) -> T:
+        result = self.write(operation)
+        self.sync()
+        with contextlib.suppress(Busy):  # such writes are large, and 500 of them would make a log of gigabytes
+            self._once(self._checkpoint, ())
         return result
 
     def _commit(self, connection: Connection, operation: Callable[[Transaction], T], routine: bool) -> T:
@@ -153,6 +179,8 @@ class SqliteDatabase:
         )
         for pragma in ("synchronous = NORMAL", "wal_autocheckpoint = 0", f"journal_size_limit = {2**24}"):
             connection.execute(f"PRAGMA {pragma}")
+        # Always, or the earlier versions of a row would outlast its deletion. Many builds have it on anyway.
+        connection.execute("PRAGMA secure_delete = ON").fetchall()
         connection.execute("PRAGMA user_version")  # opens the log, and keeps it from being removed
         self._connection = connection
         self._log = WriteAheadLog(self.location, self._log.failure)  # with no connection open, it may have been removed
@@ -189,6 +217,21 @@ class SqliteDatabase:
 
         self.sync()
         self.read(empty_the_log)
+
+    def vacuum(self) -> None:
+        def rewrite_if_small(db: Transaction) -> None:
+            """Only this drops the stray copies that SQLite leaves as it balances pages. It holds the write lock."""
+            sizes = "pragma_page_count, pragma_freelist_count, pragma_page_size"
+            used = db.execute(f"SELECT (page_count - freelist_count) * page_size FROM {sizes}").fetchall()[0][0]
+            if used <= _REWRITTEN_UP_TO_BYTES:
+                db.execute("VACUUM")
+
+        self.read(rewrite_if_small)
+        self.purge()
+
+    def integrity_problems(self) -> list[str] | None:
+        found = self.read(lambda db: db.execute("PRAGMA integrity_check").fetchall())
+        return [problem for (problem,) in found if problem != "ok"]
 
     def stored_key(self, create: bool) -> bytes:
         path = Path(f"{self.location}.key")

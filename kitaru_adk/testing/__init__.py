@@ -1,9 +1,10 @@
-"""Tools for testing flows offline: a scripted model, and a harness that kills a flow at every point that matters."""
+"""Tools for testing flows offline: a scripted model, a harness that kills a flow, and replays of exported runs."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from kitaru_adk.testing.harness import CrashReport, crash_test
+from kitaru_adk.testing.regression import StillWaiting, replay_export
 from kitaru_adk.testing.sessions import comparable_session
 from kitaru_adk.testing.watcher import note_call
 
@@ -13,12 +14,14 @@ if TYPE_CHECKING:
 __all__ = [
     "CrashReport",
     "ScriptedModel",
+    "StillWaiting",
     "call",
     "comparable_session",
     "crash_test",
     "last_tool_result",
     "last_user_text",
     "note_call",
+    "replay_export",
 ]
 
 

@@ -12,9 +12,8 @@ from kitaru_adk.errors import KitaruBackendError, KitaruError, KitaruStateError
 from kitaru_adk.values import objects, scalars
 from kitaru_adk.values.classes import find_class
 from kitaru_adk.values.markers import Digest, Link
-from kitaru_adk.values.sealing import Sealer
+from kitaru_adk.values.sealing import HIDDEN, Sealer
 
-HIDDEN: Final = "<secret>"
 _COLLECTIONS: Final[dict[str, Callable[[list[Any]], Any]]] = {
     "$list": list,
     "$tuple": tuple,

@@ -17,7 +17,7 @@ from kitaru_adk.values.markers import Digest, Link, Packed, Secret
 MAX_BYTES: Final = 64 * 2**20
 MAX_DEPTH: Final = 200
 # An envelope is a record of ours around users' values, each of which may be at the limit.
-_ENVELOPE_LIMITS: Final = (8 * MAX_BYTES, MAX_DEPTH + 24)
+ENVELOPE_LIMITS: Final = (8 * MAX_BYTES, MAX_DEPTH + 24)
 _BLOB_BYTES: Final = 1024
 _REF_BYTES: Final = 76
 _CONTAINER_BYTES: Final = 16  # also keeps a blob's nesting under orjson's own limit
@@ -104,7 +104,7 @@ class _Encoder:
     def __init__(self, sealer: sealing.Sealer | None, fallback: Fallback | None, *, envelope: bool) -> None:
         self.sealer, self.fallback = sealer, fallback
         self.for_key = sealer is None
-        self.max_bytes, self.max_depth = _ENVELOPE_LIMITS if envelope else (MAX_BYTES, MAX_DEPTH)
+        self.max_bytes, self.max_depth = ENVELOPE_LIMITS if envelope else (MAX_BYTES, MAX_DEPTH)
         self.telltales = sealing.telltale_names()
         self.blobs: dict[str, bytes] = {}
         self.size = 0  # an estimate of what has been written and not cut out

@@ -15,6 +15,8 @@ from kitaru_adk import settings
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.values.markers import Digest, Packed, Secret
 
+HIDDEN = "<secret>"
+
 _MARKED = (Digest, Packed, Secret)
 _CREDENTIAL_HOLDERS = frozenset(
     {"exchangedAuthCredential", "exchanged_auth_credential", "rawAuthCredential", "raw_auth_credential"}
@@ -51,6 +53,11 @@ def with_secrets_marked(values: Mapping[Any, Any]) -> dict[Any, Any]:
         name: Secret(value) if name in names and value is not None and type(value) not in _MARKED else value
         for name, value in values.items()
     }
+
+
+def stand_in(name: str) -> Any:
+    """What an export holds for the secret of this name. Where ADK reads a credential, it must pass for one."""
+    return {"authType": "apiKey", "apiKey": HIDDEN} if name in _CREDENTIAL_HOLDERS else HIDDEN
 
 
 class Sealer:

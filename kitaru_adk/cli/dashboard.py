@@ -1,0 +1,37 @@
+"""`kitaru-adk dashboard`."""
+
+import click
+
+from kitaru_adk import extras
+from kitaru_adk.cli.commands import Command, pass_output
+from kitaru_adk.cli.output import Output, Span
+from kitaru_adk.store import open_store, store_exists
+
+
+@click.command("dashboard", cls=Command)
+@click.option(
+    "--port",
+    metavar="N",
+    type=click.IntRange(0, 65535),
+    default=8410,
+    help="The port on 127.0.0.1, or 0 for any that is free. By default 8410.",
+)
+@pass_output
+def command(output: Output, port: int) -> None:
+    """See and steer executions in a browser, until SIGTERM or Ctrl-C.
+
+    It prints a link with a token, which is new at each start. It runs no flow: what it queues is left to a worker.
+    """
+    with extras.needed("dashboard", "The dashboard"):
+        from kitaru_adk.dashboard.server import serve
+
+    if store_exists():
+        open_store()  # one that cannot be used is refused now, and not on every page
+
+    def announce(url: str) -> None:
+        output.item(
+            lambda: {"url": url},
+            lambda: [[Span("The dashboard is at "), Span(url, "cyan")], [Span("Ctrl-C stops it.", "dim")]],
+        )
+
+    serve(port, announce)

@@ -1,0 +1,1 @@
+"""Server-rendered pages over a store. Nothing here imports or runs a user's code."""

@@ -1,0 +1,52 @@
+"""The side of an execution's page: the call that is open, or else the flow's own inputs, result and answers."""
+
+from typing import Any, Final
+
+from kitaru_adk.dashboard import calls
+from kitaru_adk.dashboard.calls import Section
+from kitaru_adk.dashboard.timeline import Timeline
+from kitaru_adk.governance.approvals import Approvals
+from kitaru_adk.runtime import views
+from kitaru_adk.store import Store
+from kitaru_adk.store.records import CheckpointRecord, ExecutionRecord, WaitRecord, WaitStatus
+from kitaru_adk.values import View, hash_of
+
+_MOST_LISTED: Final = 20
+
+
+def version(execution: ExecutionRecord, timeline: Timeline, waits: list[WaitRecord], slot: str | None) -> str:
+    """It changes when the panel would. A page that has this version need not load the panel's values again."""
+    facts: list[Any] = [execution.status, execution.epoch, timeline.is_live, [wait.status for wait in waits]]
+    if slot is None:
+        return hash_of(repr([*facts, execution.metadata]))[:16]
+    record = timeline.records[slot]
+    progress = record.ended_at or len(timeline.records)  # an unfinished turn gains events
+    return hash_of(repr([*facts, slot, record.attempts, progress]))[:16]
+
+
+def of_call(
+    store: Store, execution: ExecutionRecord, timeline: Timeline, record: CheckpointRecord, *, whole: bool
+) -> dict[str, Any]:
+    verdicts = timeline.verdicts.of(record)[-_MOST_LISTED:]
+    asked = {verdict.approval_id for verdict in verdicts if verdict.approval_id}
+    metadata = store.load(record.metadata, View.JSON)
+    return {
+        "call": views.checkpoint(store, record, timeline.is_live),
+        "verdicts": verdicts,
+        "approvals": {approval_id: Approvals(store).get(approval_id) for approval_id in asked},
+        "sections": [
+            *calls.sections(store, execution, record, whole=whole),
+            *([Section("Metadata", metadata)] if metadata else []),
+        ],
+    }
+
+
+def of_flow(store: Store, execution: ExecutionRecord, waits: list[WaitRecord]) -> dict[str, Any]:
+    stored = {"Inputs": execution.inputs, "Result": execution.result, "Metadata": execution.metadata}
+    settled = [wait for wait in waits if wait.status != WaitStatus.PENDING and not wait.timer]
+    return {
+        "call": None,
+        "sections": [Section(title, store.load(value, View.JSON)) for title, value in stored.items() if value],
+        "answers": [(wait, store.load(wait.answer, View.JSON) or {}) for wait in settled[-_MOST_LISTED:]],
+        "earlier_answers": max(len(settled) - _MOST_LISTED, 0),
+    }

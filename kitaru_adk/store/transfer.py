@@ -1,0 +1,55 @@
+"""Reading all the rows of one execution at one moment, and adding all the rows of another."""
+
+from dataclasses import dataclass, field
+
+from kitaru_adk.store import attempts, blobs, executions
+from kitaru_adk.store.database import Database, Transaction
+from kitaru_adk.store.records import CheckpointRecord, EntryRecord, ExecutionRecord, WaitRecord
+from kitaru_adk.store.schema import CHECKPOINTS, ENTRIES, WAITS
+
+
+@dataclass
+class Contents:
+    execution: ExecutionRecord
+    checkpoints: list[CheckpointRecord]
+    entries: list[EntryRecord]
+    waits: list[WaitRecord]
+    blobs: dict[str, bytes] = field(default_factory=dict)
+
+
+def read(database: Database, exec_id: str) -> Contents | None:
+    """The rows, without their blobs, which never change."""
+
+    def rows(db: Transaction, execution: ExecutionRecord) -> Contents:
+        number = execution.number
+        return Contents(execution, CHECKPOINTS.read(db, number), ENTRIES.read(db, number), WAITS.read(db, number))
+
+    def holding_off_writers(db: Transaction, number: int) -> Contents | None:
+        executions.hold(db, number)
+        execution = executions.by_id(db, exec_id)
+        return None if execution is None else rows(db, execution)
+
+    if (seen := database.read(lambda db: executions.by_id(db, exec_id))) is None:
+        return None
+    if seen.owner is None:  # then a reader needs no right to write: whoever takes it on changes its row
+        contents = database.read(lambda db: rows(db, seen))
+        if database.read(lambda db: executions.by_id(db, exec_id)) == seen:
+            return contents
+    return database.write(lambda db: holding_off_writers(db, seen.number), routine=True)
+
+
+def add(database: Database, contents: Contents, tags: list[str]) -> bool:
+    """False, and nothing is written, if its id is taken."""
+
+    def add(db: Transaction) -> bool:
+        if (number := attempts.insert(db, contents.execution, tags)) is None:
+            return False
+        blobs.write(db, contents.blobs)
+        CHECKPOINTS.write(db, number, *contents.checkpoints)
+        ENTRIES.write(db, number, *contents.entries)
+        WAITS.write(db, number, *contents.waits)
+        return True
+
+    is_added = database.write(add)
+    database.sync()
+    return is_added
