@@ -4,11 +4,13 @@ import builtins
 import logging
 import os
 from collections.abc import Iterable
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from kitaru_adk.errors import KitaruError, KitaruStateError, KitaruUsageError
-from kitaru_adk.runtime import answers, comparison, definition, dispatch, exports, hints, lookup, views
+from kitaru_adk.runtime import ages, answers, comparison, definition, dispatch, exports, hints, lookup, views
+from kitaru_adk.runtime.cleanup import Cleanup, Deletion
 from kitaru_adk.runtime.comparison import Comparison
 from kitaru_adk.runtime.handle import handle_or_raise
 from kitaru_adk.runtime.launcher import Launcher
@@ -145,6 +147,15 @@ class Executions:
                 logger.warning("Execution %s could not be continued: %s", execution.exec_id, error)
             recovered.append(self.get(execution.exec_id))
         return recovered
+
+    def delete(self, exec_id: str) -> Deletion:
+        """Delete a finished execution for good, with the values that nothing else uses."""
+        return Cleanup(self._store).delete(exec_id)
+
+    def prune(self, *, older_than: str | timedelta, dry_run: bool = False) -> Deletion:
+        """`delete` every execution that ended longer ago than this, such as "30d", unless it is still needed."""
+        cleanup, cutoff = Cleanup(self._store), self._store.database.now() - ages.seconds(older_than, "older_than")
+        return cleanup.preview(cutoff) if dry_run else cleanup.prune(cutoff)
 
     def _carry_on(self, exec_id: str, verb: str, statuses: tuple[ExecutionStatus, ...]) -> Execution:
         while True:

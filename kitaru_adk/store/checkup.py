@@ -25,7 +25,7 @@ VALUE_COLUMNS: Final = {
     "waits": ("question", "answer"),
     "approvals": ("request", "answer"),
 }
-_STATUSES: Final = {
+_STATUSES: Final[dict[str, set[str]]] = {
     "executions": set(ExecutionStatus),
     "checkpoints": set(CheckpointStatus),
     "waits": set(WaitStatus),
