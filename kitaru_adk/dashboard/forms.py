@@ -55,10 +55,11 @@ class Field:
     def _number(self, text: str) -> int | float:
         with contextlib.suppress(ValueError):
             return int(text)
-        with contextlib.suppress(ValueError):
-            if math.isfinite(number := float(text)):
-                return number
-        self._refuse("must be a number")
+        try:
+            number = float(text)
+        except ValueError:
+            number = math.nan
+        return number if math.isfinite(number) else self._refuse("must be a number")
 
     def _refuse(self, cause: str) -> NoReturn:
         raise KitaruWaitValidationError(f"{self.label} {cause}. Nothing was recorded.")

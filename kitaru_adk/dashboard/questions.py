@@ -40,7 +40,7 @@ class Question:
 
     @property
     def exec_id(self) -> str | None:
-        return self.execution and self.execution.exec_id
+        return self.execution.exec_id if self.execution else None
 
     def answer(self, store: Store, value: Any, comment: str | None) -> None:
         by = users.name_of(os.geteuid())

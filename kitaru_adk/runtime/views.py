@@ -125,13 +125,7 @@ class Execution:
     @functools.cached_property
     def usage(self) -> Usage:
         """The tokens of all its model calls, reused or not."""
-        counted, usages = set[str | None](), []
-        for checkpoint in self.checkpoints:  # a finished turn's count includes the calls inside it
-            if checkpoint.usage and checkpoint.parent_id not in counted:
-                usages.append(checkpoint.usage)
-            if checkpoint.usage or checkpoint.parent_id in counted:
-                counted.add(checkpoint.checkpoint_id)
-        return _usage(vars(usage) for usage in usages)
+        return total_usage(self._store, self._store.executions.checkpoints(self._record.number))
 
 
 def execution(store: Store, record: ExecutionRecord) -> Execution:
@@ -174,12 +168,11 @@ def pending_waits(store: Store, record: ExecutionRecord) -> list[PendingWait]:
 
 
 def checkpoint(store: Store, record: CheckpointRecord, is_live: bool) -> Checkpoint:
-    status = CheckpointStatus(record.status)
     return Checkpoint(
         checkpoint_id=record.slot,
         name=record.name,
         kind=cast(Any, record.kind),
-        status=CheckpointStatus.IN_DOUBT if status is CheckpointStatus.RUNNING and not is_live else status,
+        status=status_of(record, is_live),
         reused=bool(record.reused),
         reason=record.reason,
         attempts=record.attempts,
@@ -190,6 +183,22 @@ def checkpoint(store: Store, record: CheckpointRecord, is_live: bool) -> Checkpo
         usage=_usage([store.load(record.usage)]) if record.usage else None,
         metadata=store.load(record.metadata, View.LENIENT) or {},
     )
+
+
+def status_of(record: CheckpointRecord, is_live: bool) -> CheckpointStatus:
+    status = CheckpointStatus(record.status)
+    return CheckpointStatus.IN_DOUBT if status is CheckpointStatus.RUNNING and not is_live else status
+
+
+def total_usage(store: Store, records: Iterable[CheckpointRecord]) -> Usage:
+    """`records` are in the order in which they started."""
+    counted, usages = set[str | None](), []
+    for record in records:  # a finished turn's count includes the calls inside it
+        if record.usage and record.parent not in counted:
+            usages.append(store.load(record.usage))
+        if record.usage or record.parent in counted:
+            counted.add(record.slot)
+    return _usage(usages)
 
 
 def _failure(store: Store, stored: Value | None) -> FailureInfo | None:
