@@ -57,11 +57,13 @@ class Waits:
     def __init__(self, store: Store, recording: Recording, journal: Journal, source: Source | None) -> None:
         self._store, self._recording, self._journal = store, recording, journal
         self._lock = threading.Lock()
-        self._unclaimed = _by_key(recording.waits)
+        self._unclaimed = _grouped(recording.waits, lambda wait: wait.key)
         self._counts = collections.Counter(wait.key for wait in recording.waits)
-        self._inheritance = _by_key(source.recording.waits if source else [])
+        is_of_import = source is not None and source.recording.execution.imported is not None
+        self._lineage: Callable[[WaitRecord], str] = key_after_export if is_of_import else lambda wait: wait.key
+        self._inheritance = _grouped(source.recording.waits if source else [], self._lineage)
         for wait in recording.waits:  # each has had its turn at the source's answers
-            _take(self._inheritance[wait.key], wait.task)
+            _take(self._inheritance[self._lineage(wait)], wait.task)
         self.open: dict[str, WaitRecord] = {}
         """The waits that this attempt has reached and found unanswered."""
         self.rechecks: list[float] = []
@@ -119,7 +121,7 @@ class Waits:
             expires_at=None if question.expires_in is None else now + question.expires_in,
             question=self._journal.pack(_as_stored(content) | {"command": question.command}),
         )
-        inherited = _take(self._inheritance[key], task)
+        inherited = _take(self._inheritance[self._lineage(wait)], task)
         if inherited and inherited.status in _SETTLED and (question.timer or not question.about):
             wait.status, wait.answer, wait.settled_at, wait.carried = inherited.status, inherited.answer, now, True
         waits.append(wait)
@@ -155,10 +157,15 @@ def read_question(store: Store, wait: WaitRecord, view: values.View) -> dict[str
     return content | {"schema": json.loads(content["schema"])}
 
 
-def _by_key(waits: list[WaitRecord]) -> dict[str, list[WaitRecord]]:
+def key_after_export(wait: WaitRecord) -> str:
+    """A sign-in's question quotes an address from a sealed credential, so without secrets it is worded otherwise."""
+    return wait.name if wait.secret else wait.key
+
+
+def _grouped(waits: list[WaitRecord], key: Callable[[WaitRecord], str]) -> dict[str, list[WaitRecord]]:
     grouped = collections.defaultdict(list)
     for wait in waits:
-        grouped[wait.key].append(wait)
+        grouped[key(wait)].append(wait)
     return grouped
 
 

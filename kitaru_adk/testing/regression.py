@@ -13,6 +13,7 @@ from kitaru_adk.runtime.definition import Options
 from kitaru_adk.runtime.flow import Flow
 from kitaru_adk.runtime.handle import FlowHandle
 from kitaru_adk.runtime.launcher import Launcher
+from kitaru_adk.runtime.waits import key_after_export
 from kitaru_adk.store import Store, open_store
 from kitaru_adk.store.records import CheckpointStatus, ExecutionRecord, ExecutionStatus, WaitRecord, WaitStatus
 from kitaru_adk.values import View
@@ -35,7 +36,7 @@ def replay_export(flow: Flow[Any], path: str | os.PathLike[str], *, outputs: dic
     if not isinstance(flow, Flow):
         raise KitaruUsageError(f"replay_export() takes a @flow function, then the export's path; got {flow!r}.")
     export = exports.read(Path(path))
-    parked_at = {wait.key for wait in export.contents.waits if wait.status == WaitStatus.PENDING}
+    parked_at = {key_after_export(wait) for wait in export.contents.waits if wait.status == WaitStatus.PENDING}
     for wait in export.contents.waits:
         if wait.status == WaitStatus.WITHDRAWN and wait.settled_at is not None:  # its expiry failed the execution
             wait.status = WaitStatus.EXPIRED
@@ -58,7 +59,7 @@ def replay_export(flow: Flow[Any], path: str | os.PathLike[str], *, outputs: dic
             return FlowHandle(launcher, outcome).get()
         asked = [wait for wait in store.executions.waits(replay.number) if wait.status == WaitStatus.WITHDRAWN]
         would_run = any(call.status == CheckpointStatus.WOULD_RUN for call in calls)
-        if asked and not would_run and all(wait.key in parked_at for wait in asked):
+        if asked and not would_run and all(key_after_export(wait) in parked_at for wait in asked):
             return StillWaiting(asked[0].name)
         raise AssertionError("\n".join([f"{path} no longer replays.", *_reasons(store, source, replay, asked)]))
 

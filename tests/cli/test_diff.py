@@ -12,7 +12,6 @@ def test_a_replay_is_shown_against_its_source(store):
     shop.agent.instruction = "Serve with a smile."
     shop.visit.with_options(exec_id="y").replay("x")
     shown = executions("diff", "x", "y")
-    print(shown.out)
     lines = [" ".join(line.split()) for line in shown.out.splitlines()]
     assert shown.code == 0 and "They part at model model" in shown.out and 'B  "Serve with a smile.' in shown.out
     assert {"= pay tool reused in B", "~ model model instruction changed", "B reused 1 0 $0.0000"} <= set(lines)

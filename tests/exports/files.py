@@ -18,7 +18,7 @@ def first(rows, kind):
     return next(row[kind] for row in rows if kind in row)
 
 
-def write(path, rows, **header):
+def write(path, rows, /, **header):
     body = "".join(json.dumps(row) + "\n" for row in rows).encode()
     honest = {"format": "kitaru-adk-execution", "version": 1, "rows": len(rows), "bytes": len(body)}
     honest["sha256"] = hashlib.sha256(body).hexdigest()

@@ -39,9 +39,9 @@ def fetch(login):
 def report(login, ending="return"):
     pages = fetch(login)
     if ending == "wait":
-        wait(name="ok", schema=bool, expires_in=0.001, default=True)
+        wait(name="ok", schema=bool, expires_in=60, default=True)
     elif ending == "sleep":
-        sleep(0.001)
+        sleep(60)
     elif ending == "die":
         die()
     elif ending == "fail":
