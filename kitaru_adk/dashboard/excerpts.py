@@ -1,14 +1,17 @@
 """JSON values as text of a bounded length."""
 
 import json
+import os
 from dataclasses import dataclass
 from typing import Any, Final
 
 from kitaru_adk.runtime import hints
+from kitaru_adk.runtime.changes import Change
 
 MOST_LETTERS: Final = 4000
 _LETTERS_IN_A_ROW: Final = 40  # what a row counts for at the least, so that many tiny ones are cut too
 _ONE_LINE: Final = 60
+_LETTERS_OF_A_CHANGE: Final = 600
 _INDENTED: Final = json.JSONEncoder(indent=2, ensure_ascii=False)
 
 
@@ -36,6 +39,18 @@ def of(value: Any, whole: bool = False) -> Excerpt:
         is_cut |= max(len(key), len(text)) > share
         room -= max(min(len(key), share) + min(len(text), share), _LETTERS_IN_A_ROW)
     return Excerpt(rows, is_cut)
+
+
+def contrast(change: Change) -> list[tuple[str, str, str]]:
+    """The old and the new value, each as the text before the difference, the difference, and the text after it."""
+    sides = [_spelled_out(side) for side in change.excerpts(_LETTERS_OF_A_CHANGE)]
+    start = _shared_length(sides)
+    end = _shared_length([side[start:][::-1] for side in sides])
+    return [(side[:start], side[start : len(side) - end], side[len(side) - end :]) for side in sides]
+
+
+def _shared_length(texts: list[str]) -> int:
+    return len(os.path.commonprefix(texts))  # noqa: RUF071 (text, not paths)
 
 
 def clip(text: str, most_letters: int = MOST_LETTERS) -> str:

@@ -6,9 +6,10 @@ from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, R
 
 from kitaru_adk import settings
 from kitaru_adk.dashboard import panel, questions, rendering, standing
+from kitaru_adk.dashboard.paging import page_of
 from kitaru_adk.dashboard.timeline import STATES, Timeline
 from kitaru_adk.errors import KitaruStateError
-from kitaru_adk.runtime import lookup, views
+from kitaru_adk.runtime import comparison, lookup, views
 from kitaru_adk.runtime.client import Executions
 from kitaru_adk.store import Store, open_store, store_exists
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
@@ -63,7 +64,7 @@ def executions(request: Request, flow: str = "", status: str = "", tag: str = ""
         200,
         **shown,
         flows=store.executions.flows(_MOST_FLOWS),
-        rows=[(each, standing.state(each)) for each in listed[:_EXECUTIONS_ON_A_PAGE]],
+        rows=listed[:_EXECUTIONS_ON_A_PAGE],
         has_more=len(listed) > _EXECUTIONS_ON_A_PAGE,
         nothing="No execution matches." if flow or status or tag or after else "No flow has run in this store yet.",
     )
@@ -97,7 +98,6 @@ def execution(
         store,
         "execution.html",
         execution=view,
-        state=standing.state(view),
         handover=standing.handover(store, record),
         questions=[questions.of_wait(store, record, wait) for wait in asked[: questions.ON_A_PAGE]],
         more_questions=len(asked) - questions.ON_A_PAGE,
@@ -108,6 +108,31 @@ def execution(
         opened=call,
         panel=side,
         panel_version=version,
+    )
+
+
+@router.get("/compare")
+def compare(
+    request: Request,
+    store: TheStore,
+    a: str = "",
+    b: str = "",
+    page: PageNumber = None,
+    row: Annotated[int | None, Query(ge=0)] = None,
+) -> Response:
+    """`row` is the one whose changes are shown."""
+    sides = [found(store, exec_id) for exec_id in (a, b) if exec_id]
+    compared = comparison.compare(store, *sides) if a and b else None
+    return rendering.page(
+        request,
+        store,
+        "compare.html",
+        a=a,
+        b=b,
+        recent=Executions(store).list(flow=sides[0].flow if sides else None, limit=_EXECUTIONS_ON_A_PAGE),
+        found=compared,
+        page=compared and page_of(list(enumerate(compared.rows)), page, holding=row or 0),
+        opened=row,
     )
 
 

@@ -8,7 +8,7 @@ from urllib.parse import quote, urlencode
 import jinja2
 from fastapi import Request, Response
 
-from kitaru_adk.dashboard import excerpts
+from kitaru_adk.dashboard import excerpts, standing
 from kitaru_adk.errors import KitaruBackendError, KitaruError, KitaruUsageError
 from kitaru_adk.runtime import hints, views
 from kitaru_adk.store import Store, inbox
@@ -16,7 +16,7 @@ from kitaru_adk.store import Store, inbox
 _MOST_COUNTED: Final = 99
 
 
-def page(request: Request, store: Store, template: str, status: int = 200, **context: Any) -> Response:
+def page(request: Request, store: Store, template: str, status: int = 200, /, **context: Any) -> Response:
     count = inbox.size(store.database, at_most=_MOST_COUNTED + 1)
     waiting = f"{_MOST_COUNTED}+" if count > _MOST_COUNTED else count
     return bare_page(request, template, status, location=store.database.location, waiting=waiting, **context)
@@ -26,7 +26,7 @@ def problem(request: Request, status: int, message: str) -> Response:
     return bare_page(request, "problem.html", status, title=HTTPStatus(status).phrase, message=message)
 
 
-def bare_page(request: Request, template: str, status: int, **context: Any) -> Response:
+def bare_page(request: Request, template: str, status: int, /, **context: Any) -> Response:
     """A page that needs no store."""
     query = {name: value for name, value in request.query_params.items() if name != "token"}
 
@@ -70,5 +70,6 @@ _templates: Final = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals.update(link=link, execution_link=execution_link, duration=_duration, excerpt=excerpts.of)
+_templates.globals.update(link=link, execution_link=execution_link, duration=_duration, state_of=standing.state)
+_templates.globals.update(excerpt=excerpts.of, contrast=excerpts.contrast)
 _templates.filters.update(printable=hints.printable, moment=views.moment, clip=excerpts.clip, thousands="{:,}".format)

@@ -2,17 +2,16 @@
 
 import collections
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Final
 
+from kitaru_adk.dashboard.paging import Page, page_of
 from kitaru_adk.dashboard.verdicts import Verdicts
 from kitaru_adk.runtime import views
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus, ExecutionRecord, ExecutionStatus
 
-ROWS_ON_A_PAGE: Final = 200
 STATES: Final = ("ran", "reused", "failed", "in_doubt", "running", "paused", "untracked", "would_run")
 _NARROWEST_BAR: Final = 1.5
 
@@ -26,13 +25,6 @@ class Row:
     tokens: int
     bar: tuple[float, float]
     """Its start and its width, in per cent."""
-
-
-@dataclass(frozen=True)
-class Page:
-    rows: list[Row]
-    number: int
-    count: int
 
 
 class Timeline:
@@ -50,17 +42,12 @@ class Timeline:
         self.usage = views.total_usage(store, self.records.values())
         self.verdicts = Verdicts(store, execution)
 
-    def page(self, number: int | None, *, only: str | None, showing: str | None) -> Page:
+    def page(self, number: int | None, *, only: str | None, showing: str | None) -> Page[Row]:
         """The page of this number, else the one that holds the slot `showing`. `only` is a state."""
         listed = [(record, depth) for record, depth in self._walk() if only in (None, self.states[record.slot])]
-        if number is None:
-            number = (
-                1 + next((n for n, (record, _) in enumerate(listed) if record.slot == showing), 0) // ROWS_ON_A_PAGE
-            )
-        count = max(math.ceil(len(listed) / ROWS_ON_A_PAGE), 1)
-        number = min(number, count)
-        shown = listed[(number - 1) * ROWS_ON_A_PAGE : number * ROWS_ON_A_PAGE]
-        bars = self._bars([record for record, _ in shown])
+        index = next((index for index, (record, _) in enumerate(listed) if record.slot == showing), 0)
+        shown = page_of(listed, number, holding=index)
+        bars = self._bars([record for record, _ in shown.rows])
         rows = [
             Row(
                 record=record,
@@ -70,9 +57,9 @@ class Timeline:
                 tokens=views.total_usage(self._store, [record]).total_tokens,
                 bar=bars[record.slot],
             )
-            for record, depth in shown
+            for record, depth in shown.rows
         ]
-        return Page(rows, number, count)
+        return Page(rows, shown.number, shown.count)
 
     def _walk(self) -> Iterator[tuple[CheckpointRecord, int]]:
         waiting = [(record, 0) for record in reversed(self._children[None])]
