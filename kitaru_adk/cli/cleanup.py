@@ -8,15 +8,14 @@ from typing import Any, Final
 import click
 from rich import filesize
 
-from kitaru_adk import settings
 from kitaru_adk.cli import layout, progress
 from kitaru_adk.cli.commands import Command, pass_output
 from kitaru_adk.cli.output import Line, Output, Span, one_line
+from kitaru_adk.cli.stores import existing_store
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime import ages, hints, terminal
 from kitaru_adk.runtime.cleanup import Cleanup, Deletion, tidy_command
-from kitaru_adk.store import Store, open_store, store_exists
-from kitaru_adk.store.database import no_store
+from kitaru_adk.store import Store
 
 _IDS_SHOWN: Final = 10
 
@@ -26,7 +25,7 @@ _IDS_SHOWN: Final = 10
 @pass_output
 def delete(output: Output, exec_id: str) -> None:
     """Delete a finished execution for good, with the values that nothing else uses."""
-    store = _existing_store()
+    store = existing_store()
     with progress.bar() as show:
         deletion = Cleanup(store, show).delete(exec_id)
     (deleted,) = deletion.exec_ids
@@ -42,9 +41,10 @@ def delete(output: Output, exec_id: str) -> None:
 @pass_output
 def prune(output: Output, older_than: str, yes: bool) -> None:
     """Delete old finished executions for good. It shows which, and asks."""
-    age, store = ages.seconds(older_than, "--older-than"), _existing_store()
+    age, store = ages.seconds(older_than, "--older-than"), existing_store()
     cutoff = store.database.now() - age  # once, so that nothing grows old while the person thinks
     which = f"ended more than {older_than.strip()} ago"
+    planned = Deletion()
     if not yes:
         with progress.bar() as show:
             planned = Cleanup(store, show).preview(cutoff)
@@ -57,7 +57,8 @@ def prune(output: Output, older_than: str, yes: bool) -> None:
         if not _is_confirmed(planned):
             return output.item(lambda: _shape(Deletion()), lambda: [[Span("Nothing was deleted.")]])
     with progress.bar() as show:
-        deletion = Cleanup(store, show).prune(cutoff)
+        deletion = Cleanup(store, show).prune(cutoff, only=None if yes else set(planned.exec_ids))
+    deletion.spared += planned.spared
     done = [Span(f"Deleted {counted(len(deletion.exec_ids), 'execution')} that {which}.")]
     return output.item(
         lambda: _shape(deletion),
@@ -72,12 +73,6 @@ def counted(number: int, noun: str) -> str:
 def some_of(ids: list[str]) -> str:
     more = len(ids) - _IDS_SHOWN
     return ", ".join(ids[:_IDS_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
-
-
-def _existing_store() -> Store:
-    if not store_exists():
-        raise no_store(settings.store_location())
-    return open_store()
 
 
 def _is_confirmed(planned: Deletion) -> bool:

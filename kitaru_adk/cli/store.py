@@ -13,7 +13,7 @@ from kitaru_adk.cli.commands import Group, pass_output
 from kitaru_adk.cli.output import Line, Output, Span
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.runtime.cleanup import tidy_command
-from kitaru_adk.store import Store, checkup
+from kitaru_adk.store import Store, checkup, open_existing_store
 from kitaru_adk.store.checkup import Fault, Findings
 
 _FAULTS_SHOWN: Final = 20
@@ -29,7 +29,7 @@ def command() -> None:
 @pass_output
 def check(output: Output) -> None:
     """Look for damage in the store. It changes nothing, and exits with 1 on a fault."""
-    store = Store(checkup.existing_database())
+    store = open_existing_store()
     with progress.bar() as show:
         found = checkup.check(store.database, show)
     error = None
@@ -39,13 +39,13 @@ def check(output: Output) -> None:
 
 
 def _fix(store: Store, found: Findings) -> str:
+    if found.integrity == "failed":
+        return "Restore it from a backup."
     remedies = []
     if any(fault.exec_ids for fault in found.faults):
         remedies.append("delete the affected executions with `kitaru-adk executions delete ID`")
     if not all(fault.exec_ids for fault in found.faults):
         remedies.append(f"drop what belongs to no execution with `{tidy_command(store)}`")
-    if found.integrity == "failed":
-        return "Restore it from a backup."
     return f"Restore it from a backup, or {' and '.join(remedies)}."
 
 

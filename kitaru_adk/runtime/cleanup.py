@@ -2,6 +2,7 @@
 
 import collections
 import shlex
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from kitaru_adk.errors import KitaruBackendError, KitaruStateError
@@ -37,11 +38,18 @@ class Cleanup:
 
     def delete(self, exec_id: str) -> Deletion:
         deletion, execution = Deletion(), lookup.execution(self._store, exec_id)
+        if execution.exec_id != exec_id:  # or deleting "17" a second time could hit "17c0ffee..."
+            raise KitaruStateError(
+                f"There is no execution {exec_id!r}, and deleting takes no prefix. "
+                f"If you mean {execution.exec_id}, give its whole id."
+            )
         self._refuse_if_spared(self._judge([execution], set()))  # at once, also while a long prune is on duty
         with Janitor(self._database, self._progress).on_duty() as janitor:
-            while not (verdicts := removal.remove(janitor, [execution])).going:
-                execution = lookup.execution(self._store, execution.exec_id)
-                self._refuse_if_spared(self._judge([execution], set()))
+            if not (verdicts := removal.remove(janitor, [execution])).going:
+                raise KitaruStateError(
+                    f"Another process has just deleted, continued or replayed execution {exec_id}, so this one deleted "
+                    f"nothing. See `{hints.command(self._store, 'get', exec_id)}`."
+                )
             self._note(deletion, verdicts)
             self._free(janitor, deletion)
         self._vacuum()
@@ -55,13 +63,17 @@ class Cleanup:
             self._progress("Finding old executions", len(deletion.exec_ids) + len(deletion.spared), total)
         return deletion
 
-    def prune(self, cutoff: float) -> Deletion:
-        """Delete what ended before this time, and whatever an earlier deletion has left."""
+    def prune(self, cutoff: float, only: Container[str] | None = None) -> Deletion:
+        """Delete what ended before this time, and whatever an earlier deletion has left.
+
+        `only` are the ids that a person has agreed to. Others may have been imported or let go by a replay since.
+        """
         deletion = Deletion()
         with Janitor(self._database, self._progress).on_duty() as janitor:
             total = removal.count_ended_before(self._database, cutoff)
             for page in removal.ended_before(self._database, cutoff):
-                self._note(deletion, removal.remove(janitor, page))
+                agreed = [each for each in page if only is None or each.exec_id in only]
+                self._note(deletion, removal.remove(janitor, agreed))
                 self._progress("Deleting executions", len(deletion.exec_ids) + len(deletion.spared), total)
             removal.remove_strays(janitor)
             self._free(janitor, deletion)
@@ -96,7 +108,7 @@ class Cleanup:
     def _refuse_if_spared(self, verdicts: Verdicts) -> None:
         for execution in verdicts.busy:
             why = "its process is still finishing the calls in flight. Try again when it has"
-            if not ExecutionStatus(execution.status).is_finished:
+            if execution.status not in removal.FINISHED:  # in a damaged store it may be no status at all
                 cancel = hints.command(self._store, "cancel", execution.exec_id)
                 why = f"it is {execution.status}. Let it finish, or stop it first with `{cancel}`"
             raise KitaruStateError(f"Cannot delete execution {execution.exec_id}: {why}.")

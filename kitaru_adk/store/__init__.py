@@ -75,13 +75,18 @@ def _name(location: settings.StoreLocation | None) -> str:
     return os.path.realpath(os.path.expanduser(text))
 
 
-def _connect(name: str) -> Database:
+def _connect(name: str, *, create: bool = True) -> Database:
     if not name.startswith(_POSTGRES):
-        return SqliteDatabase(Path(name))
+        return SqliteDatabase(Path(name), create=create)
     with extras.needed("postgres", "A PostgreSQL store"):
         from kitaru_adk.store.postgres import PostgresDatabase
         from kitaru_adk.store.postgres_address import Address
-    return PostgresDatabase(Address.parse(name))
+    return PostgresDatabase(Address.parse(name), create=create)
+
+
+def open_existing_store() -> Store:
+    """The configured store. Unlike `open_store`, it creates no file, schema or table."""
+    return Store(_connect(_name(None), create=False))
 
 
 def open_store(location: settings.StoreLocation | None = None) -> Store:

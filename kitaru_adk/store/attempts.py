@@ -6,7 +6,7 @@ from typing import Final
 
 from kitaru_adk.errors import KitaruStateError
 from kitaru_adk.store import blobs, executions, pins, waits
-from kitaru_adk.store.database import Database, Transaction
+from kitaru_adk.store.database import Database, Transaction, marks
 from kitaru_adk.store.records import Batch, CheckpointRecord, Ending, ExecutionRecord, ExecutionStatus, Lease
 from kitaru_adk.store.schema import CHECKPOINTS, ENTRIES, EXECUTIONS, WAITS
 
@@ -36,7 +36,7 @@ class Attempts:
             owned = dataclasses.replace(execution, epoch=1, owner=owner, lease_until=now + lease_seconds)
             if execution.status == ExecutionStatus.QUEUED:
                 owned = dataclasses.replace(execution, wake_at=now)
-            if (number := insert(db, owned, tags)) is None:
+            if (number := insert(db, self._database, owned, tags)) is None:
                 return None
             _refuse_without_source(db, execution)
             owned.number = number
@@ -52,7 +52,7 @@ class Attempts:
         def claim(db: Transaction) -> ExecutionRecord | None:
             executions.hold(db, seen.number)
             found = executions.by_id(db, seen.exec_id)
-            if found is None or (found.epoch, found.status) != (seen.epoch, seen.status):
+            if found is None or (found.number, found.epoch, found.status) != (seen.number, seen.epoch, seen.status):
                 return None
             if executions.has_live_owner(self._database, found):
                 return None
@@ -136,8 +136,8 @@ class Attempts:
             executions.hold(db, execution.number)
             for (number,) in db.execute(
                 "UPDATE executions SET status = ?, ended_at = ?, wake_at = NULL "
-                "WHERE exec_id = ? AND status NOT IN ('completed', 'cancelled') RETURNING number",
-                (ExecutionStatus.CANCELLED, self._database.now(), execution.exec_id),
+                "WHERE number = ? AND status NOT IN ('completed', 'cancelled') RETURNING number",
+                (ExecutionStatus.CANCELLED, self._database.now(), execution.number),
             ).fetchall():
                 waits.withdraw(db, number)
 
@@ -168,11 +168,11 @@ class Attempts:
         self._database.write(lambda db: db.execute(query, (name, lease.number, lease.epoch)), routine=True)
 
 
-def insert(db: Transaction, execution: ExecutionRecord, tags: Sequence[str]) -> int | None:
+def insert(db: Transaction, database: Database, execution: ExecutionRecord, tags: Sequence[str]) -> int | None:
     """The number of the new row. None if its id is taken."""
     names = [name for name in EXECUTIONS.columns if name != "number"]
     statement = (
-        f"INSERT INTO executions ({', '.join(names)}) VALUES ({', '.join('?' * len(names))}) "
+        f"INSERT INTO executions (number, {', '.join(names)}) VALUES ({database.next_number}, {marks(names)}) "
         "ON CONFLICT (exec_id) DO NOTHING RETURNING number"
     )
     for (number,) in db.execute(statement, [getattr(execution, name) for name in names]).fetchall():

@@ -25,10 +25,15 @@ def write(db: Transaction, blobs: dict[str, bytes], *, pinned_by: int | None = N
 def read(database: Database, address: str) -> bytes:
     query = "SELECT data FROM blobs WHERE address = ?"
     row = database.read(lambda db: db.execute(query, (bytes.fromhex(address),)).fetchone())
-    if row is None or hashlib.sha256(row[0]).hexdigest() != address:
+    if row is None:
         raise KitaruBackendError(
-            f"The store {database.location} is corrupt: the value {address[:12]} is "
-            f"{'missing' if row is None else 'damaged'}. Restore the store from a backup."
+            f"Either the execution has been deleted since it was read, or the store {database.location} is corrupt: "
+            f"the value {address[:12]} is missing. If `kitaru-adk store check` finds a fault, restore a backup."
+        )
+    if hashlib.sha256(row[0]).hexdigest() != address:
+        raise KitaruBackendError(
+            f"The store {database.location} is corrupt: the value {address[:12]} is damaged. "
+            "Restore the store from a backup."
         )
     return bytes(row[0])
 

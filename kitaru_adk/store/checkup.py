@@ -7,16 +7,14 @@ import hashlib
 import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Final, Literal
 
-from kitaru_adk import extras, values
+from kitaru_adk import values
 from kitaru_adk.errors import KitaruBackendError
-from kitaru_adk.store import _POSTGRES, _name, blobs, pins, tombstones, walk
+from kitaru_adk.store import blobs, pins, tombstones, walk
 from kitaru_adk.store.database import Database
 from kitaru_adk.store.records import CheckpointStatus, ExecutionStatus, WaitStatus
 from kitaru_adk.store.schema import APPROVALS, EXECUTIONS, POSITIONS, Table
-from kitaru_adk.store.sqlite import SqliteDatabase
 
 VALUE_COLUMNS: Final = {
     "executions": ("tags", "reference", "options", "inputs", "metadata", "failure", "result"),
@@ -57,17 +55,6 @@ class Findings:
 def check(database: Database, progress: walk.Progress = walk.silently) -> Findings:
     with walk.scratch() as scratch:
         return _Checkup(database, scratch, progress).run()
-
-
-def existing_database() -> Database:
-    """That of the configured store. Unlike `open_store`, it creates nothing."""
-    name = _name(None)
-    if not name.startswith(_POSTGRES):
-        return SqliteDatabase(Path(name), create=False)
-    with extras.needed("postgres", "A PostgreSQL store"):
-        from kitaru_adk.store.postgres import PostgresDatabase
-        from kitaru_adk.store.postgres_address import Address
-    return PostgresDatabase(Address.parse(name), create=False)
 
 
 class _Checkup:

@@ -115,7 +115,9 @@ class Executions:
     def cached(self, cache_key: str, *, since: float, outside: int) -> tuple[ExecutionRecord, CheckpointRecord] | None:
         """The newest result under this key in another execution."""
         query = (
-            f"{CHECKPOINTS.select} WHERE cache_key = ? AND ended_at >= ? AND id / ? != ? ORDER BY ended_at DESC LIMIT 1"
+            f"{CHECKPOINTS.select} WHERE cache_key = ? AND ended_at >= ? AND id / ? != ? "
+            f"AND EXISTS (SELECT 1 FROM executions WHERE number = id / {POSITIONS}) "  # rows outlast a deletion
+            "ORDER BY ended_at DESC LIMIT 1"
         )
 
         def find(db: Transaction) -> tuple[ExecutionRecord, CheckpointRecord] | None:

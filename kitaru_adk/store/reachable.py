@@ -1,9 +1,8 @@
 """Which blobs a row needs, found without decoding it."""
 
-import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Final
+from typing import Final
 
 # Inside a JSON string the quotes would be escaped, so users' text cannot pass for a reference.
 _REFERENCE: Final = re.compile(rb'\["\$(?:ref|link)","([0-9a-f]{64})"\]')
@@ -20,12 +19,6 @@ def addresses_in(data: bytes) -> set[str]:
 
 def readdressed(data: bytes, moved: dict[str, str]) -> bytes:
     return _REFERENCE.sub(lambda found: found[0].replace(found[1], moved[found[1].decode()].encode()), data)
-
-
-def addresses_of(records: Iterable[Any]) -> set[str]:
-    """The blobs that these records name themselves."""
-    cells = (getattr(record, field.name) for record in records for field in dataclasses.fields(record))
-    return {address for cell in cells if isinstance(cell, str) for address in addresses_in(cell.encode())}
 
 
 def blobs(addresses: Iterable[str], read: Callable[[str], bytes], seen: set[str]) -> Iterator[tuple[str, bytes]]:

@@ -11,7 +11,7 @@ from kitaru_adk.store.janitor import Janitor, owned
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 from kitaru_adk.store.schema import POSITIONS
 
-_FINISHED: Final = tuple(status for status in ExecutionStatus if status.is_finished)
+FINISHED: Final = tuple(status for status in ExecutionStatus if status.is_finished)
 # With no function of `status`, and no negation of it, so that its index finds these few.
 _MAY_RUN: Final = "(status IN ('queued', 'running', 'waiting', 'failed') OR status = 'cancelled' AND owner IS NOT NULL)"
 
@@ -46,12 +46,13 @@ def judge(db: Transaction, database: Database, candidates: Sequence[ExecutionRec
     """`gone` are replays to count as deleted. Those among the candidates that may go are added to it."""
     verdicts, replays = Verdicts([], [], []), dict[str | None, list[ExecutionRecord]]()
     ids = [candidate.exec_id for candidate in candidates]
-    for replay in executions.select(db, f"WHERE {_MAY_RUN} AND source_id IN ({marks(ids)})", *ids) if ids else ():
+    clause = f"WHERE {_MAY_RUN} AND imported IS NULL AND source_id IN ({marks(ids)})"
+    for replay in executions.select(db, clause, *ids) if ids else ():
         if replay.status != ExecutionStatus.CANCELLED or not database.is_dead(replay.owner or 0):
             replays.setdefault(replay.source_id, []).append(replay)
     for candidate in sorted(candidates, key=lambda candidate: -candidate.number):
         needing = [replay for replay in replays.get(candidate.exec_id, ()) if replay.number not in gone]
-        if candidate.status not in _FINISHED or executions.has_live_owner(database, candidate):
+        if candidate.status not in FINISHED or executions.has_live_owner(database, candidate):
             verdicts.busy.append(candidate)
         elif needing:
             verdicts.needed.append((candidate, needing[0]))
@@ -64,6 +65,8 @@ def judge(db: Transaction, database: Database, candidates: Sequence[ExecutionRec
 
 def remove(janitor: Janitor, seen: Sequence[ExecutionRecord]) -> Verdicts:
     """Delete those that may go. One that has moved on since it was `seen` counts as busy."""
+    if not seen:
+        return Verdicts([], [], [])
     database, as_seen = janitor.database, {each.number: (each.epoch, each.status) for each in seen}
     cached = database.read(lambda db: _with_cached_results(db, seen))
 
@@ -88,8 +91,10 @@ def remove_strays(janitor: Janitor) -> None:
     """Delete the rows of executions that were lost in some other way."""
 
     def remove(numbers: list[int], db: Transaction) -> None:
-        _delete(db, numbers)
-        tombstones.add(db, numbers, {})
+        taken = {each.number for each in executions.select(db, f"WHERE number IN ({marks(numbers)})", *numbers)}
+        if numbers := [number for number in numbers if number not in taken]:  # SQLite may give a lost number out again
+            _delete(db, numbers)
+            tombstones.add(db, numbers, {})
 
     lost = sorted({number for _, number, _ in tombstones.strays(janitor.database)})
     for start in range(0, len(lost), walk.PAGE):

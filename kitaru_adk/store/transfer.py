@@ -42,7 +42,7 @@ def add(database: Database, contents: Contents, tags: list[str]) -> bool:
     """False, and nothing is written, if its id is taken."""
 
     def add(db: Transaction) -> bool:
-        if (number := attempts.insert(db, contents.execution, tags)) is None:
+        if (number := attempts.insert(db, database, contents.execution, tags)) is None:
             return False
         blobs.write(db, contents.blobs)
         CHECKPOINTS.write(db, number, *contents.checkpoints)

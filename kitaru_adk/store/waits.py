@@ -1,5 +1,6 @@
 """The life of a wait's row: opened, then answered, expired or withdrawn."""
 
+from kitaru_adk.errors import KitaruStateError
 from kitaru_adk.store import approvals, blobs, evidence, executions
 from kitaru_adk.store.database import Database, Transaction
 from kitaru_adk.store.records import Ending, ExecutionStatus, WaitRecord, WaitStatus
@@ -74,7 +75,8 @@ def answer_approval(database: Database, approval_id: str, value: Packed) -> None
 
 def _settle(db: Transaction, number: int, position: int, value: Packed, now: float) -> WaitRecord:
     expire(db, number, now)
-    wait = WAITS.read(db, number, start=position)[0]
+    if (wait := next(iter(WAITS.read(db, number, start=position)), None)) is None:
+        raise KitaruStateError("The execution has just been deleted, so its wait cannot be answered.")
     if wait.status == WaitStatus.PENDING:
         wait.status, wait.answer, wait.settled_at = WaitStatus.ANSWERED, value.text, now
         blobs.write(db, value.blobs)

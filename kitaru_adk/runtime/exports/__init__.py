@@ -76,7 +76,7 @@ def _inert(store: Store, export: Export) -> Contents:
     if not ExecutionStatus(execution.status).is_finished:
         error = KitaruExecutionError(f"It was {execution.status} when it was exported, and an import does not go on.")
         execution.failure = values.pack(failures.describe(error), store.sealer).text
-        execution.status = ExecutionStatus.CANCELLED
+        execution.status, execution.ended_at = ExecutionStatus.CANCELLED, store.database.now()
     waits = [
         dataclasses.replace(wait, status=WaitStatus.WITHDRAWN) if wait.status == WaitStatus.PENDING else wait
         for wait in contents.waits
