@@ -62,5 +62,5 @@ def soak(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Measure beside bare ADK, DBOS and Tracekit. `nox -s bench -- turns --chart FILE` runs one and draws it."""
     peers = ["dbos", "dbos-google-adk", "tracekit-ai"]
-    session.install("-e", ".[governance]", *peers, "matplotlib", env={"UV_COMPILE_BYTECODE": "1"})
+    session.install("-e", ".[dashboard,governance]", *peers, "matplotlib", env={"UV_COMPILE_BYTECODE": "1"})
     session.run("python", "-m", "tests.benchmarks", *session.posargs)

@@ -80,7 +80,7 @@ class Form:
             return cls([whole], secret_names)
         fields = [
             replace(
-                _field(part, root, key=key, name=f"field{number}", label=key, is_secret=key in secret_names),
+                _field(part, root, key=key, name=f"field{number}", label=_title(key), is_secret=key in secret_names),
                 is_required=key in shape.get("required", ()),
             )
             for number, (key, part) in enumerate(properties.items())
@@ -132,6 +132,11 @@ def _field(schema: Any, root: Schema, *, key: str | None, name: str, label: str,
         is_nullable=len(others) < len(options),
         is_secret=is_secret,
     )
+
+
+def _title(key: str) -> str:
+    """As pydantic makes it, which gives none to a field whose type is a reference."""
+    return key.replace("_", " ").title()
 
 
 def _resolved(schema: Any, root: Schema) -> Schema:

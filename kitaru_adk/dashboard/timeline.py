@@ -83,7 +83,7 @@ class Timeline:
         latest = max((record.ended_at or record.started_at for record in records), default=0.0)
         spans = {}
         for record in records:
-            goes_on = self.states[record.slot] in ("running", "paused")
+            goes_on = self.states[record.slot] == "running" or self._holds_calls(record)
             spans[record.slot] = record.started_at, record.ended_at or (latest if goes_on else record.started_at)
         changes = collections.Counter[float]()
         for record in records:

@@ -8,7 +8,6 @@ import orjson
 
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import CheckpointRecord, ExecutionRecord
-from kitaru_adk.values import hash_of
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Verdicts:
 
     def of(self, call: CheckpointRecord) -> list[Verdict]:
         """Oldest first. A call is judged before each try, and again once its approval is answered."""
-        key = hash_of(self._execution.exec_id, repr(self._execution.started_at), call.slot)[:32]
+        key = self._execution.call_key(call.slot)
         return [verdict for record in self._records.get(key, ()) if (verdict := _verdict(record))]
 
     def remark_on(self, call: CheckpointRecord) -> str | None:

@@ -9,7 +9,6 @@ from google.adk.events.request_input import RequestInput
 from google.adk.sessions.base_session_service import GetSessionConfig
 from google.genai import types
 
-from kitaru_adk import values
 from kitaru_adk.adk import forms, gating
 from kitaru_adk.adk.gating import Step
 from kitaru_adk.adk.private_sessions import PrivateSessions
@@ -47,8 +46,7 @@ class Run:
         fields: dict[str, Any] = {"invocation_id": invocation.invocation_id, "attempt": 1}
         fields["agent"] = getattr(invocation.agent, "name", "") if step.context is not None else ""
         if step.scope is not None and (record := step.scope.record) is not None:
-            execution = step.scope.attempt.recording.execution
-            fields["key"] = values.hash_of(execution.exec_id, repr(execution.started_at), record.slot)[:32]
+            fields["key"] = step.scope.attempt.recording.execution.call_key(record.slot)
             fields["attempt"] += record.attempts
         if step.kind == "model":
             fields |= {"prompt": _prompt(step.request), "provider_tools": _provider_tools(step.request)}

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import CheckpointRecord, EntryRecord, ExecutionRecord, WaitRecord
-from kitaru_adk.values import hash_of
 
 
 class Recording:
@@ -49,7 +48,4 @@ class Recording:
             yield checkpoint
 
     def idempotency_key(self, checkpoint: CheckpointRecord) -> str:
-        execution = self.execution
-        return (
-            checkpoint.idempotency_key or hash_of(execution.exec_id, repr(execution.started_at), checkpoint.slot)[:32]
-        )
+        return checkpoint.idempotency_key or self.execution.call_key(checkpoint.slot)

@@ -4,6 +4,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from kitaru_adk.values import hash_of
+
 Value: TypeAlias = str
 
 
@@ -66,6 +68,10 @@ class ExecutionRecord:
     metadata: Value | None = None
     failure: Value | None = None
     result: Value | None = None
+
+    def call_key(self, slot: str) -> str:
+        """Names one of its calls to the world. The start time tells it from a deleted execution of the same id."""
+        return hash_of(self.exec_id, repr(self.started_at), slot)[:32]
 
 
 @dataclass(slots=True, kw_only=True)
