@@ -1,19 +1,16 @@
 """`kitaru-adk approvals`."""
 
 import json
-import os
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Final
 
 import click
 
-from kitaru_adk import settings
-from kitaru_adk.cli import drawings, layout, shapes
-from kitaru_adk.cli.commands import Group, pass_output
-from kitaru_adk.cli.executions import unless_well
-from kitaru_adk.cli.next_steps import next_steps
+from kitaru_adk.cli import layout
+from kitaru_adk.cli.commands import Group, checked_name, pass_output
 from kitaru_adk.cli.output import Line, Output, Span
+from kitaru_adk.cli.reports import Report, unless_well
 from kitaru_adk.cli.stores import existing_store, report_no_store
 from kitaru_adk.errors import KitaruExecutionError
 from kitaru_adk.governance.approvals import Approval, Approvals
@@ -27,7 +24,7 @@ if TYPE_CHECKING:
 
 _STYLES: Final = {"pending": "yellow", "approved": "green", "rejected": "red"}
 
-_approval_id: Final = click.argument("approval_id", metavar="ID")
+_approval_id: Final = click.argument("approval_id", metavar="ID", callback=checked_name)
 _signer: Final = click.option("--signer", metavar="SOCKET", help="Use this signer's approvals, not a store's.")
 
 
@@ -44,7 +41,7 @@ def list_(output: Output, settled_too: bool, signer: str | None) -> None:
     """List the pending approvals, newest first."""
     if signer is None and not store_exists():
         return report_no_store(output)
-    found = _source(signer).list(pending_only=not settled_too)
+    found = _source(output, signer).list(pending_only=not settled_too)
     nothing = f"There are no {'' if settled_too else 'pending '}approvals."
     return output.items(lambda: list(map(_shape, found)), lambda: _listing(found) if found else [[Span(nothing)]])
 
@@ -55,7 +52,7 @@ def list_(output: Output, settled_too: bool, signer: str | None) -> None:
 @pass_output
 def show(output: Output, approval_id: str, signer: str | None) -> None:
     """Show an approval, with its call's arguments in full."""
-    approval = _source(signer).get(approval_id)
+    approval = _source(output, signer).get(approval_id)
     output.item(lambda: _shape(approval), lambda: _details(approval))
 
 
@@ -63,7 +60,9 @@ def _add_answer(name: str, is_approved: bool, summary: str) -> None:
     @command.command(name, help=summary)
     @_approval_id
     @click.option("--comment", metavar="TEXT", help="Why, for the record. The model reads that of a rejection.")
-    @click.option("--by", metavar="NAME", help="Who answers, for the record. By default this OS user.")
+    @click.option(
+        "--by", metavar="NAME", callback=checked_name, help="Who answers, for the record. By default this OS user."
+    )
     @click.option("--resume", "then_resume", is_flag=True, help="Then continue the parked execution in this process.")
     @_signer
     @pass_output
@@ -71,15 +70,14 @@ def _add_answer(name: str, is_approved: bool, summary: str) -> None:
         output: Output, approval_id: str, comment: str | None, by: str | None, then_resume: bool, signer: str | None
     ) -> None:
         if signer is None:
-            by = users.name_of(os.geteuid()) if by is None else settings.checked_name(by, "--by")
             store = existing_store()
-            approval = Approvals(store).answer(approval_id, is_approved, by=by, comment=comment)
+            approval = Approvals(store).answer(approval_id, is_approved, by=by or users.own_name(), comment=comment)
             return _follow_up(output, store, approval, then_resume)
         if by is not None:
             raise click.UsageError("--by cannot be used with --signer, which records the OS user who connects.")
         if then_resume:
             raise click.UsageError("--resume cannot be used with --signer. The agent's user resumes its execution.")
-        approval = _at_signer(signer).answer(approval_id, is_approved, comment=comment)
+        approval = _at_signer(output, signer).answer(approval_id, is_approved, comment=comment)
         return _report_answer(output, approval)
 
 
@@ -87,18 +85,15 @@ _add_answer("approve", True, "Let a call run, once and with exactly these argume
 _add_answer("reject", False, "Refuse a call; its run goes on without it. The first answer stands.")
 
 
-def _source(signer: str | None) -> "Approvals | SignerApprovals":
-    return Approvals(existing_store()) if signer is None else _at_signer(signer)
+def _source(output: Output, signer: str | None) -> "Approvals | SignerApprovals":
+    return Approvals(existing_store()) if signer is None else _at_signer(output, signer)
 
 
-def _at_signer(socket_path: str) -> "SignerApprovals":
+def _at_signer(output: Output, socket_path: str) -> "SignerApprovals":
     from kitaru_adk.governance.signer.client import SignerApprovals  # an answer on a store does without it
 
-    context: click.Context | None = click.get_current_context()
-    while context is not None:
-        if context.get_parameter_source("store") is click.core.ParameterSource.COMMANDLINE:
-            raise click.UsageError("--store cannot be used with --signer, which has a store of its own.")
-        context = context.parent
+    if output.named_store is not None:
+        raise click.UsageError("--store cannot be used with --signer, which has a store of its own.")
     return SignerApprovals(socket_path)
 
 
@@ -122,11 +117,10 @@ def _follow_up(output: Output, store: Store, approval: Approval, then_resume: bo
         except KitaruExecutionError as failure:
             execution, error = executions.get(execution.exec_id), failure
         approval = Approvals(store).get(approval.approval_id)
-    waits = executions.pending_waits(execution.exec_id)
-    steps = next_steps(store, execution, waits)
+    report = Report(store, execution)
     return output.item(
-        lambda: _shape(approval) | {"execution": shapes.details(execution, waits, steps)},
-        lambda: [*_details(approval), [], *drawings.details(execution, waits, steps)],
+        lambda: _shape(approval) | {"execution": report.shape()},
+        lambda: [*_details(approval), [], *report.drawing()],
         error or (unless_well(execution) if then_resume else None),
     )
 
@@ -173,7 +167,7 @@ def _details(approval: Approval) -> Iterator[Line]:
 
 
 def _status(approval: Approval) -> Span:
-    return Span(f"{approval.status}{', used' if approval.is_used else ''}", _STYLES.get(approval.status, "dim"))
+    return Span(f"{approval.status}{', used' if approval.used else ''}", _STYLES.get(approval.status, "dim"))
 
 
 def _moment(seconds: float) -> datetime:

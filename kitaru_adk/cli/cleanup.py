@@ -3,21 +3,20 @@
 import shlex
 import sys
 from collections.abc import Iterator
-from typing import Any, Final
+from typing import Any
 
 import click
 from rich import filesize
 
 from kitaru_adk.cli import layout, progress
 from kitaru_adk.cli.commands import Command, pass_output
+from kitaru_adk.cli.layout import counted, some_of
 from kitaru_adk.cli.output import Line, Output, Span, one_line
 from kitaru_adk.cli.stores import existing_store
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime import ages, hints, terminal
 from kitaru_adk.runtime.cleanup import Cleanup, Deletion, tidy_command
 from kitaru_adk.store import Store
-
-_IDS_SHOWN: Final = 10
 
 
 @click.command(cls=Command)
@@ -64,15 +63,6 @@ def prune(output: Output, older_than: str, yes: bool) -> None:
         lambda: _shape(deletion),
         lambda: [done, *(_listing(deletion) if yes else ()), *_spared(deletion), *_aftermath(store, deletion)],
     )
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def some_of(ids: list[str]) -> str:
-    more = len(ids) - _IDS_SHOWN
-    return ", ".join(ids[:_IDS_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _is_confirmed(planned: Deletion) -> bool:

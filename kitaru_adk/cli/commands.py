@@ -18,10 +18,10 @@ class Command(click.Command):
         self.params += [
             click.Option(
                 ["--store"],
-                metavar="PATH",
+                metavar="STORE",
                 expose_value=False,
                 callback=_choose_store,
-                help=f"The store. By default $KITARU_ADK_STORE, else {settings.DEFAULT_STORE}.",
+                help=f"A path or a postgresql:// URL. By default $KITARU_ADK_STORE, else {settings.DEFAULT_STORE}.",
             ),
             click.Option(
                 ["-o", "--output"],
@@ -47,6 +47,7 @@ def _choose_store(context: click.Context, option: click.Parameter, location: str
         if not location.strip():  # most likely an unset shell variable, which must not mean the default store
             raise click.BadParameter("it is blank. Give the store's path.")
         settings.configure(store=location)
+        context.obj.named_store = settings.store_location()
 
 
 def _choose_format(context: click.Context, option: click.Parameter, name: str | None) -> None:
@@ -75,8 +76,10 @@ def json_object(context: click.Context, option: click.Parameter, text: str | Non
     return value if isinstance(value, dict) else None
 
 
-def flow_name(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
-    return None if text is None else settings.checked_name(text, "--flow")
+def checked_name(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
+    """The callback of a parameter that takes a name or an id."""
+    label = option.opts[0] if isinstance(option, click.Option) else option.human_readable_name
+    return None if text is None else settings.checked_name(text, label)
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -8,11 +8,12 @@ import click
 
 from kitaru_adk import settings
 from kitaru_adk.cli import cleanup, diff, drawings, exports, shapes
-from kitaru_adk.cli.commands import Group, flow_name, json_object, json_value, pass_output
-from kitaru_adk.cli.next_steps import next_steps
+from kitaru_adk.cli.commands import Group, checked_name, json_object, json_value, pass_output
 from kitaru_adk.cli.output import Line, Output, Span
+from kitaru_adk.cli.reports import Report, unless_well
 from kitaru_adk.cli.stores import existing_store, report_no_store
 from kitaru_adk.errors import KitaruExecutionError, KitaruStateError, KitaruUsageError
+from kitaru_adk.governance.signer import users
 from kitaru_adk.runtime.client import Executions
 from kitaru_adk.runtime.views import Execution
 from kitaru_adk.store import Store, store_exists
@@ -22,7 +23,7 @@ from kitaru_adk.workers.loading import flows_of
 _PAGE: Final = 50
 
 _exec_id: Final = click.argument("exec_id", metavar="ID")
-_flow: Final = click.option("--flow", metavar="NAME", callback=flow_name, help="Only this flow's executions.")
+_flow: Final = click.option("--flow", metavar="NAME", callback=checked_name, help="Only this flow's executions.")
 
 
 @click.group("executions", cls=Group)
@@ -88,7 +89,9 @@ def get(output: Output, exec_id: str) -> None:
 @click.option("--wait", metavar="WAIT", help="The wait's id or name. Optional when only one is pending.")
 @click.option("--value", metavar="JSON", required=True, callback=json_value, help="The answer; - reads standard input.")
 @click.option("--resume", "then_resume", is_flag=True, help="Then continue the execution in this process.")
-@click.option("--by", metavar="NAME", help="Who answers, for the record.")
+@click.option(
+    "--by", metavar="NAME", callback=checked_name, help="Who answers, for the record. By default this OS user."
+)
 @click.option("--comment", metavar="TEXT", help="Why, for the record.")
 @pass_output
 def input_(
@@ -98,7 +101,7 @@ def input_(
     store = existing_store()
     executions = Executions(store)
     wait = _only_wait(executions, exec_id) if wait is None else wait
-    execution = executions.input(exec_id, wait=wait, value=value, by=by, comment=comment)
+    execution = executions.input(exec_id, wait=wait, value=value, by=by or users.own_name(), comment=comment)
     if not then_resume:
         return _report(output, store, execution, "The answer is recorded.")
     if execution.status is not ExecutionStatus.WAITING and not execution.crashed:
@@ -111,7 +114,7 @@ def input_(
 @_exec_id
 @pass_output
 def resume(output: Output, exec_id: str) -> None:
-    """Continue a waiting or crashed execution."""
+    """Continue a queued, waiting or crashed execution."""
     store = existing_store()
     _run(output, store, lambda: Executions(store).resume(exec_id))
 
@@ -166,7 +169,7 @@ def cancel(output: Output, exec_id: str) -> None:
 @_flow
 @pass_output
 def recover(output: Output, flow: str | None) -> None:
-    """Continue all executions that crashed or whose wait is over."""
+    """Continue all executions that are queued, that crashed or whose wait is over."""
     if not store_exists():
         return report_no_store(output)
     store, began = existing_store(), datetime.now(UTC)
@@ -223,12 +226,6 @@ def _run(output: Output, store: Store, work: Callable[[], Execution], *, dry_run
     return _report(output, store, execution, "The dry run found no call that would run." if is_complete else None)
 
 
-def unless_well(execution: Execution) -> KitaruExecutionError | None:
-    if execution.status in (ExecutionStatus.FAILED, ExecutionStatus.CANCELLED):
-        return KitaruExecutionError(f"Execution {execution.exec_id} is {execution.status}.", exec_id=execution.exec_id)
-    return None
-
-
 def _report(
     output: Output,
     store: Store,
@@ -236,11 +233,6 @@ def _report(
     headline: str | None = None,
     error: KitaruExecutionError | None = None,
 ) -> None:
-    waits = Executions(store).pending_waits(execution.exec_id)
-    steps = next_steps(store, execution, waits)
+    report = Report(store, execution)
     opening: list[Line] = [[Span(headline)], []] if headline else []
-    output.item(
-        lambda: shapes.details(execution, waits, steps),
-        lambda: [*opening, *drawings.details(execution, waits, steps)],
-        error,
-    )
+    output.item(report.shape, lambda: [*opening, *report.drawing()], error)

@@ -37,5 +37,6 @@ def import_(output: Output, file: str) -> None:
     execution = Executions(store).get(checked.contents.execution.exec_id)
     message = "Imported execution {}." if is_new else "The store already holds execution {}."
     output.item(
-        lambda: shapes.summary(execution) | {"added": is_new}, lambda: [[Span(message.format(execution.exec_id))]]
+        lambda: shapes.summary(execution) | {"path": file, "added": is_new},
+        lambda: [[Span(message.format(execution.exec_id))]],
     )

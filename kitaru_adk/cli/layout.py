@@ -8,6 +8,7 @@ from typing import Any, Final
 from kitaru_adk.cli.output import Line, Span, one_line
 
 _GAP: Final = "  "
+_IDS_SHOWN: Final = 10
 _WIDEST_COLUMN: Final = 60  # one long name must not push every other row off the screen
 
 
@@ -54,6 +55,15 @@ def brief(value: Any, most_letters: int = 200) -> str:
     """A string or a JSON value, short enough for one line."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= most_letters else f"{text[: most_letters - 1]}…"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some_of(ids: list[str]) -> str:
+    more = len(ids) - _IDS_SHOWN
+    return ", ".join(ids[:_IDS_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def duration(seconds: float) -> str:

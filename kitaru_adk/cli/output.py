@@ -12,7 +12,7 @@ from typing import Any, Final, NamedTuple, TextIO, TypeAlias
 
 import click
 
-from kitaru_adk.errors import KitaruExecutionError, KitaruUsageError
+from kitaru_adk.errors import KitaruError, KitaruExecutionError, KitaruUsageError
 from kitaru_adk.runtime import hints
 
 EXIT_FAILURE: Final = 1
@@ -35,17 +35,17 @@ class Output:
     def __init__(self, *, as_json: bool) -> None:
         self.as_json = as_json
         self.command: str | None = None
+        self.named_store: str | None = None
+        """What `--store` said, before or after the command's name."""
         self.exit_code = 0
         self._stdout: TextIO = sys.stdout
         self._warnings = _Warnings()
 
-    def item(self, shape: Callable[[], Any], drawing: Drawing, error: KitaruExecutionError | None = None) -> None:
+    def item(self, shape: Callable[[], Any], drawing: Drawing, error: KitaruError | None = None) -> None:
         """Report one thing. With `error` the command fails, and the drawing should show why."""
         self._report(lambda: {"item": shape()}, drawing, error)
 
-    def items(
-        self, shapes: Callable[[], list[Any]], drawing: Drawing, error: KitaruExecutionError | None = None
-    ) -> None:
+    def items(self, shapes: Callable[[], list[Any]], drawing: Drawing, error: KitaruError | None = None) -> None:
         self._report(lambda: {"items": (listed := shapes()), "count": len(listed)}, drawing, error)
 
     def note(self, message: str) -> None:
@@ -87,9 +87,7 @@ class Output:
             for message in self._warnings.held:
                 _say(message)
 
-    def _report(
-        self, fields: Callable[[], dict[str, Any]], drawing: Drawing, error: KitaruExecutionError | None
-    ) -> None:
+    def _report(self, fields: Callable[[], dict[str, Any]], drawing: Drawing, error: KitaruError | None) -> None:
         if error is not None:
             self.exit_code = EXIT_FAILURE
         if self.as_json:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import click
 
 from kitaru_adk.cli.commands import Group, pass_output
+from kitaru_adk.cli.layout import counted
 from kitaru_adk.cli.output import Line, Output, Span
 from kitaru_adk.governance import pii
 from kitaru_adk.governance.policy import Policy
@@ -24,8 +25,7 @@ def check(output: Output, file: str) -> None:
     policy = Policy.load(file)
 
     def draw() -> Iterator[Line]:
-        count = len(policy.rules)
-        yield [Span(f"{file} is valid, with {count} rule{'' if count == 1 else 's'}.", "green")]
+        yield [Span(f"{file} is valid, with {counted(len(policy.rules), 'rule')}.", "green")]
         for rule in policy.rules:
             yield [Span(f"  {rule.id}", "bold"), Span(f": {_summary(rule)}")]
         if policy.untrusted:
@@ -34,7 +34,7 @@ def check(output: Output, file: str) -> None:
             yield [Span(f"PII: {', '.join(actions)} ({', '.join(policy.pii.kinds)})")]
         yield [Span(f"Digest: {policy.digest}", "dim")]
 
-    output.item(lambda: {"digest": policy.digest, **policy.meaning()}, draw)
+    output.item(lambda: {"path": file, "digest": policy.digest, **policy.meaning()}, draw)
 
 
 def _summary(rule: Rule) -> str:

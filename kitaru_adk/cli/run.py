@@ -8,10 +8,9 @@ from typing import Final
 import click
 
 from kitaru_adk import settings
-from kitaru_adk.cli import drawings, shapes
-from kitaru_adk.cli.commands import Command, pass_output
-from kitaru_adk.cli.next_steps import next_steps
+from kitaru_adk.cli.commands import Command, checked_name, pass_output
 from kitaru_adk.cli.output import Line, Output, Span
+from kitaru_adk.cli.reports import Report, unless_well
 from kitaru_adk.errors import KitaruExecutionError, KitaruTimeoutError, KitaruUsageError
 from kitaru_adk.runtime import lookup, terminal
 from kitaru_adk.runtime.client import Executions
@@ -25,9 +24,22 @@ _ADK_RUN_USER: Final = "test_user"
 @click.command("run", cls=Command)
 @click.argument("agent_dir", type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path))
 @click.argument("message")
-@click.option("--exec-id", metavar="ID", help="Name the execution. The same command then continues it.")
-@click.option("--user-id", metavar="USER", default=_ADK_RUN_USER, help=f"By default {_ADK_RUN_USER}, as in `adk run`.")
-@click.option("--session-id", metavar="SESSION", help="Continue this session, or create it. By default a new one.")
+@click.option(
+    "--exec-id", metavar="ID", callback=checked_name, help="Name the execution. The same command then continues it."
+)
+@click.option(
+    "--user-id",
+    metavar="USER",
+    callback=checked_name,
+    default=_ADK_RUN_USER,
+    help=f"By default {_ADK_RUN_USER}, as in `adk run`.",
+)
+@click.option(
+    "--session-id",
+    metavar="SESSION",
+    callback=checked_name,
+    help="Continue this session, or create it. By default a new one.",
+)
 @pass_output
 def command(
     output: Output, agent_dir: Path, message: str, exec_id: str | None, user_id: str, session_id: str | None
@@ -39,9 +51,6 @@ def command(
     """
     if not message.strip():
         raise KitaruUsageError("MESSAGE is blank. Give the text to send to the agent.")
-    for option, value in (("--exec-id", exec_id), ("--user-id", user_id), ("--session-id", session_id)):
-        if value is not None:
-            settings.checked_name(value, option)
 
     from kitaru_adk.adk import agent_folder  # imports ADK, which --help does without
 
@@ -77,16 +86,13 @@ def _ask_on_terminal(store: Store, handle: FlowHandle) -> None:
 
 
 def _report(output: Output, store: Store, exec_id: str, error: KitaruExecutionError | None) -> None:
-    executions = Executions(store)
-    execution, waits = executions.get(exec_id), executions.pending_waits(exec_id)
-    steps = next_steps(store, execution, waits)
-    if error is None and execution.status in (ExecutionStatus.FAILED, ExecutionStatus.CANCELLED):
-        error = KitaruExecutionError(f"Execution {exec_id} is {execution.status}.", exec_id=exec_id)
+    execution = Executions(store).get(exec_id)
+    report = Report(store, execution)
 
     def draw() -> list[Line]:
         if execution.status is not ExecutionStatus.COMPLETED:
-            return list(drawings.details(execution, waits, steps))
+            return list(report.drawing())
         output.note(f"Execution {exec_id} completed in session {execution.metadata['session_id']}.")
         return [[Span(line.expandtabs(4))] for line in execution.result.rstrip("\n").split("\n")]
 
-    output.item(lambda: shapes.details(execution, waits, steps), draw, error)
+    output.item(report.shape, draw, error or unless_well(execution))

@@ -66,11 +66,11 @@ def serve(
                 output.note(f"Warning: agents of {users.name_of(uid)} can read the signer's key. Name another --agent.")
             if approvers == {uid}:
                 output.note(f"Warning: no one can approve what {users.name_of(uid)} asks. Name another --approver.")
-        facts = {"socket": path, "store": service.store.database.location, "policy": policy.digest}
+        facts = {"socket": path, "store": service.store.database.location}
         roles = {"agents": sorted(map(users.name_of, agents)), "approvers": sorted(map(users.name_of, approvers))}
-        rows = [*facts.items(), *((role, ", ".join(names)) for role, names in roles.items())]
+        rows = [*facts.items(), ("policy", policy.digest), *((role, ", ".join(names)) for role, names in roles.items())]
         output.item(
-            lambda: {**facts, **roles, "vault": vault},
+            lambda: {**facts, "policy_digest": policy.digest, **roles, "vault": vault},
             lambda: [
                 [Span("The signer is listening.")],
                 *layout.indented(layout.facts([*rows, ("vault", "on" if vault else "off")])),

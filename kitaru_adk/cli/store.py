@@ -8,8 +8,8 @@ import click
 from rich import filesize
 
 from kitaru_adk.cli import layout, progress
-from kitaru_adk.cli.cleanup import counted, some_of
 from kitaru_adk.cli.commands import Group, pass_output
+from kitaru_adk.cli.layout import counted, some_of
 from kitaru_adk.cli.output import Line, Output, Span
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.runtime.cleanup import tidy_command
@@ -35,7 +35,7 @@ def check(output: Output) -> None:
     error = None
     if found.faults:
         error = KitaruBackendError(f"The store has {counted(len(found.faults), 'fault')}. {_fix(store, found)}")
-    output.item(lambda: dataclasses.asdict(found), lambda: _drawing(store, found, error), error)  # type: ignore[arg-type]
+    output.item(lambda: dataclasses.asdict(found), lambda: _drawing(store, found, error), error)
 
 
 def _fix(store: Store, found: Findings) -> str:

@@ -10,11 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Final
 
 import click
-from click.core import ParameterSource
 
 from kitaru_adk import settings
 from kitaru_adk.cli import layout
-from kitaru_adk.cli.commands import Command, pass_output
+from kitaru_adk.cli.commands import Command, checked_name, pass_output
 from kitaru_adk.cli.output import Output, Span, one_line
 from kitaru_adk.store import open_store
 from kitaru_adk.workers import loading, local
@@ -26,7 +25,10 @@ _SIGNALS: Final = (signal.SIGTERM, signal.SIGINT)
 @click.command("worker", cls=Command)
 @click.argument("targets", metavar="MODULE_OR_FILE...", nargs=-1, required=True)
 @click.option(
-    "--temporal", metavar="HOST:PORT", help="Take work from Temporal. By default $KITARU_ADK_TEMPORAL, if it is set."
+    "--temporal",
+    metavar="HOST:PORT",
+    callback=checked_name,
+    help="Take work from Temporal. By default $KITARU_ADK_TEMPORAL, if it is set.",
 )
 @click.option(
     "--concurrency",
@@ -42,15 +44,12 @@ def command(output: Output, targets: tuple[str, ...], temporal: str | None, conc
     It takes those that were submitted, whose wait or sleep is over, or whose process died. On the first signal the
     calls in flight finish and the executions go back into the queue; a second ends it at once.
     """
-    if temporal is not None:
-        settings.checked_name(temporal, "--temporal")
     _log_to_stderr()
-    chosen_store = settings.store_location()
     with output.users_code():
         definitions = loading.flows_of(targets)
     # The modules may have called configure(). What the command line says outranks that.
-    if click.get_current_context().get_parameter_source("store") is ParameterSource.COMMANDLINE:
-        settings.configure(store=chosen_store)
+    if output.named_store is not None:
+        settings.configure(store=output.named_store)
     if temporal is not None:
         settings.configure(temporal=temporal)
     address = settings.temporal()

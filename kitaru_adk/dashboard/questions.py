@@ -1,6 +1,5 @@
 """Waits and approvals in one shape, and answering each in its own way."""
 
-import os
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -43,7 +42,7 @@ class Question:
         return self.execution.exec_id if self.execution else None
 
     def answer(self, store: Store, value: Any, comment: str | None) -> None:
-        by = users.name_of(os.geteuid())
+        by = users.own_name()
         if self.execution is None or self.is_approval:
             Approvals(store).answer(self.question_id, value, by=by, comment=comment)
         else:

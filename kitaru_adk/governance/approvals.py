@@ -17,7 +17,7 @@ Status: TypeAlias = Literal["pending", "approved", "rejected", "expired", "withd
 class Approval:
     approval_id: str
     status: Status
-    is_used: bool
+    used: bool
     run_id: str
     kind: str
     name: str
@@ -45,7 +45,7 @@ def view(store: Store, record: ApprovalRecord) -> Approval:
     return Approval(
         approval_id=record.approval_id,
         status=cast(Status, str(status)),
-        is_used=bool(record.uses),
+        used=bool(record.uses),
         run_id=record.run_id,
         **store.load(record.request, View.JSON),
         opened_at=record.opened_at,
@@ -60,11 +60,11 @@ class Approvals:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def list(self, *, pending_only: bool = True, limit: int | None = None) -> list[Approval]:
+    def list(self, *, pending_only: bool = True) -> list[Approval]:
         """Newest first."""
         database = self._store.database
         pending_at = database.now() if pending_only else None
-        records = database.read(lambda db: approvals.newest(db, pending_at=pending_at, limit=limit))
+        records = database.read(lambda db: approvals.newest(db, pending_at=pending_at, limit=None))
         return [view(self._store, record) for record in records]
 
     def get(self, approval_id: str) -> Approval:

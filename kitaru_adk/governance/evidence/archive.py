@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import pwd
 import tempfile
 import zipfile
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from kitaru_adk.governance.evidence import bundle, keys, records, vault, verifie
 from kitaru_adk.governance.evidence.log import EvidenceLog
 from kitaru_adk.governance.evidence.vault import Opening
 from kitaru_adk.governance.evidence.verifier import Verification
+from kitaru_adk.governance.signer import users
 from kitaru_adk.runtime import files, lookup
 from kitaru_adk.store import Store, evidence, open_store, store_exists
 from kitaru_adk.store.database import Transaction
@@ -100,7 +100,10 @@ class Evidence:
     def erase(self, run_id: str) -> int:
         """Destroy a run's vault key and contents, and say of how many records. The records stay, and still verify."""
         store = self._store()
-        run_id = self._run(store, settings.checked_name(run_id, "The run's id"))
+        if (found := self._run(store, settings.checked_name(run_id, "The run's id"))) != run_id:
+            raise KitaruStateError(
+                f"There is no run {run_id!r}, and erasing takes no prefix. If you mean {found}, give its whole id."
+            )
         keys.current(store.sealer, create=False)
 
         def erase(db: Transaction) -> int:
@@ -170,14 +173,7 @@ def _parsed(line: bytes) -> dict[str, Any]:
 def _note(store: Store, db: Transaction, run_id: str, kind: str, fields: dict[str, Any]) -> None:
     # Whoever can run this holds the key that signed the run, so the assurance is the same.
     log = EvidenceLog(store, vault=False, assurance=_parsed(_head(db, run_id).line)["assurance"])
-    log.append(db, run_id, kind, {"by": _os_user(), **fields}, {})
-
-
-def _os_user() -> str:
-    try:
-        return pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:
-        return f"uid {os.geteuid()}"
+    log.append(db, run_id, kind, {"by": users.own_name(), **fields}, {})
 
 
 def _is_bundle(path: Path) -> bool:

@@ -20,6 +20,7 @@ _NONCE_BYTES: Final = 12
 class Opening:
     """What can be told of one commitment."""
 
+    run_id: str
     seq: int
     kind: str
     name: str
@@ -61,7 +62,7 @@ def openings(database: Database, keys: Keys, record: dict[str, Any]) -> list[Ope
             )
         found = [{"status": "revealed", "salt": salt.hex(), "text": content.decode()} for salt, content in salted]
     return [
-        Opening(seq=seq, kind=record["kind"], name=name, commitment=commitment, **details)
+        Opening(run_id=run_id, seq=seq, kind=record["kind"], name=name, commitment=commitment, **details)
         for (name, commitment), details in zip(commitments.items(), found, strict=True)
     ]
 

@@ -1,6 +1,7 @@
 """OS users: who is at the other end of a socket, and what each may do."""
 
 import contextlib
+import os
 import pwd
 import socket
 import struct
@@ -32,6 +33,10 @@ def name_of(uid: int) -> str:
         return pwd.getpwuid(uid).pw_name
     except KeyError:  # as in many containers
         return str(uid)
+
+
+def own_name() -> str:
+    return name_of(os.geteuid())
 
 
 def uid_of(user: str) -> int:

@@ -24,7 +24,9 @@ def test_a_run_is_exported_verified_revealed_and_erased():
     assert (passed["integrity"], passed["assurance"], passed["records"]) == ("verified", "same-process", 2)
     shown = cli("evidence", "reveal").out
     assert "[bold]hello" in shown and "\x1b" not in shown
-    assert cli("evidence", "reveal", "--seq", 1, "-o", "json").json["items"][0]["content"] == "\x1b[2J[bold]hello"
+    (opening,) = cli("evidence", "reveal", "--seq", 1, "-o", "json").json["items"]
+    assert (opening["run_id"], opening["content"]) == (exec_id, "\x1b[2J[bold]hello")
+    assert "erasing takes no prefix" in cli("evidence", "erase", exec_id[:-2]).err
     assert cli("evidence", "erase", exec_id, "-o", "json").json["item"]["erased"] == 1
     last = cli("evidence", "last")
     assert last.code == 0 and "5 (1 decision, 1 close, 2 reveal, 1 erase)" in last.out

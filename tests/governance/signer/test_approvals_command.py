@@ -34,7 +34,12 @@ def test_an_answer_on_the_store_says_how_to_go_on_and_stands(parked, ledger):
     assert json.loads(refund.run().get()) == {"refunded": 500}
     assert approvals("list").out == "There are no pending approvals.\n"
     (item,) = approvals("list", "--all", "-o", "json").json["items"]
-    assert (item["approver"], item["comment"], item["is_used"]) == (name_of(os.geteuid()), "Fine", True)
+    assert (item["approver"], item["comment"], item["used"]) == (name_of(os.geteuid()), "Fine", True)
+
+
+def test_an_answer_to_the_wait_names_the_os_user_too(parked):
+    assert cli("executions", "input", "refund-1", "--value", "true").code == 0
+    assert approvals("show", parked[1], "-o", "json").json["item"]["approver"] == name_of(os.geteuid())
 
 
 def test_resume_continues_the_parked_execution(parked, ledger):
@@ -63,5 +68,6 @@ def test_a_missing_store_signer_or_approval_is_named(signer, store):
     assert approvals("list", "-o", "json").json["count"] == 0
     assert "There is no store" in approvals("approve", "abc").err
     assert not store.exists()
+    assert "ID must be" in approvals("show", "\udcff").err
     assert "is not running" in signer.approvals("list", "-o", "json").json["error"]["message"]
     assert "There is no approval 'abc'" in signer.start().approvals("show", "abc").err

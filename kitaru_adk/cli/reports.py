@@ -1,0 +1,31 @@
+"""One execution in full, as each command that shows or runs one reports it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from kitaru_adk.cli import drawings, shapes
+from kitaru_adk.cli.next_steps import next_steps
+from kitaru_adk.cli.output import Line
+from kitaru_adk.errors import KitaruExecutionError
+from kitaru_adk.runtime.client import Executions
+from kitaru_adk.runtime.views import Execution
+from kitaru_adk.store import Store
+from kitaru_adk.store.records import ExecutionStatus
+
+
+class Report:
+    def __init__(self, store: Store, execution: Execution) -> None:
+        self._execution, self._waits = execution, Executions(store).pending_waits(execution.exec_id)
+        self._steps = next_steps(store, execution, self._waits)
+
+    def shape(self) -> dict[str, Any]:
+        return shapes.details(self._execution, self._waits, self._steps)
+
+    def drawing(self) -> Iterator[Line]:
+        return drawings.details(self._execution, self._waits, self._steps)
+
+
+def unless_well(execution: Execution) -> KitaruExecutionError | None:
+    if execution.status in (ExecutionStatus.FAILED, ExecutionStatus.CANCELLED):
+        return KitaruExecutionError(f"Execution {execution.exec_id} is {execution.status}.", exec_id=execution.exec_id)
+    return None
