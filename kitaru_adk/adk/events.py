@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Final
 
 from google.adk.events.event import Event
+from google.adk.events.event_actions import EventActions
+from google.adk.sessions.state import State
 
 from kitaru_adk import values
 from kitaru_adk.adk import forms
@@ -15,6 +17,7 @@ from kitaru_adk.store.records import EntryRecord
 from kitaru_adk.values import Packed, Sealer, UnstorableError
 
 EVENT: Final = "event"
+_NO_ACTIONS: Final = forms.keyed_form(EventActions())
 
 
 @dataclass(slots=True, eq=False)
@@ -53,11 +56,16 @@ def read(store: Store, entries: Iterable[EntryRecord]) -> list[StoredEvent]:
 
 def digest(event: Event, ignored_keys: Collection[str]) -> str:
     """Equal for events that say and do the same, whatever ids they drew and whichever service has stored them."""
-    actions: dict[str, Any] = forms.keyed_form(event.actions)
-    delta = actions["stateDelta"]
-    actions["stateDelta"] = {key: delta[key] for key in delta if key not in ignored_keys and key[:5] != "temp:"}
-    actions["requestedAuthConfigs"] = len(actions["requestedAuthConfigs"])
-    actions["requestedToolConfirmations"] = list(actions["requestedToolConfirmations"].values())
+    dumped: dict[str, Any] = forms.keyed_form(event.actions)
+    # Without defaults, so that an action that a later ADK adds changes no digest.
+    actions = {name: value for name, value in dumped.items() if value != _NO_ACTIONS.get(name)}
+    actions["stateDelta"] = {
+        key: value
+        for key, value in dumped["stateDelta"].items()
+        if key not in ignored_keys and not key.startswith(State.TEMP_PREFIX)
+    }
+    actions["requestedAuthConfigs"] = len(dumped["requestedAuthConfigs"])
+    actions["requestedToolConfirmations"] = list(dumped["requestedToolConfirmations"].values())
     actions.pop("agentState", None)
     if compaction := actions.get("compaction"):
         actions["compaction"] = compaction["compactedContent"]

@@ -18,6 +18,9 @@ from kitaru_adk.values import Packed, Sealer, UnstorableError
 _UUID: Final = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _DRAWN_ID: Final = re.compile(internals.DRAWN_ID_PREFIX + _UUID.pattern)
 
+UNSEEN_SETTINGS: Final = {"http_options", "labels"}
+"""They do not change what a model answers."""
+
 camel_case = functools.cache(to_camel)
 
 
@@ -29,6 +32,13 @@ def json_form(value: Any) -> Any:
 def keyed_form(value: Any) -> Any:
     """`json_form`, without the addresses that reprs hold, so that it is the same in any process."""
     return to_jsonable_python(value, bytes_mode="base64", fallback=_named, exclude_none=isinstance(value, BaseModel))
+
+
+def chosen_settings(value: Any) -> Any:
+    """`keyed_form` of a config, less its defaults, which each ADK release adds to, and less its HTTP headers."""
+    if isinstance(value, BaseModel):
+        value = value.model_dump(exclude=UNSEEN_SETTINGS, exclude_defaults=True, warnings=False)
+    return keyed_form(value)
 
 
 def _named(value: Any) -> Any:

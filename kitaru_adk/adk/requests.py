@@ -12,7 +12,7 @@ from kitaru_adk.adk import forms
 from kitaru_adk.runtime.attempt import Attempt
 from kitaru_adk.values import Digest, Link, Packed
 
-_UNSEEN: Final = {"http_options", "labels", "response_schema"}
+_UNSEEN: Final = forms.UNSEEN_SETTINGS | {"response_schema"}
 _SETTINGS_KEPT: Final = 64
 
 

@@ -46,17 +46,22 @@ def description(tree: list[Any]) -> dict[str, Digest]:
     agents = [member for member in tree if isinstance(member, LlmAgent)]
     parts = {
         "agent tree": [[m.name, m.description, [child.name for child in _children(m)]] for m in tree],
-        "instruction": [[a.instruction, a.global_instruction, a.static_instruction] for a in agents],
+        "instruction": [[a.instruction, a.global_instruction, _static_instruction(a)] for a in agents],
         "model": [getattr(agent.model, "model", agent.model) for agent in agents],
         "tools": [[_declared(tool) for tool in _tools(member)] for member in tree],
-        "generation settings": [[_settings(a), a.output_schema, a.output_key, a.include_contents] for a in agents],
+        "generation settings": list(map(_settings, agents)),
     }
     return {name: Digest(values.fingerprint(forms.keyed_form(part))) for name, part in parts.items()}
 
 
-def _settings(agent: LlmAgent) -> Any:
-    config = agent.generate_content_config
-    return config and forms.keyed_form(config.model_copy(update={"http_options": None, "labels": None}))
+def _static_instruction(agent: LlmAgent) -> list[Any]:
+    given = agent.static_instruction
+    return list(map(forms.keyed_form, given if isinstance(given, list) else [given]))
+
+
+def _settings(agent: LlmAgent) -> list[Any]:
+    config = forms.chosen_settings(agent.generate_content_config) or {}
+    return [config, forms.keyed_form(agent.output_schema), agent.output_key, agent.include_contents]
 
 
 def _declared(tool: Any) -> Any:

@@ -81,8 +81,9 @@ class Turn(CoveringCall):
             [call.name, call.args and call.args.get("originalFunctionCall", {}).get("args")]
             for _, call in self._answered(session)
         ]
+        run_arguments = {name: forms.chosen_settings(value) for name, value in self.request.run_kwargs.items()}
         return inputs | {
-            "run arguments": Digest(values.fingerprint(forms.keyed_form(self.request.run_kwargs))),
+            "run arguments": Digest(values.fingerprint(run_arguments)),
             "history": self.real.snapshots.digest(session.events, ignored),
             "answered calls": Digest(values.fingerprint(forms.keyed_form(answered))),
             "state": {key: value for key, value in self._frozen(session).items() if key not in ignored},

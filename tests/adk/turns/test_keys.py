@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 from google.adk.agents import RunConfig
+from google.genai import types
 
 from kitaru_adk import KitaruExecutionError, flow
 from kitaru_adk.testing import ScriptedModel, call
@@ -54,6 +55,27 @@ def test_run_arguments_are_in_a_whole_turns_key(ledger):
     assert ledger.counts["pay now"] == 1
     limited.replay("x", flow_overrides={"calls": 6})
     assert ledger.counts["pay now"] == 2
+
+
+def test_a_whole_turns_key_has_no_http_header_and_no_setting_that_a_later_adk_adds(ledger):
+    class LaterRunConfig(RunConfig):
+        is_new: bool = True
+
+    class LaterContent(types.Content):
+        novelty: str | None = None
+
+    shop = Shop(ledger, strategy="runner_call")
+
+    @flow
+    async def paying(token):
+        config, content = (RunConfig, types.Content) if token == "old" else (LaterRunConfig, LaterContent)
+        shop.agent.instruction, shop.agent.static_instruction = "", content(parts=[types.Part(text="Be kind.")])
+        run_config = config(max_llm_calls=5, http_options=types.HttpOptions(headers={"Authorization": token}))
+        await shop.durable.run(ask("pay now", run_kwargs={"run_config": run_config}))
+
+    paying.with_options(exec_id="x").run("old")
+    paying.replay("x", flow_overrides={"token": "new"})
+    assert ledger.counts["pay now"] == 1
 
 
 def test_a_tool_is_not_reused_for_another_user(ledger):
