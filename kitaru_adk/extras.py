@@ -11,7 +11,9 @@ def needed(extra: str, feature: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
+        # Never the bare name: this package is on no index, so that could fetch a stranger's.
         raise KitaruUsageError(
             f"{feature} needs the `{extra}` extra, and {error.name} is missing. "
-            f"Install kitaru-adk again as kitaru-adk[{extra}]; in a clone, pip install '.[{extra}]'."
+            f"In a clone, run: pip install -e '.[{extra}]'. "
+            f"Otherwise, with the git or wheel URL that you installed from: pip install 'kitaru-adk[{extra}] @ URL'"
         ) from None
