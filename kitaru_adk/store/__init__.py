@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kitaru_adk import extras, settings, values
-from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk.errors import KitaruStateError, KitaruUsageError
 from kitaru_adk.store import blobs, waits
 from kitaru_adk.store.attempts import Attempts
 from kitaru_adk.store.database import Database
@@ -52,15 +52,6 @@ _recent: collections.deque[Store] = collections.deque(maxlen=4)  # kept open bet
 _opening = threading.Lock()
 
 
-def store_exists(location: settings.StoreLocation | None = None) -> bool:
-    """False if `open_store` would create a file. One that is there but unusable is for `open_store` to explain."""
-    name = _name(location)
-    try:
-        return name.startswith(_POSTGRES) or bool(os.lstat(name))
-    except OSError as error:
-        return not isinstance(error, FileNotFoundError)
-
-
 def is_at(store: Store, url: str) -> bool:
     return _stores.get(url.strip()) is store
 
@@ -75,27 +66,39 @@ def _name(location: settings.StoreLocation | None) -> str:
     return os.path.realpath(os.path.expanduser(text))
 
 
-def _connect(name: str, *, create: bool = True) -> Database:
+def _connect(name: str, *, create: bool) -> Database:
     if not name.startswith(_POSTGRES):
         return SqliteDatabase(Path(name), create=create)
     with extras.needed("postgres", "A PostgreSQL store"):
         from kitaru_adk.store.postgres import PostgresDatabase
-        from kitaru_adk.store.postgres_address import Address
+        from kitaru_adk.store.postgres.address import Address
     return PostgresDatabase(Address.parse(name), create=create)
-
-
-def open_existing_store() -> Store:
-    """The configured store. Unlike `open_store`, it creates no file, schema or table."""
-    return Store(_connect(_name(None), create=False))
 
 
 def open_store(location: settings.StoreLocation | None = None) -> Store:
     """The store at this location, else the configured one. A process has one `Store` for each."""
-    name = _name(location)
+    return _open(_name(location), create=True)
+
+
+def open_existing_store(location: settings.StoreLocation | None = None) -> Store:
+    """For looking, which must not leave an empty store in the wrong place: `KitaruStateError` if there is none."""
+    return _open(_name(location), create=False)
+
+
+def store_exists(location: settings.StoreLocation | None = None) -> bool:
+    """One that is there but unusable raises the error that explains it."""
+    try:
+        open_existing_store(location)
+    except KitaruStateError:
+        return False
+    return True
+
+
+def _open(name: str, *, create: bool) -> Store:
     with _opening:
         store = _stores.get(name)
         if store is None or store.database.needs_reopening():
-            store = _stores[name] = Store(_connect(name))
+            store = _stores[name] = Store(_connect(name, create=create))
             _recent.append(store)
         return store
 

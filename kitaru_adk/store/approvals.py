@@ -6,7 +6,7 @@ An approval that parks an execution of the same store shares its id with that wa
 import dataclasses
 from typing import Any
 
-from kitaru_adk.store.database import Transaction
+from kitaru_adk.store.database import Transaction, marks
 from kitaru_adk.store.records import ApprovalRecord, Value, WaitStatus
 from kitaru_adk.store.schema import APPROVALS, POSITIONS
 
@@ -26,10 +26,10 @@ def of_call(db: Transaction, *call_keys: str) -> list[ApprovalRecord]:
     """Oldest first. A paused call may go on in another run, so the run's name would not keep two from spending one."""
     for key in sorted(call_keys):
         db.hold(f"call {key}")
-    return _select(db, f"WHERE call_key IN ({', '.join('?' * len(call_keys))}) ORDER BY opened_at", *call_keys)
+    return _select(db, f"WHERE call_key IN ({marks(call_keys)}) ORDER BY opened_at", *call_keys)
 
 
-def newest(db: Transaction, *, pending_at: float | None, limit: int | None) -> list[ApprovalRecord]:
+def newest(db: Transaction, *, pending_at: float | None, limit: int | None = None) -> list[ApprovalRecord]:
     where, values = ("", ()) if pending_at is None else ("WHERE status = 'pending' AND expires_at > ?", (pending_at,))
     return _select(db, f"{where} ORDER BY opened_at DESC LIMIT ?", *values, limit or POSITIONS)
 
@@ -37,7 +37,7 @@ def newest(db: Transaction, *, pending_at: float | None, limit: int | None) -> l
 def put(db: Transaction, approval: ApprovalRecord) -> None:
     updates = ", ".join(f'"{name}" = excluded."{name}"' for name in APPROVALS.columns)
     db.execute(
-        f"INSERT INTO approvals ({_COLUMNS}) VALUES ({', '.join('?' * len(APPROVALS.columns))}) "
+        f"INSERT INTO approvals ({_COLUMNS}) VALUES ({marks(APPROVALS.columns)}) "
         f"ON CONFLICT (approval_id) DO UPDATE SET {updates}",
         dataclasses.astuple(approval),
     )

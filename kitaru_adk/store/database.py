@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from typing import Any, Final, Protocol, TypeVar
 
 from kitaru_adk.errors import KitaruBackendError, KitaruStateError
@@ -31,11 +30,14 @@ def unstorable_name(location: str, error: UnicodeEncodeError) -> KitaruBackendEr
 
 
 def no_store(location: str) -> KitaruStateError:
-    return KitaruStateError(f"There is no store at {location}. Name yours with --store or $KITARU_ADK_STORE.")
+    return KitaruStateError(
+        f"There is no store at {location}. The first flow to run creates it; "
+        "if yours is elsewhere, name it with --store or $KITARU_ADK_STORE."
+    )
 
 
 def marks(items: Sized) -> str:
-    """The placeholders of an `IN` list."""
+    """The placeholders of an `IN` list or a row."""
     return ", ".join("?" * len(items))
 
 
@@ -60,9 +62,6 @@ class Transaction(Protocol):
 
         Take names in this order: a signer's request, an execution, a run, a bucket, a call.
         """
-
-    def overwriting(self) -> AbstractContextManager[None]:
-        """Meanwhile what is deleted is also overwritten, if the database can do that."""
 
 
 class Database(Protocol):

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
-from kitaru_adk.store.database import Database, Transaction
+from kitaru_adk.store.database import Database, Transaction, marks
 
 # SQLite leaves stale copies of a row behind as it balances its pages, but never moves what overflows a page.
 # A seed of this size has its tail in one place, so wiping that place destroys the key.
@@ -53,7 +53,7 @@ def lines(database: Database, run_id: str, last: int) -> Iterator[bytes]:
 
 def latest_run(db: Transaction, *, ignoring: tuple[str, ...]) -> str | None:
     """The run with the newest record that is of none of these kinds."""
-    query = f"SELECT run_id FROM evidence WHERE kind NOT IN ({', '.join('?' * len(ignoring))}) ORDER BY number DESC"
+    query = f"SELECT run_id FROM evidence WHERE kind NOT IN ({marks(ignoring)}) ORDER BY number DESC"
     row = db.execute(f"{query} LIMIT 1", ignoring).fetchone()
     return str(row[0]) if row else None
 
@@ -83,6 +83,5 @@ def kept(db: Transaction, run_id: str, seq: int) -> tuple[bytes, bytes] | None:
 def erase_vault(db: Transaction, run_id: str) -> int:
     """Drop a run's key and contents, and say of how many records. After the commit, call `Database.purge`."""
     hold(db, run_id)
-    with db.overwriting():
-        db.execute("DELETE FROM vault_seeds WHERE run_id = ?", (run_id,))
-        return len(db.execute("DELETE FROM vault_contents WHERE run_id = ? RETURNING seq", (run_id,)).fetchall())
+    db.execute("DELETE FROM vault_seeds WHERE run_id = ?", (run_id,))
+    return len(db.execute("DELETE FROM vault_contents WHERE run_id = ? RETURNING seq", (run_id,)).fetchall())

@@ -1,7 +1,7 @@
 """What waits for a person, across all executions."""
 
 from kitaru_adk.store import executions
-from kitaru_adk.store.database import Database, Transaction
+from kitaru_adk.store.database import Database, Transaction, marks
 from kitaru_adk.store.records import ExecutionRecord, WaitRecord
 from kitaru_adk.store.schema import POSITIONS, WAITS
 
@@ -18,7 +18,7 @@ def open_waits(database: Database, *, skip: int, limit: int) -> list[tuple[Execu
         if not (rows := db.execute(query, (database.now(), limit, skip)).fetchall()):
             return []
         numbers = [row[0] // POSITIONS for row in rows]
-        found = executions.select(db, f"WHERE number IN ({', '.join('?' * len(numbers))})", *numbers)
+        found = executions.select(db, f"WHERE number IN ({marks(numbers)})", *numbers)
         owners = {execution.number: execution for execution in found}
         return [(owners[n], WAITS.record(row)) for n, row in zip(numbers, rows, strict=True) if n in owners]
 

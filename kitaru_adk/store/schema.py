@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Final, Generic, TypeVar
 
 from kitaru_adk.errors import KitaruBackendError
-from kitaru_adk.store.database import Transaction
+from kitaru_adk.store.database import Transaction, marks
 from kitaru_adk.store.records import ApprovalRecord, CheckpointRecord, EntryRecord, ExecutionRecord, WaitRecord
 
 MIGRATIONS: Final[list[Callable[[Transaction], None]]] = []
@@ -90,7 +90,7 @@ def insert(db: Transaction, into: str, rows: Sequence[Sequence[Any]], on_conflic
 
 @functools.cache
 def _insertion(into: str, columns: int, rows: int, on_conflict: str) -> str:
-    row = f"({', '.join('?' * columns)})"
+    row = f"({marks(range(columns))})"
     return f"{into} VALUES {', '.join([row] * rows)} {on_conflict}"
 
 

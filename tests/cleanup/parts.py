@@ -7,7 +7,8 @@ import sqlite3
 from pathlib import Path
 
 from kitaru_adk import KitaruClient, checkpoint, flow, probes, wait
-from kitaru_adk.store import checkup, open_store, walk
+from kitaru_adk.store import open_store
+from kitaru_adk.store.cleanup import checkup, walk
 from tests.cli.terminal import cli, executions
 from tests.support import postgres
 from tests.support.ledger import Ledger

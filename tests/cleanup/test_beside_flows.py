@@ -8,7 +8,7 @@ import pytest
 from kitaru_adk import KitaruClient, KitaruStateError, checkpoint, flow, log, probes
 from kitaru_adk.runtime import launcher
 from kitaru_adk.runtime.attempt import Attempt
-from kitaru_adk.store import janitor, sweep, tombstones
+from kitaru_adk.store.cleanup import janitor, sweep, tombstones
 from tests.cleanup.parts import (
     PRUNE_ALL,
     TIDY,

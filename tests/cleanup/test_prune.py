@@ -9,7 +9,7 @@ import pytest
 
 from kitaru_adk import KitaruExecutionError, KitaruUsageError, flow, wait
 from kitaru_adk.runtime import ages
-from kitaru_adk.store import tombstones, walk
+from kitaru_adk.store.cleanup import tombstones, walk
 from tests.benchmarks.agents import durable_turn, make_runner
 from tests.cleanup.parts import (
     PRUNE_ALL,

@@ -22,7 +22,7 @@ from kitaru_adk import (
 )
 from kitaru_adk.store import open_store, schema
 from kitaru_adk.store.postgres import PostgresDatabase
-from kitaru_adk.store.postgres_address import Address
+from kitaru_adk.store.postgres.address import Address
 from tests.cli.terminal import executions
 from tests.store.test_store import echo
 from tests.support.ledger import Ledger

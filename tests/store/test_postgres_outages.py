@@ -13,8 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kitaru_adk import KitaruBackendError, KitaruStateError, checkpoint, configure, flow, probes
-from kitaru_adk.store import open_store, outbox, postgres_connection
+from kitaru_adk.store import open_store, outbox
 from kitaru_adk.store import postgres as dialect
+from kitaru_adk.store.postgres import connections
 from tests.support.ledger import Ledger
 from tests.support.postgres import PASSWORD, query
 from tests.support.processes import Child, wait_until
@@ -51,7 +52,7 @@ def test_a_flow_outlasts_dropped_connections(proxy, ledger):
 
 @pytest.mark.parametrize("fault", ["reply lost", "never arrives", "late"])
 def test_a_commit_whose_outcome_is_unknown_is_applied_once(store, proxy, monkeypatch, fault):
-    monkeypatch.setattr(postgres_connection, "IDLE_SECONDS", 0.3 if fault == "never arrives" else 30)
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.3 if fault == "never arrives" else 30)
     open_store()
     faults = [fault]
     proxy.on_commit = lambda: faults and faults.pop()
@@ -124,7 +125,7 @@ def test_an_outage_that_lasts_is_named_and_loses_nothing(store, proxy, ledger, c
 
 
 def test_an_owner_paused_inside_a_transaction_is_replaced_and_writes_nothing(store, client, monkeypatch, ledger):
-    monkeypatch.setattr(postgres_connection, "IDLE_SECONDS", 0.5)
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.5)
     configure(lease_seconds=0.2)
 
     def pause(point):

@@ -22,7 +22,7 @@ from typing import Final
 
 from kitaru_adk import probes
 from kitaru_adk.errors import KitaruBackendError
-from kitaru_adk.store import schema, sqlite_schema
+from kitaru_adk.store import schema
 from kitaru_adk.store.database import (
     HIGHEST_NUMBER_TICKET,
     LOCK_TIMEOUT_SECONDS,
@@ -33,10 +33,11 @@ from kitaru_adk.store.database import (
     this_thread,
     unstorable_name,
 )
-from kitaru_adk.store.presence import Presence
-from kitaru_adk.store.sqlite_schema import Connection
-from kitaru_adk.store.syncer import Syncer
-from kitaru_adk.store.write_ahead_log import WriteAheadLog
+from kitaru_adk.store.sqlite import creation
+from kitaru_adk.store.sqlite.creation import Connection
+from kitaru_adk.store.sqlite.presence import Presence
+from kitaru_adk.store.sqlite.syncer import Syncer
+from kitaru_adk.store.sqlite.write_ahead_log import WriteAheadLog
 
 _COMMITS_PER_CHECKPOINT: Final = 500
 _REWRITTEN_UP_TO_BYTES: Final = 64 * 2**20
@@ -61,7 +62,7 @@ class SqliteDatabase:
 
     def __init__(self, path: Path, *, create: bool = True) -> None:
         self.location = str(path)
-        if not create and (not os.path.exists(path) or (path.is_file() and path.stat().st_size == 0)):
+        if not create and _is_absent(path):
             raise no_store(self.location)
         self.commits = self.synced = self._checkpointed = 0
         self._connection: Connection | None = None
@@ -86,7 +87,7 @@ class SqliteDatabase:
         self._inode = found.st_ino
         if not create and self.read(lambda db: db.execute("SELECT 1 FROM sqlite_master").fetchall()) == []:
             raise no_store(self.location)
-        self._patiently(sqlite_schema.prepare, self.location)
+        self._patiently(creation.prepare, self.location)
         _open_databases.add(self)
 
     def _start_in_process(self) -> None:
@@ -208,7 +209,7 @@ class SqliteDatabase:
     def _checkpoint(self, connection: Connection) -> None:
         connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
         # The next write restarts the log and syncs its header. Let that be this one, not one on an event loop.
-        connection.execute(f"PRAGMA application_id = {sqlite_schema.APPLICATION_ID}")
+        connection.execute(f"PRAGMA application_id = {creation.APPLICATION_ID}")
 
     def purge(self) -> None:
         def empty_the_log(db: Transaction) -> None:
@@ -262,6 +263,14 @@ class SqliteDatabase:
         if self._connection is not None:
             self._connection.close()
             self._connection = None
+
+
+def _is_absent(path: Path) -> bool:
+    try:
+        found = path.stat()
+    except OSError as error:  # any other trouble is explained as the store is opened
+        return isinstance(error, FileNotFoundError)
+    return stat.S_ISREG(found.st_mode) and found.st_size == 0
 
 
 def _create_key_file(path: Path) -> None:

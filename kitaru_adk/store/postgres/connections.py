@@ -1,6 +1,5 @@
 """One connection to PostgreSQL: its settings, and the store's statements as it runs them."""
 
-import contextlib
 import functools
 import hashlib
 import secrets
@@ -57,10 +56,6 @@ class Statements:
 
     def hold(self, name: str) -> None:
         """A read has no commit to hold it until."""
-
-    def overwriting(self) -> contextlib.AbstractContextManager[None]:
-        """PostgreSQL cannot: a deleted row stays in its page until the space is used again."""
-        return contextlib.nullcontext()
 
 
 class Writing(Statements):

@@ -21,7 +21,7 @@ from psycopg_pool import ConnectionPool, PoolTimeout
 
 from kitaru_adk import probes
 from kitaru_adk.errors import KitaruBackendError
-from kitaru_adk.store import postgres_connection, postgres_schema, processes, schema
+from kitaru_adk.store import processes, schema
 from kitaru_adk.store.database import (
     LOCK_TIMEOUT_SECONDS,
     Busy,
@@ -32,8 +32,9 @@ from kitaru_adk.store.database import (
     this_thread,
     unstorable_name,
 )
-from kitaru_adk.store.postgres_address import Address
-from kitaru_adk.store.postgres_connection import STATE, Connection, Statements, Writing
+from kitaru_adk.store.postgres import connections, creation
+from kitaru_adk.store.postgres.address import Address
+from kitaru_adk.store.postgres.connections import STATE, Connection, Statements, Writing
 
 OUTAGE_SECONDS: Final = 60.0
 """How long an operation waits for a server that has gone away."""
@@ -74,10 +75,10 @@ class PostgresDatabase:
         # Not from the pool, which would retry a wrong password until its timeout and keep the reason to itself.
         try:
             with Connection.connect(**address.parameters, autocommit=True) as connection:
-                postgres_connection.configure(address.schema, connection)
+                connections.configure(address.schema, connection)
                 if not create and not connection.execute(_TABLES, (address.schema,)).fetchall():
                     raise no_store(self.location)
-                postgres_schema.prepare(Statements(connection), address.schema, self.location)
+                creation.prepare(Statements(connection), address.schema, self.location)
                 with contextlib.suppress(psycopg.errors.ReadOnlySqlTransaction, psycopg.errors.InsufficientPrivilege):
                     if create:
                         connection.execute(_FORGET_OLD_RECEIPTS)
@@ -92,7 +93,7 @@ class PostgresDatabase:
         self._pool = _Pool(
             connection_class=Connection,
             kwargs={**self._address.parameters, "autocommit": True},
-            configure=functools.partial(postgres_connection.configure, self._address.schema),
+            configure=functools.partial(connections.configure, self._address.schema),
             min_size=0,
             max_size=POOL_SIZE,
             num_workers=1,
@@ -150,7 +151,7 @@ class PostgresDatabase:
         receipt, sent = secrets.randbits(62), list[tuple[int, T]]()
 
         def commit(connection: Connection) -> T:
-            if sent and postgres_connection.was_committed(connection, sent[-1][0], receipt):
+            if sent and connections.was_committed(connection, sent[-1][0], receipt):
                 return sent[-1][1]
             sent.clear()
             db = self._writing.db = Writing(connection, self._address.schema, receipt, self._note_state, alone=alone)

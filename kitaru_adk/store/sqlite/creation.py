@@ -1,8 +1,6 @@
 """Creating a SQLite store, and bringing an older one up to the present format."""
 
-import contextlib
 import sqlite3
-from collections.abc import Iterator
 from typing import Final
 
 from kitaru_adk.errors import KitaruBackendError
@@ -14,15 +12,6 @@ APPLICATION_ID: Final = int.from_bytes(b"KADK")
 class Connection(sqlite3.Connection):
     def hold(self, name: str) -> None:
         """SQLite has one writer at a time, who thus holds every name."""
-
-    @contextlib.contextmanager
-    def overwriting(self) -> Iterator[None]:
-        before = ("OFF", "ON", "FAST")[self.execute("PRAGMA secure_delete").fetchall()[0][0]]
-        self.execute("PRAGMA secure_delete = ON").fetchall()
-        try:
-            yield
-        finally:
-            self.execute(f"PRAGMA secure_delete = {before}").fetchall()
 
 
 def prepare(connection: Connection, location: str) -> None:

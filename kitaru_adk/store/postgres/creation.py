@@ -6,7 +6,7 @@ from typing import Final
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.store import schema
 from kitaru_adk.store.database import Transaction
-from kitaru_adk.store.postgres_connection import lock_key
+from kitaru_adk.store.postgres.connections import lock_key
 
 # Text is compared by its bytes, as in SQLite, whatever the database's locale.
 _TYPES: Final = {int: "bigint", float: "double precision", bool: "boolean", bytes: "bytea", str: 'text COLLATE "C"'}

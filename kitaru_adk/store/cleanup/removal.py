@@ -1,0 +1,125 @@
+"""Which executions may be deleted, and deleting them."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Final, NamedTuple
+
+from kitaru_adk.store import executions, outbox
+from kitaru_adk.store.cleanup import tombstones, walk
+from kitaru_adk.store.cleanup.janitor import Janitor, owned
+from kitaru_adk.store.database import HIGHEST_NUMBER_TICKET, Database, Transaction, marks
+from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
+from kitaru_adk.store.schema import POSITIONS
+
+FINISHED: Final = tuple(status for status in ExecutionStatus if status.is_finished)
+# With no function of `status`, and no negation of it, so that its index finds these few.
+_MAY_RUN: Final = "(status IN ('queued', 'running', 'waiting', 'failed') OR status = 'cancelled' AND owner IS NOT NULL)"
+
+
+class Verdicts(NamedTuple):
+    going: list[ExecutionRecord]
+    busy: list[ExecutionRecord]
+    """Unfinished, or still in a live process."""
+    needed: list[tuple[ExecutionRecord, ExecutionRecord]]
+    """Each with a replay of it that may still run."""
+
+
+def ended_before(database: Database, cutoff: float) -> Iterator[list[ExecutionRecord]]:
+    """In pages, newest first: a failed replay thus goes before the source that it needs."""
+
+    def page(before: int) -> list[ExecutionRecord]:
+        clause = f"WHERE number < ? AND ended_at < ? ORDER BY number DESC LIMIT {walk.PAGE}"
+        return database.read(lambda db: executions.select(db, clause, before, cutoff))
+
+    found = page(POSITIONS)
+    while found:
+        yield found
+        found = page(found[-1].number)
+
+
+def count_ended_before(database: Database, cutoff: float) -> int:
+    query = "SELECT count(*) FROM executions WHERE ended_at < ?"
+    return int(database.read(lambda db: db.execute(query, (cutoff,)).fetchall())[0][0])
+
+
+def judge(db: Transaction, database: Database, candidates: Sequence[ExecutionRecord], gone: set[int]) -> Verdicts:
+    """`gone` are replays to count as deleted. Those among the candidates that may go are added to it."""
+    verdicts, replays = Verdicts([], [], []), dict[str | None, list[ExecutionRecord]]()
+    ids = [candidate.exec_id for candidate in candidates]
+    clause = f"WHERE {_MAY_RUN} AND imported IS NULL AND source_id IN ({marks(ids)})"
+    for replay in executions.select(db, clause, *ids) if ids else ():
+        if replay.status != ExecutionStatus.CANCELLED or not database.is_dead(replay.owner or 0):
+            replays.setdefault(replay.source_id, []).append(replay)
+    for candidate in sorted(candidates, key=lambda candidate: -candidate.number):
+        needing = [replay for replay in replays.get(candidate.exec_id, ()) if replay.number not in gone]
+        if candidate.status not in FINISHED or executions.has_live_owner(database, candidate):
+            verdicts.busy.append(candidate)
+        elif needing:
+            verdicts.needed.append((candidate, needing[0]))
+        else:
+            verdicts.going.append(candidate)
+            if candidate.source_id is not None:
+                gone.add(candidate.number)
+    return verdicts
+
+
+def remove(janitor: Janitor, seen: Sequence[ExecutionRecord]) -> Verdicts:
+    """Delete those that may go. One that has moved on since it was `seen` counts as busy."""
+    if not seen:
+        return Verdicts([], [], [])
+    database, as_seen = janitor.database, {each.number: (each.epoch, each.status) for each in seen}
+    cached = database.read(lambda db: _with_cached_results(db, seen))
+
+    def remove(db: Transaction) -> Verdicts:
+        found = executions.select(db, f"WHERE number IN ({marks(as_seen)})", *as_seen)
+        unmoved = [each for each in found if (each.epoch, each.status) == as_seen[each.number]]
+        verdicts = judge(db, database, unmoved, set())
+        verdicts.busy.extend(each for each in found if (each.epoch, each.status) != as_seen[each.number])
+        if numbers := {each.number for each in verdicts.going}:
+            _delete(db, list(numbers))
+            ids = [each.exec_id for each in verdicts.going]
+            db.execute(f"DELETE FROM approvals WHERE run_id IN ({marks(ids)})", ids)  # also those that parked nothing
+            tombstones.add(db, numbers - cached, {})
+            if numbers & cached:
+                tombstones.add(db, numbers & cached, owned(db, database))
+        return verdicts
+
+    return janitor.write(remove)
+
+
+def remove_strays(janitor: Janitor) -> None:
+    """Delete the rows of executions that were lost in some other way."""
+
+    def remove(numbers: list[int], db: Transaction) -> None:
+        taken = {each.number for each in executions.select(db, f"WHERE number IN ({marks(numbers)})", *numbers)}
+        if numbers := [number for number in numbers if number not in taken]:  # SQLite may give a lost number out again
+            _delete(db, numbers)
+            tombstones.add(db, numbers, {})
+
+    lost = sorted({number for _, number, _ in tombstones.strays(janitor.database)})
+    for start in range(0, len(lost), walk.PAGE):
+        janitor.write(functools.partial(remove, lost[start : start + walk.PAGE]))
+
+
+def with_vaults(db: Transaction, found: Sequence[ExecutionRecord]) -> list[str]:
+    ids = [each.exec_id for each in found]
+    query = f"SELECT run_id FROM vault_seeds WHERE run_id IN ({marks(ids)}) ORDER BY run_id"
+    return [run_id for (run_id,) in db.execute(query, ids).fetchall()] if ids else []
+
+
+def _delete(db: Transaction, numbers: list[int]) -> None:
+    earlier = outbox.ticket(db, HIGHEST_NUMBER_TICKET)
+    highest = max(*numbers, int(earlier.text) if earlier else 0)
+    outbox.put_ticket(db, HIGHEST_NUMBER_TICKET, outbox.Ticket(str(highest), math.inf))
+    db.execute(f"DELETE FROM executions WHERE number IN ({marks(numbers)})", numbers)
+    for table in ("tags", "locks", "approvals"):
+        db.execute(f"DELETE FROM {table} WHERE execution IN ({marks(numbers)})", numbers)
+
+
+def _with_cached_results(db: Transaction, found: Sequence[ExecutionRecord]) -> set[int]:
+    """Those that offer a result to other executions, or whose owner may yet record one."""
+    query = f"SELECT DISTINCT id / {POSITIONS} FROM checkpoints WHERE id BETWEEN ? AND ? AND cache_key IS NOT NULL"
+    ranges = tombstones.id_ranges(each.number for each in found)
+    offering = {number for ids in ranges for (number,) in db.execute(query, ids).fetchall()}
+    return offering | {each.number for each in found if each.owner is not None}
