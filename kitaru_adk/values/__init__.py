@@ -8,7 +8,7 @@ A value's *fingerprint* hashes the same tree with keys sorted, and with secrets 
 """
 
 from kitaru_adk.values.chains import extend_chain, read_chain
-from kitaru_adk.values.decoding import View, decode
+from kitaru_adk.values.decoding import View, decode, members
 from kitaru_adk.values.display import as_json
 from kitaru_adk.values.encoding import UnstorableError, fingerprint, freeze, hash_of, pack, shared
 from kitaru_adk.values.markers import Digest, Link, Packed, Secret
@@ -28,6 +28,7 @@ __all__ = [
     "fingerprint",
     "freeze",
     "hash_of",
+    "members",
     "pack",
     "read_chain",
     "shared",

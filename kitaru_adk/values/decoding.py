@@ -3,7 +3,8 @@
 import dataclasses
 import enum
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 import orjson
@@ -11,15 +12,11 @@ import orjson
 from kitaru_adk.errors import KitaruBackendError, KitaruError, KitaruStateError
 from kitaru_adk.values import objects, scalars
 from kitaru_adk.values.classes import find_class
-from kitaru_adk.values.markers import Digest, Link
+from kitaru_adk.values.markers import COLLECTION_TAGS, OBJECT_TAGS, Digest, Link
 from kitaru_adk.values.sealing import HIDDEN, Sealer
 
-_COLLECTIONS: Final[dict[str, Callable[[list[Any]], Any]]] = {
-    "$list": list,
-    "$tuple": tuple,
-    "$set": set,
-    "$frozenset": frozenset,
-}
+_HASH: Final = re.compile("[0-9a-f]{64}")
+_MALFORMED: Final = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
 class View(enum.Enum):
@@ -36,8 +33,30 @@ def decode(text: str | bytes, read_blob: Callable[[str], bytes], sealer: Sealer,
         return _Decoder(read_blob, sealer, view).value(orjson.loads(text))
     except KitaruError:
         raise
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise KitaruBackendError(f"A stored value is corrupt ({error}). Restore the store from a backup.") from error
+    except _MALFORMED as error:
+        raise _corrupt(error) from error
+
+
+def members(text: str | bytes, read_blob: Callable[[str], bytes]) -> dict[str, bytes]:
+    """A stored mapping or model, with its values still in stored form, so that a large one need not be loaded."""
+    try:
+        tree = orjson.loads(text)
+        while type(tree) is list and tree[0] != "$dict":
+            tree = orjson.loads(read_blob(tree[1])) if tree[0] == "$ref" else tree[2]
+        pairs = tree.items() if type(tree) is dict else _pairs(tree[1:])
+        return {str(key): orjson.dumps(item) for key, item in pairs}
+    except KitaruError:
+        raise
+    except _MALFORMED as error:
+        raise _corrupt(error) from error
+
+
+def _pairs(fields: list[Any]) -> Iterator[tuple[Any, Any]]:
+    return zip(fields[::2], fields[1::2], strict=True)
+
+
+def _corrupt(error: Exception) -> KitaruBackendError:
+    return KitaruBackendError(f"A stored value is corrupt ({error}). Restore the store from a backup.")
 
 
 @dataclasses.dataclass(slots=True)
@@ -47,11 +66,15 @@ class _Decoder:
     view: View
     classes: dict[str, type | None] = dataclasses.field(default_factory=dict)
     """Looking for a class that is not loaded is slow, so it is done once."""
+    blobs: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    """A value may name one blob thousands of times, and each read may be a round trip."""
 
     def value(self, tree: Any) -> Any:
         # Loops, not comprehensions: the deepest value allowed must fit on Python's stack.
         while type(tree) is list and len(tree) == 2 and tree[0] == "$ref":
-            tree = orjson.loads(self.read_blob(tree[1]))
+            if tree[1] not in self.blobs:
+                self.blobs[tree[1]] = self.read_blob(tree[1])
+            tree = orjson.loads(self.blobs[tree[1]])
         if type(tree) is dict:
             for name, item in tree.items():
                 if type(item) is dict or type(item) is list:
@@ -65,21 +88,23 @@ class _Decoder:
 
     def tagged(self, tag: str, fields: list[Any]) -> Any:
         as_json = self.view is View.JSON
-        if tag in ("$model", "$dataclass", "$namedtuple", "$enum", "$url"):
+        if tag in OBJECT_TAGS:
             return self.instance(tag, fields[0], *map(self.value, fields[1:]))
-        if tag in _COLLECTIONS:
+        if tag in COLLECTION_TAGS:
             items = list(map(self.value, fields))
             is_set = tag in ("$set", "$frozenset")
-            return items if as_json or (is_set and not all(map(self.is_key, items))) else _COLLECTIONS[tag](items)
+            return items if as_json or (is_set and not all(map(self.is_key, items))) else COLLECTION_TAGS[tag](items)
         if tag == "$dict":
             pairs = {}
-            for key, item in fields:
+            for key, item in _pairs(fields):
                 name = self.value(key)
                 pairs[name if self.is_key(name) else str(name)] = self.value(item)
             return pairs
         if tag == "$sealed":
             return self.value(orjson.loads(self.sealer.unseal(fields[0]))) if self.view is View.EXACT else HIDDEN
         if tag in ("$link", "$digest"):
+            if not _HASH.fullmatch(fields[0]):
+                raise ValueError(f"a {tag[1:]} holds no SHA-256")
             return f"sha256:{fields[0]}" if as_json else (Link if tag == "$link" else Digest)(fields[0])
         scalar = scalars.READERS[tag](*fields)
         return _scalar_as_json(scalar, fields[0]) if as_json else scalar
@@ -94,6 +119,8 @@ class _Decoder:
         return True
 
     def instance(self, tag: str, name: str, content: Any, extras: dict[str, Any] | None = None) -> Any:
+        if extras is not None and not objects.are_extras(extras):
+            raise ValueError("an object has malformed extras")
         if self.view is not View.JSON:
             if name not in self.classes:
                 self.classes[name] = find_class(name)

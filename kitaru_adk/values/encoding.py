@@ -3,24 +3,22 @@
 import dataclasses
 import enum
 import hashlib
+import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any, Final, TypeAlias
 
 import orjson
 
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.values import objects, scalars, sealing
+from kitaru_adk.values import limits, objects, scalars, sealing
 from kitaru_adk.values.classes import class_name
+from kitaru_adk.values.limits import CONTAINER_BYTES, MAX_BYTES, MAX_DEPTH, NUMBER_BYTES
 from kitaru_adk.values.markers import Digest, Link, Packed, Secret
 
-MAX_BYTES: Final = 64 * 2**20
-MAX_DEPTH: Final = 200
-# An envelope is a record of ours around users' values, each of which may be at the limit.
-ENVELOPE_LIMITS: Final = (8 * MAX_BYTES, MAX_DEPTH + 24)
 _BLOB_BYTES: Final = 1024
 _REF_BYTES: Final = 76
-_CONTAINER_BYTES: Final = 16  # also keeps a blob's nesting under orjson's own limit
+_TAGGED_BYTES: Final = 32
 _JSON_SCALARS: Final = frozenset({int, float, bool, type(None)})
 _STR: Final = frozenset({str})
 _HOLD_MORE_THAN_FIELDS: Final = (dict, list, set, frozenset, tuple, str, bytes, int, float, BaseException)
@@ -90,7 +88,9 @@ def _is_small_scalar(value: Any) -> bool:
         return len(value) < _BLOB_BYTES and bool(value.isascii())
     if kind is int:
         return bool(-(2**63) <= value < 2**63)
-    return value is None or kind is bool or (kind is float and math.isfinite(value))
+    if kind is float:  # releases of orjson differ in how they write an exponent
+        return bool(1e-4 <= abs(value) < 1e16 or value == 0)
+    return value is None or kind is bool
 
 
 def hash_of(*parts: str | int | None) -> str:
@@ -104,15 +104,15 @@ class _Encoder:
     def __init__(self, sealer: sealing.Sealer | None, fallback: Fallback | None, *, envelope: bool) -> None:
         self.sealer, self.fallback = sealer, fallback
         self.for_key = sealer is None
-        self.max_bytes, self.max_depth = ENVELOPE_LIMITS if envelope else (MAX_BYTES, MAX_DEPTH)
+        self.max_bytes, self.max_depth = limits.ENVELOPE if envelope else limits.VALUE
         self.telltales = sealing.telltale_names()
         self.blobs: dict[str, bytes] = {}
         self.size = 0  # an estimate of what has been written and not cut out
         self.cut_size = 0
         self.in_secret = False
         self.enclosing: set[int] = set()
-        self.repeats: dict[tuple[int, int], tuple[Any, Any, int]] = {}
-        """By id and depth, each part that was cut out: itself (which keeps the id its own), its ref and its size."""
+        self.repeats: dict[tuple[int, int, bool], tuple[Any, Any, int, int]] = {}
+        """By id, depth and secrecy, each large part: itself (which keeps the id its own), its tree and both sizes."""
 
     def document(self, value: Any, what: str) -> bytes:
         try:
@@ -134,16 +134,19 @@ class _Encoder:
                 return value
         elif kind in _JSON_SCALARS:
             if _is_small_scalar(value):
-                self.size += 6
+                self.size += NUMBER_BYTES
                 return value
+            if kind is float and math.isfinite(value):
+                self.size += NUMBER_BYTES
+                return orjson.Fragment(repr(value))
         elif (kind is dict or kind is list) and not value and depth < self.max_depth:
-            self.size += _CONTAINER_BYTES
+            self.size += CONTAINER_BYTES
             return value
 
         start, cut_before, identity = self.size, self.cut_size, id(value)
-        if self.repeats and not self.in_secret and (repeat := self.repeats.get((identity, depth))):
-            self.size += _REF_BYTES
-            self.cut_size += repeat[2]
+        if self.repeats and (repeat := self.repeats.get((identity, depth, self.in_secret))):
+            self.size += repeat[2]
+            self.cut_size += repeat[3]
             self.check_size(0)
             return repeat[1]
         if kind in scalars.WRITERS:
@@ -154,13 +157,12 @@ class _Encoder:
             raise _Refusal("contains itself", past_limit=True)
         else:
             self.enclosing.add(identity)
-            self.size += _CONTAINER_BYTES
+            self.size += CONTAINER_BYTES
             if kind is dict and _STR.issuperset(map(type, value)) and _is_utf8("".join(value)):
                 tree = self.mapping(value, depth + 1, "[{!r}]")
             elif kind is list:
-                self.check_size(3 * len(value))  # the least that an item counts for
                 tree = self.items(value, depth + 1)
-                if tree and type(tree[0]) is str and tree[0].startswith("$"):
+                if tree and _looks_like_a_tag(value[0], tree[0]):
                     tree.insert(0, "$list")
             else:
                 tree = self.tagged(value, depth + 1)
@@ -170,7 +172,7 @@ class _Encoder:
         self.check_size(0)
         if not self.in_secret:
             tree = self.cut(tree, start)
-            self.repeats[identity, depth] = value, tree, self.cut_size - cut_before
+        self.repeats[identity, depth, self.in_secret] = value, tree, self.size - start, self.cut_size - cut_before
         return tree
 
     def cut(self, tree: Any, start: int) -> Any:
@@ -187,16 +189,18 @@ class _Encoder:
             raise _Refusal(f"is larger than the limit of {MAX_BYTES // 2**20} MiB", past_limit=True)
 
     def scalar(self, value: Any) -> Any:
-        size = len(value) if isinstance(value, str | bytes | bytearray) else 32
-        self.check_size(size)
+        size = len(value) if isinstance(value, str | bytes | bytearray) else 0
+        self.check_size(value.bit_length() // 4 if type(value) is int else size)  # before a copy is made
         if type(value) is str and _is_utf8(value):
             self.size += size if value.isascii() else len(value.encode())
             return value
-        self.size += size
         tag, write = scalars.WRITERS[type(value)]
-        return [tag, *write(value)]
+        fields = write(value)
+        self.size += max(_TAGGED_BYTES, size if isinstance(value, bytes | bytearray) else len(str(fields[0])))
+        return [tag, *fields]
 
-    def items(self, values: Iterable[Any], depth: int) -> list[Any]:
+    def items(self, values: Collection[Any], depth: int) -> list[Any]:
+        self.check_size(2 * len(values))  # the least that an item counts for
         trees: list[Any] = []
         try:
             for value in values:
@@ -219,6 +223,8 @@ class _Encoder:
                 else:
                     self.size += len(name) + 4
                     trees[name] = self.tree(value, depth)
+                    if self.size > self.max_bytes:
+                        self.check_size(0)
         except _Refusal as refusal:
             refusal.steps.append(step.format(name))
             raise
@@ -259,10 +265,13 @@ class _Encoder:
         for key, value in sealing.with_secrets_marked(values).items():
             try:
                 pairs.append([self.tree(key, depth), self.tree(value, depth)])
+                self.check_size(0)
             except _Refusal as refusal:
-                refusal.steps.append(f"[{key!r}]")
+                if not refusal.past_limit:  # then no path is shown, and the key itself may be too large to print
+                    refusal.steps.append(f"[{key!r}]")
                 raise
-        return ["$dict", *(sorted(pairs, key=self.dump) if self.for_key else pairs)]
+        # Flat, since a pair such as ["$ref", "..."] would pass for a reference with all who search stored text.
+        return ["$dict", *itertools.chain.from_iterable(sorted(pairs, key=self.dump) if self.for_key else pairs)]
 
     def marker(self, value: Packed | Digest | Link | Secret, depth: int) -> Any:
         if isinstance(value, Secret):
@@ -292,6 +301,12 @@ class _Encoder:
     def name(self, kind: type) -> str:
         # A key leaves the module out: moving a class to another file must not orphan the calls that took it.
         return kind.__qualname__ if self.for_key else class_name(kind)
+
+
+def _looks_like_a_tag(value: Any, tree: Any) -> bool:
+    if type(tree) is str:
+        return tree.startswith("$")
+    return type(value) is Packed and type(tree) is not list and value.text.startswith('"$')
 
 
 def _is_utf8(text: str) -> bool:

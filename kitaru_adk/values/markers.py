@@ -1,7 +1,10 @@
-"""Values that tell the encoder how to treat what they hold."""
+"""Values that tell the encoder how to treat what they hold, and the tags under which other values are nested."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Final
+
+COLLECTION_TAGS: Final[dict[str, type]] = {"$list": list, "$tuple": tuple, "$set": set, "$frozenset": frozenset}
+OBJECT_TAGS: Final = frozenset({"$model", "$dataclass", "$namedtuple", "$enum", "$url"})
 
 
 @dataclass(slots=True)

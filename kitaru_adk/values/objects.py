@@ -49,6 +49,13 @@ def model_extras(model: Any, fields: dict[str, Any], *, for_key: bool) -> dict[s
     return extras
 
 
+def are_extras(extras: dict[str, Any]) -> bool:
+    """Whether `model_extras` could have given these."""
+    kinds = {"extra": dict, "private": dict, "flipped": list}
+    is_shaped = all(type(part) is kinds.get(name) for name, part in extras.items())
+    return is_shaped and all(type(name) is str for name in extras.get("flipped", ()))
+
+
 def build_model(cls: Any, fields: dict[str, Any], extras: dict[str, Any]) -> Any:
     names, valued, empty = _model_layout(cls)
     values = names | fields

@@ -22,7 +22,10 @@ def _clock_fields(moment: datetime.datetime | datetime.time) -> list[Any]:
 def _clock_reader(kind: type[datetime.datetime] | type[datetime.time]) -> Callable[..., Any]:
     def read(text: str, fold: int, zone: str | None) -> Any:
         moment = kind.fromisoformat(text).replace(fold=fold)
-        return moment.replace(tzinfo=zoneinfo.ZoneInfo(zone)) if zone else moment
+        try:
+            return moment.replace(tzinfo=zoneinfo.ZoneInfo(zone)) if zone else moment
+        except OSError:  # such as the name of a folder of zones
+            raise ValueError(f"there is no time zone {zone!r:.60}") from None
 
     return read
 
@@ -41,7 +44,7 @@ _SCALARS: list[tuple[type, str, Callable[[Any], list[Any]], Callable[..., Any]]]
         lambda text: _base64(text.encode(errors="surrogatepass")),
         lambda text: base64.b64decode(text).decode(errors="surrogatepass"),
     ),
-    (bytes, "$bytes", _base64, base64.b64decode),
+    (bytes, "$bytes", _base64, lambda text: base64.b64decode(text)),
     (bytearray, "$bytearray", _base64, lambda text: bytearray(base64.b64decode(text))),
     (decimal.Decimal, "$decimal", _text, decimal.Decimal),
     (uuid.UUID, "$uuid", _text, uuid.UUID),

@@ -111,7 +111,7 @@ def test_what_could_not_be_imported_is_not_exported(rows, monkeypatch):
 
 def test_whatever_is_accepted_can_be_read_and_compared(rows, client):
     chance, accepted = random.Random(0), 0
-    oddities = [None, "", "null", "[]", "{}", "7", '["$tuple"]', '["$dict",[1,2]]', '{"state":[]}', 0.0, 1e200, True]
+    oddities = [None, "", "null", "[]", "{}", "7", '["$tuple"]', '["$dict",1,2]', '{"state":[]}', 0.0, 1e200, True]
     files.write("x.gz", rows)
     client.executions.import_("x.gz")
     for trial in range(150):

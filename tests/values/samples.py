@@ -40,16 +40,20 @@ def round_trip(value):
     return read(values.pack(value, SEALER))
 
 
-def anatomy(value):
-    """Equal only if types, key order and every digit are; unlike ==, it also holds for NaN."""
+def anatomy(value, ordered=True):
+    """Equal only if types, key order and every digit are; unlike ==, it also holds for NaN.
+
+    Unless it is `ordered`, it leaves out what a fingerprint does: key order, and which of a model's fields were set.
+    """
     if isinstance(value, pydantic.BaseModel):
-        parts = anatomy(vars(value)), anatomy(value.model_extra), sorted(value.model_fields_set)
+        parts = anatomy([vars(value), value.model_extra], ordered), ordered and sorted(value.model_fields_set)
     elif dataclasses.is_dataclass(value):
-        parts = anatomy(vars(value))
+        parts = anatomy(vars(value), ordered)
     elif isinstance(value, dict):
-        parts = [(anatomy(key), anatomy(item)) for key, item in value.items()]
+        parts = [anatomy(pair, ordered) for pair in value.items()]
+        parts = parts if ordered else sorted(map(repr, parts))
     elif isinstance(value, list | tuple):
-        parts = [anatomy(item) for item in value]
+        parts = [anatomy(item, ordered) for item in value]
     elif isinstance(value, set | frozenset):
         parts = sorted(repr(anatomy(item)) for item in value)
     else:

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from kitaru_adk import values
+from kitaru_adk import KitaruBackendError, values
 from tests.values.samples import SEALER, Box, Order, round_trip
 
 
@@ -47,16 +47,39 @@ def test_a_cycle_is_refused_on_its_first_lap():
 
 
 def test_a_value_is_limited_to_64_mib():
-    for value in (bytes(64 * 2**20 + 1), ["x" * 2**20] * 65):
+    for value in (bytes(64 * 2**20 + 1), ["x" * 2**20] * 65, [1 << 2**22] * 65):
         with pytest.raises(values.UnstorableError, match="64 MiB"):
             values.pack(value, SEALER)
     assert round_trip(["x" * 2**20] * 63) == ["x" * 2**20] * 63
 
 
-def test_a_value_that_repeats_itself_is_refused_without_being_unfolded():
+@pytest.mark.parametrize("wrap", [lambda v: v, values.Secret])
+def test_a_value_that_repeats_itself_is_refused_without_being_unfolded(wrap):
     visits, value = [], [object()]
     for _ in range(60):
         value = [value, value]
     with pytest.raises(values.UnstorableError, match="64 MiB"):
-        values.pack(value, SEALER, fallback=visits.append)
+        values.pack(wrap(value), SEALER, fallback=visits.append)
     assert len(visits) < 1000
+
+
+def test_a_part_that_is_named_many_times_is_read_once():
+    packed, reads = values.pack(["x" * 2000] * 10, SEALER), []
+    values.decode(packed.text, lambda address: reads.append(address) or packed.blobs[address], SEALER)
+    assert len(reads) == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '["$datetime","2020-01-01T00:00:00",0,"Europe"]',
+        '["$bytes","AA==","altchars"]',
+        '["$model","tests.values.samples:Order",{"item":1},{"flipped":["count",1]}]',
+        '["$link",[]]',
+        '["$dict",1]',
+    ],
+)
+def test_a_malformed_value_is_reported_as_corrupt(text):
+    for view in values.View:
+        with pytest.raises(KitaruBackendError, match="corrupt"):
+            values.decode(text, {}.__getitem__, SEALER, view)

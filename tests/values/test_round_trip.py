@@ -1,43 +1,16 @@
 import dataclasses
-import datetime
-import decimal
 import json
-import os
-import pathlib
-import subprocess
 import sys
-import zoneinfo
+from unittest import mock
 
 import pydantic
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings
 
 from kitaru_adk import KitaruStateError, values
-from tests.values.samples import SEALER, Box, Colour, Order, Pair, anatomy, read, round_trip
-
-seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
-zones = st.sampled_from([None, datetime.UTC, zoneinfo.ZoneInfo("Europe/Paris")])
-texts = st.text(max_size=8) | st.sampled_from(["$ref", "$list", "$tuple", "\ud800", "é" * 2000, "x" * 1020])
-keys = st.one_of(
-    *(st.none(), st.booleans(), st.integers(), st.integers(2**62, 2**200), st.floats(), texts, st.binary()),
-    *(st.dates(), st.times(timezones=zones), st.datetimes(timezones=zones), st.timedeltas(), st.uuids()),
-    st.decimals(allow_nan=False),
-    st.sampled_from([*Colour, pathlib.Path("a/b"), pathlib.PureWindowsPath("C:/a"), Box(1), (1, "a")]),
-)
-anything = st.recursive(
-    keys | st.sets(keys, max_size=3) | st.frozensets(keys, max_size=3),
-    lambda inner: st.one_of(
-        st.lists(inner, max_size=3),
-        st.tuples(inner, inner),
-        st.dictionaries(texts, inner, max_size=3),
-        st.dictionaries(keys, inner, max_size=3),
-        st.builds(Box, inner),
-        st.builds(Pair, inner, st.none()),
-        st.builds(Order, item=inner, note=st.none() | st.just("n"), other=inner),
-    ),
-    max_leaves=8,
-)
+from kitaru_adk.values import limits
+from tests.values.samples import SEALER, Box, Order, Pair, anatomy, read, round_trip
+from tests.values.strategies import anything, seeded
 
 
 @settings(seeded, max_examples=300)
@@ -49,25 +22,32 @@ def test_every_listed_type_comes_back_exactly(value):
     json.dumps(values.as_json(value), allow_nan=False)
 
 
-@seeded
-@given(st.dictionaries(texts, keys, min_size=2) | st.dictionaries(keys, texts, min_size=2))
-def test_key_order_survives_and_changes_no_fingerprint(mapping):
-    backwards = dict(reversed(mapping.items()))
-    assert anatomy(round_trip(backwards)) == anatomy(backwards)
-    assert values.fingerprint(backwards) == values.fingerprint(mapping)
+@settings(seeded, max_examples=60)
+@given(anything)
+def test_a_stored_value_never_measures_more_than_was_allowed_for_it(value):
+    packed, extents = values.pack(value, SEALER), {}
+    for address, data in packed.blobs.items():
+        extents[address] = limits.extent(json.loads(data), extents)
+    size, depth = limits.extent(json.loads(packed.text), extents)
+    for less in (limits.Extent(size - 1, 200), limits.Extent(2**30, depth - 1)):
+        if less.size > 1024 and less.depth >= 0:
+            with mock.patch.object(limits, "VALUE", less), pytest.raises(values.UnstorableError):
+                values.pack(value, SEALER)
 
 
-def test_different_types_have_different_fingerprints():
-    alike = [1, 1.0, True, "1", b"1", decimal.Decimal(1), Colour.RED, pathlib.Path("1"), Box(1), {"content": 1}]
-    alike += [[1], (1,), {1}, frozenset({1}), ["$tuple", 1], {1: 1}, {"1": 1}, Pair(1), (1, None), Order(item=1)]
-    assert len({values.fingerprint(value) for value in alike}) == len(alike)
+@pytest.mark.parametrize("tag", ["$ref", "$link", "$sealed"])
+def test_a_key_that_looks_like_a_tag_is_not_taken_for_one(tag):
+    value = {tag: "0" * 64, 1: [tag, "0" * 64]}
+    packed = values.pack(value, SEALER)
+    assert f'["{tag}"' not in packed.text
+    assert read(packed) == value
+    assert round_trip([values.pack(tag, SEALER), 1]) == [tag, 1]
 
 
-def test_fingerprints_are_equal_in_other_processes():
-    source = "{frozenset('abcdef'): set('ghijkl'), 'long': ['x' * 5000] * 3, 2**70: b'y'}"
-    code = f"from kitaru_adk import values; print(values.fingerprint({source}))"
-    printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": "7"}, text=True)
-    assert printed.strip() == values.fingerprint(eval(source))
+def test_the_members_of_a_mapping_are_left_in_stored_form():
+    for value in ({"item": (1,), "pad": "x" * 1000}, {"item": (1,), 2: None}, Order(item=(1,))):
+        packed = values.pack(value, SEALER)
+        assert values.members(packed.text, packed.blobs.__getitem__)["item"] == b'["$tuple",1]'
 
 
 @dataclasses.dataclass
@@ -99,7 +79,7 @@ def test_reading_imports_nothing(tmp_path, monkeypatch):
     (tmp_path / "never_imported.py").write_text("raise SystemExit('imported')")
     monkeypatch.syspath_prepend(tmp_path)
     thing = ["$dataclass", "never_imported:Thing", {"x": 1}]
-    packed = values.Packed(json.dumps([["$set", thing], ["$dict", [thing, 2]]]), {})
+    packed = values.Packed(json.dumps([["$set", thing], ["$dict", thing, 2]]), {})
     with pytest.raises(KitaruStateError, match=r"never_imported:Thing .* not loaded"):
         read(packed)
     assert read(packed, values.View.LENIENT) == [[{"x": 1}], {"{'x': 1}": 2}]
@@ -130,10 +110,3 @@ def test_a_chain_stores_a_shared_prefix_once():
     assert len(blobs) == 1501
     assert values.read_chain(long, follow) == list(range(1500))
     assert values.read_chain(fork, follow)[-2:] == [1498, ("other",)]
-
-
-def test_a_shared_part_is_fingerprinted_like_its_copies():
-    def part():
-        return {"rows": [[number] * 300 for number in range(20)]}
-
-    assert values.fingerprint([part()] * 20) == values.fingerprint([part() for _ in range(20)])

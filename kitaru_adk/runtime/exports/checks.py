@@ -22,11 +22,13 @@ from kitaru_adk.store.records import (
     WaitStatus,
 )
 from kitaru_adk.store.transfer import Contents
-from kitaru_adk.values.encoding import ENVELOPE_LIMITS, MAX_DEPTH
+from kitaru_adk.values import limits
+from kitaru_adk.values.limits import ENVELOPE, MAX_BYTES, MAX_DEPTH, Extent
 
-_MAX_VALUE_BYTES, _MAX_VALUE_DEPTH = ENVELOPE_LIMITS
+_RESULT: Final = Extent(MAX_BYTES, MAX_DEPTH + 1)  # what stands in for a credential may be a level deeper than it
 _KINDS: Final = ("function", "turn", "model", "tool")
 _NAMES_A_BLOB: Final = re.compile(rb'\["\$(?:ref|link)"')
+_HOLDS_A_BLOB: Final = re.compile(rb'\["\$ref","([0-9a-f]{64})"\]')
 _NO_SEALER: Final = values.Sealer(lambda create: b"")
 
 
@@ -54,7 +56,7 @@ def _check_execution(execution: ExecutionRecord, stored: "_Values") -> None:
     stored.check("its inputs", execution.inputs, {})
     stored.check("its metadata", execution.metadata, {})
     stored.check("its failure", execution.failure, shapes.FAILURE)
-    stored.check("its result", execution.result, object)
+    stored.check("its result", execution.result, object, limit=_RESULT)
     ids = [execution.exec_id, *([] if execution.source_id is None else [execution.source_id])]
     names = [*ids, execution.flow, *stored.load(execution.tags)]
     _require(all(name.strip() and name.isprintable() for name in names), "an id, name or tag is blank or unprintable")
@@ -71,7 +73,8 @@ def _check_checkpoint(checkpoint: CheckpointRecord, stored: "_Values") -> None:
     stored.check(f"the failure of {what}", checkpoint.failure, shapes.FAILURE, is_listed=True)
     stored.check(f"the inputs of {what}", checkpoint.inputs, shapes.INPUTS)
     stored.check(f"the effects of {what}", checkpoint.effects, shapes.EFFECTS)
-    stored.check(f"the result of {what}", checkpoint.result, shapes.RESULTS.get(checkpoint.kind, object))
+    shape, limit = shapes.RESULTS.get(checkpoint.kind, object), ENVELOPE if checkpoint.kind == "turn" else _RESULT
+    stored.check(f"the result of {what}", checkpoint.result, shape, limit=limit)
     _check_outcome(what, checkpoint)
 
 
@@ -103,22 +106,30 @@ class _Values:
     """Each blob is looked at once. A few that name each other many times could otherwise unfold without end."""
 
     def __init__(self, blobs: dict[str, bytes]) -> None:
-        self._blobs, self._matcher = blobs, Matcher(blobs)
+        self._blobs = blobs
         self.unused = set(blobs)
-        self._extents: dict[str, tuple[int, int]] = {}
-        """The size of each blob with those inside it put back, and how deep they go."""
+        self._extents: dict[str, Extent] = {}
+        self._lengths: dict[str, int] = {}
+        """Of each blob's text with those inside it put back, which spacing could make far more than its size."""
         self._listed_bytes = 0
         for address, data in blobs.items():
-            self._extents[address] = self._extent(f"the value {address[:12]}", data)
+            what = f"the value {address[:12]}"
+            tree = _parsed(what, data)
+            _require(type(tree) is not list or tree[:1] != ["$ref"], f"{what} is only a reference to another")
+            self._extents[address], self._lengths[address] = self._measure(what, data, tree, ENVELOPE)
+        self._matcher = Matcher(blobs)
 
-    def check(self, what: str, text: str | None, shape: Shape, *, is_listed: bool = False) -> None:
+    def check(
+        self, what: str, text: str | None, shape: Shape, *, limit: Extent = ENVELOPE, is_listed: bool = False
+    ) -> None:
         """What `is_listed` is loaded for all rows at once, so it shares one limit."""
         if text is None:
             return
-        size, _ = self._extent(what, text.encode())
-        self._listed_bytes += size if is_listed else 0
-        _require(self._listed_bytes <= _MAX_VALUE_BYTES, "its metadata, errors and waits are too large to load")
-        _require(self._matcher.fits(orjson.loads(text), shape), f"{what} has the wrong shape")
+        tree = _parsed(what, data := text.encode())
+        extent, length = self._measure(what, data, tree, limit)
+        self._listed_bytes += max(extent.size, length) if is_listed else 0
+        _require(self._listed_bytes <= ENVELOPE.size, "its metadata, errors and waits are too large to load")
+        _require(self._matcher.fits(tree, shape), f"{what} has the wrong shape")
 
     def load(self, text: str) -> Any:
         try:
@@ -126,24 +137,28 @@ class _Values:
         except KitaruError:
             raise Invalid("a value is malformed") from None
 
-    def _extent(self, what: str, data: bytes) -> tuple[int, int]:
-        inside: list[str] = []
-
-        def note(address: str) -> bytes:
-            inside.append(address)
-            return b"{}"
-
+    def _measure(self, what: str, data: bytes, tree: Any, limit: Extent) -> tuple[Extent, int]:
         try:
-            plain = orjson.dumps(orjson.loads(data))  # spacing and escapes could hide a tag
-            values.decode(plain, note, _NO_SEALER, values.View.JSON)
-        except (ValueError, TypeError, OSError, KitaruError):
-            raise Invalid(f"{what} is malformed") from None
+            plain = orjson.dumps(tree)  # spacing and escapes could hide a tag
+        except orjson.JSONEncodeError:
+            raise Invalid(f"{what} is nested over {MAX_DEPTH} levels deep") from None
         _require(b'["$sealed"' not in plain, f"{what} holds a sealed secret")
         named = reachable.references_in(data)
-        _require(len(named) == len(_NAMES_A_BLOB.findall(plain)), f"{what} has a malformed reference")
+        is_plain = named == reachable.references_in(plain) and len(named) == len(_NAMES_A_BLOB.findall(plain))
+        _require(is_plain, f"{what} has a malformed reference")
         _require(all(address in self._extents for address in named), f"{what} names a value that is missing")
         self.unused.difference_update(named)
-        size = len(data) + sum(self._extents[address][0] for address in inside)
-        depth = 1 + max((self._extents[address][1] for address in inside), default=0)
-        _require(size <= _MAX_VALUE_BYTES and depth <= _MAX_VALUE_DEPTH, f"{what} is past the limits of a value")
-        return size, depth
+        extent = limits.extent(tree, self._extents)
+        length = len(data) + sum(self._lengths[address.decode()] for address in _HOLDS_A_BLOB.findall(data))
+        is_within = extent.is_within(limit) and length <= ENVELOPE.size
+        _require(is_within, f"{what} is past the limits of a value, {MAX_BYTES // 2**20} MiB and {MAX_DEPTH} levels")
+        return extent, length
+
+
+def _parsed(what: str, data: bytes) -> Any:
+    """A value that decodes, but for the blobs that it names."""
+    try:
+        values.decode(data, lambda address: b"{}", _NO_SEALER, values.View.JSON)
+    except KitaruError:
+        raise Invalid(f"{what} is malformed") from None
+    return orjson.loads(data)
