@@ -16,6 +16,11 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
 def test_a_pages_examples_run_as_one_script(page, tmp_path, monkeypatch):
     monkeypatch.delenv("KITARU_ADK_STORE")
@@ -26,9 +31,11 @@ def test_a_pages_examples_run_as_one_script(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_a_pages_links_lead_to_files_and_headings(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (name or page.name)
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
 
 
 def test_the_readme_lists_every_page():
@@ -38,3 +45,9 @@ def test_the_readme_lists_every_page():
 def test_the_reference_names_all_that_is_public():
     reference = (ROOT / "docs/reference.md").read_text()
     assert [name for name in kitaru_adk.__all__ if not re.search(rf"[`@]{name}\b", reference)] == []
+
+
+def test_the_architecture_names_files_that_exist():
+    names = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    assert names
+    assert [name for name in names if not (ROOT / "kitaru_adk" / name).exists()] == []
