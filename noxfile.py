@@ -1,5 +1,7 @@
 """The project's checks. `nox` runs the quick ones; `nox -s tests -- -k replay` passes arguments on to pytest."""
 
+import tempfile
+
 import nox
 
 LOWEST_ADK = "2.12.0"
@@ -52,6 +54,23 @@ def crashes(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def upgrade(session: nox.Session) -> None:
+    """Record every agent shape on the oldest ADK that is supported, then resume and replay it on the newest."""
+    with tempfile.TemporaryDirectory() as folder:
+        session.install("-e", ".[test]", f"google-adk=={LOWEST_ADK}")
+        session.run("python", "-m", "tests.release.upgrade", "record", folder)
+        session.install("--upgrade", "-e", ".[test]")
+        session.run("python", "-m", "tests.release.upgrade", "check", folder)
+
+
+@nox.session(default=False)
+def peers(session: nox.Session) -> None:
+    """The same faults on ours, DBOS, Temporal's plugin and ADK's resumability. Needs `temporal`."""
+    session.install("-e", ".", "dbos", "dbos-google-adk", "temporalio-google-adk", "pytest")
+    session.run("python", "-m", "tests.peers", *session.posargs)
+
+
+@nox.session(default=False)
 def soak(session: nox.Session) -> None:
     """500 executions on PostgreSQL and Temporal, while workers are killed and each server restarts. Needs both."""
     session.install("-e", ".[test]", env={"UV_COMPILE_BYTECODE": "1"})
@@ -61,6 +80,6 @@ def soak(session: nox.Session) -> None:
 @nox.session(default=False)
 def bench(session: nox.Session) -> None:
     """Measure beside bare ADK, DBOS and Tracekit. `nox -s bench -- turns --chart FILE` runs one and draws it."""
-    peers = ["dbos", "dbos-google-adk", "tracekit-ai"]
-    session.install("-e", ".[dashboard,governance]", *peers, "matplotlib", env={"UV_COMPILE_BYTECODE": "1"})
+    products = ["dbos", "dbos-google-adk", "tracekit-ai"]
+    session.install("-e", ".[dashboard,governance]", *products, "matplotlib", env={"UV_COMPILE_BYTECODE": "1"})
     session.run("python", "-m", "tests.benchmarks", *session.posargs)

@@ -39,6 +39,13 @@ class Postgres:
         """By default as a crash would."""
         self._run("pg_ctl", "stop", "--wait", "-m", mode)
 
+    def dump(self, schema):
+        """A store as plain SQL statements."""
+        server = self.url().partition("?")[0]
+        command = [self._programs / "pg_dump", "--inserts", "--no-owner", f"--schema={schema}", server]
+        lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
+        return "\n".join(line for line in lines if not line.startswith(("\\", "--", "SET ")))
+
     def remove(self):
         if (self._folder / "data" / "postmaster.pid").exists():
             self.stop()

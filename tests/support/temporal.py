@@ -1,8 +1,8 @@
 """A real Temporal server on free loopback ports."""
 
 import json
+import os
 import shutil
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
@@ -24,12 +24,16 @@ class Temporal:
         """With the workflows that it had when it was stopped."""
         options = ["--headless", "--ip=127.0.0.1", f"--port={self._port}", "--db-filename=db", "--namespace=other"]
         options += ["--sqlite-pragma=journal_mode=wal", "--sqlite-pragma=synchronous=off"]  # only its process dies
+        environment = os.environ | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}
         with (self._folder / "log").open("a") as log:
             command = [self._program, "server", "start-dev", *options]
-            self._process = subprocess.Popen(command, cwd=self._folder, stdout=log, stderr=log)
+            self._process = subprocess.Popen(command, cwd=self._folder, env=environment, stdout=log, stderr=log)
         self.pid = self._process.pid
-        wait_until(self._is_listening, timeout=60)
-        self.ask("operator", "namespace", "describe")
+        try:
+            wait_until(self._is_ready, timeout=60)
+        except BaseException:
+            self.stop()
+            raise
 
     def stop(self):
         """As a crash would."""
@@ -45,7 +49,10 @@ class Temporal:
         command = [self._program, *words, "--address", self.address, "--output", "json"]
         return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=60).stdout or "null")
 
-    def _is_listening(self):
+    def _is_ready(self):
+        """An open port is not enough: one that was open has been seen to refuse the next connection."""
         assert self._process.poll() is None, (self._folder / "log").read_text()
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self._port)) == 0
+        try:
+            return bool(self.ask("operator", "namespace", "describe"))
+        except subprocess.CalledProcessError:
+            return False
