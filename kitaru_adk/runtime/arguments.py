@@ -1,6 +1,5 @@
 """A decorated function's signature: naming the arguments of a call, and reading values that were typed as JSON."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -19,19 +18,22 @@ class Signature:
             raise KitaruUsageError(f"{label} is a generator, which has no one result to record. Return a list.")
         self._function, self._label = function, label
         self._signature = inspect.signature(function)
+        self._are_classes_known = False
         self._defaults = {
             name: parameter.default
             for name, parameter in self._signature.parameters.items()
             if parameter.default is not parameter.empty
         }
 
-    @functools.cached_property
-    def annotations(self) -> dict[str, Any]:
-        return annotations_of(self._function)
+    def introduce_classes(self) -> None:
+        """Let stored values be loaded as the classes that the annotations name, also if those have moved."""
+        if not self._are_classes_known:  # not at decoration, when they may not all be defined yet
+            annotations_of(self._function)
+            self._are_classes_known = True
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments that were passed, by name."""
-        _ = self.annotations  # stored values may need its classes
+        self.introduce_classes()
         return self._signature.bind(*args, **kwargs).arguments
 
     def freeze(self, arguments: dict[str, Any], sealer: Sealer) -> dict[str, Packed]:
@@ -52,7 +54,6 @@ class Signature:
 
     def unbind(self, arguments: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Positional and keyword arguments again, checked against the function as it is now."""
-        _ = self.annotations
         bound = self._signature.bind_partial()
         bound.arguments.update(arguments)
         try:
@@ -68,7 +69,7 @@ class Signature:
 
     def typed(self, name: str, value: Any) -> Any:
         """A value from the command line or a person, as the type that annotates this argument (or "return")."""
-        annotation = self.annotations.get(name)
+        annotation = annotations_of(self._function).get(name)
         if annotation is None or type(value) not in (dict, list, str, int, float, bool):
             return value
         import pydantic

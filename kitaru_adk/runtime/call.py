@@ -57,6 +57,13 @@ class Call(abc.ABC):
     async def inputs(self) -> dict[str, Any]:
         """All that the key covers, by names that read well in "... changed"."""
 
+    async def keyed_inputs(self) -> tuple[str, dict[str, Any]]:
+        """The key, and the inputs with their `version`."""
+        inputs = await self.inputs()
+        if (version := self.config.get("version")) is not None:
+            inputs["version"] = version
+        return values.fingerprint([self.kind, self.name, inputs]), inputs
+
     async def admit(self, scope: "Scope", pace: Pace) -> None:  # noqa: B027
         """Before each try is recorded as started. It may park the execution, which leaves nothing in doubt."""
 

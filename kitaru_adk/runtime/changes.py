@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Final
 
-import orjson
-
 from kitaru_adk import values
 from kitaru_adk.runtime.differences import GROUPS
 from kitaru_adk.settings import UNSET
@@ -93,11 +91,7 @@ class Reader:
 
     def fields(self, stored: Value | bytes | None) -> dict[str, bytes]:
         """A stored mapping, with its values still in stored form."""
-        tree = {} if stored is None else orjson.loads(stored)
-        while type(tree) is list and tree[0] == "$ref":
-            tree = orjson.loads(self._blob(tree[1]))
-        pairs = tree.items() if type(tree) is dict else ((str(key), item) for key, item in tree[1:])
-        return {name: orjson.dumps(item) for name, item in pairs}
+        return {} if stored is None else values.members(stored, self._blob)
 
     def by_name(self, noun: str, old: Value | bytes | None, new: Value | bytes | None) -> list[Change]:
         """For two mappings, such as arguments or state."""

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 from kitaru_adk.errors import KitaruBackendError, KitaruStateError
 from kitaru_adk.runtime import hints, lookup
-from kitaru_adk.store import Store, removal, sweep, tombstones, walk
-from kitaru_adk.store.janitor import Janitor
+from kitaru_adk.store import Store
+from kitaru_adk.store.cleanup import removal, sweep, tombstones, walk
+from kitaru_adk.store.cleanup.janitor import Janitor
+from kitaru_adk.store.cleanup.removal import Verdicts
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
-from kitaru_adk.store.removal import Verdicts
 
 
 @dataclass

@@ -1,15 +1,14 @@
 """`KitaruClient`: looking at executions and steering them, from any process."""
 
 import builtins
-import logging
 import os
 from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from kitaru_adk.errors import KitaruError, KitaruStateError, KitaruUsageError
-from kitaru_adk.runtime import ages, answers, comparison, definition, dispatch, exports, hints, lookup, views
+from kitaru_adk.errors import KitaruStateError, KitaruUsageError
+from kitaru_adk.runtime import ages, answers, comparison, definition, dispatch, exports, hints, lookup, recovery, views
 from kitaru_adk.runtime.cleanup import Cleanup, Deletion
 from kitaru_adk.runtime.comparison import Comparison
 from kitaru_adk.runtime.handle import handle_or_raise
@@ -18,8 +17,6 @@ from kitaru_adk.runtime.views import Execution, PendingWait
 from kitaru_adk.settings import StoreLocation, checked_names
 from kitaru_adk.store import Store, open_store
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
-
-logger = logging.getLogger("kitaru_adk")
 
 _UNFINISHED = (ExecutionStatus.QUEUED, ExecutionStatus.WAITING, ExecutionStatus.RUNNING)
 
@@ -135,18 +132,9 @@ class Executions:
 
         One that fails, or whose flow cannot be loaded, is logged and stops no other.
         """
-        recovered = []
-        for execution in self._store.executions.continuable():
-            if flow not in (None, execution.flow):
-                continue
-            try:
-                launcher = self._launcher(execution)
-                if launcher.definition.run(launcher.carry_on(execution)) is None:
-                    continue
-            except KitaruError as error:
-                logger.warning("Execution %s could not be continued: %s", execution.exec_id, error)
-            recovered.append(self.get(execution.exec_id))
-        return recovered
+        flows = None if flow is None else [getattr(flow, "name", flow)]
+        outcomes = recovery.continue_all(self._store, flows, self._launcher)
+        return [self.get(outcome.execution.exec_id) for outcome in outcomes]
 
     def delete(self, exec_id: str) -> Deletion:
         """Delete a finished execution for good, with the values that nothing else uses."""

@@ -10,11 +10,13 @@ from typing import Any, Final, Literal
 from kitaru_adk.runtime import alignment, views
 from kitaru_adk.runtime.changes import Change, Reader, between
 from kitaru_adk.runtime.recording import Recording
-from kitaru_adk.runtime.spending import Spending, spending
+from kitaru_adk.runtime.spending import Spending, Tally, spending
 from kitaru_adk.runtime.views import Checkpoint, Execution
 from kitaru_adk.settings import UNSET
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import CheckpointRecord, ExecutionRecord, Value, WaitRecord, WaitStatus
+
+__all__ = ["Change", "Comparison", "Match", "Parting", "Row", "Spending", "Tally", "compare"]
 
 _MOST_NAMED: Final = 5
 _SAID: Final = ("content", "output", "error_code")

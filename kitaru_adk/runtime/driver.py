@@ -125,8 +125,7 @@ class Driver:
             last.closed = True
         with last.guarded() if last else contextlib.nullcontext():
             attempt = await pace.run(store.database, self._read_attempt, last is None)
-            _ = self._definition.signature.annotations
-            inputs = await pace.run(store.database, store.load, self._execution.inputs)
+            inputs = await pace.run(store.database, self._definition.load, store, self._execution.inputs)
         args, kwargs = self._definition.signature.unbind(inputs)
         self._attempt, scope = attempt, Scope(attempt)
         await attempt.sync(pace)
@@ -199,10 +198,9 @@ class Driver:
 
     def _say_what_next(self, execution: ExecutionRecord, error: BaseException | None) -> None:
         exec_id, store = execution.exec_id, self._store
-        if execution.status == ExecutionStatus.FAILED:
-            cause = hints.printable(f"{type(error).__name__}: {error}")
-            retry = hints.command(store, "retry", exec_id)
-            logger.warning("Execution %s failed: %s\nOnce that is put right: %s", exec_id, cause, retry)
+        if execution.status == ExecutionStatus.FAILED and error is not None:
+            cause = hints.printable(f"{type(error).__name__}: {failures.message_of(error)}")
+            logger.warning("Execution %s failed: %s\n%s", exec_id, cause, self._way_on())
         if execution.status != ExecutionStatus.WAITING or self._attempt is None:
             return
         if store.executions.can_continue(execution):  # it is about to be, as after sleep(0)
@@ -219,3 +217,15 @@ class Driver:
                 answer = content["command"] or answer
                 question = hints.printable(content["question"] or wait.name)
                 logger.warning("Execution %s is waiting: %s\nTo answer: %s", exec_id, question, answer)
+
+    def _way_on(self) -> str:
+        assert self._attempt is not None
+        retry, replay = (hints.command(self._store, verb, self._execution.exec_id) for verb in ("retry", "replay"))
+        advice = f"Once that is put right: {retry}"
+        failed = [call for call in self._attempt.recording.children.get(None, ()) if call.failure is not None]
+        if failed and not any(call.rerun for call in failed):
+            advice += (
+                f"\nA retry runs none of its failed calls again ({len(failed)}), since the flow handled their errors. "
+                f"To run those: {replay}"
+            )
+        return advice

@@ -123,10 +123,7 @@ class _Decision:
 
     async def take_inputs(self) -> None:
         call, record = self.call, self.record
-        self.inputs = await call.inputs()
-        if (version := call.config.get("version")) is not None:
-            self.inputs["version"] = version
-        record.key = values.fingerprint([call.kind, call.name, self.inputs])
+        record.key, self.inputs = await call.keyed_inputs()
         with self.attempt.guarded():
             record.inputs = self.attempt.journal.pack(
                 self.inputs if call.keeps_inputs else differences.as_digests(self.inputs)

@@ -14,7 +14,7 @@ def describe(error: BaseException) -> dict[str, Any]:
     cls = type(error)
     description: dict[str, Any] = {
         "type": cls.__qualname__,
-        "message": str(error),
+        "message": message_of(error),
         "traceback": "".join(traceback.format_exception(error)),
         "classes": [class_name(base) for base in cls.__mro__ if issubclass(base, BaseException)],
         "attributes": {name: _storable(value, None) for name, value in vars(error).items()},
@@ -33,6 +33,14 @@ def describe(error: BaseException) -> dict[str, Any]:
         arguments = _builtin_base(cls).__reduce__(error)[1]
         description["arguments"] = [_storable(argument, repr(argument)[:1000]) for argument in arguments]
     return description
+
+
+def message_of(error: BaseException) -> str:
+    """A group's own text only counts its members, so the first of them is named too."""
+    first = error
+    while isinstance(first, BaseExceptionGroup):
+        first = first.exceptions[0]
+    return str(error) if first is error else f"{error}; first {type(first).__name__}: {first}"
 
 
 def rebuild(description: dict[str, Any]) -> Exception:

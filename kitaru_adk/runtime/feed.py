@@ -43,7 +43,7 @@ class EventFeed:
             await pace.sleep(_POLL_SECONDS)
 
     def _read(self) -> tuple[bool, list[tuple[int, Any]]]:
-        execution = lookup.execution(self._store, self._exec_id)
+        execution = lookup.exactly(self._store, self._exec_id)
         # First, so that its last events are not missed.
         is_live = execution.status == ExecutionStatus.QUEUED or self._store.executions.has_live_owner(execution)
         if self._after is not None:

@@ -3,12 +3,11 @@
 import asyncio
 import dataclasses
 import functools
-import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from typing import Any, Generic, NoReturn, ParamSpec, overload
 
-from kitaru_adk.errors import KitaruError, KitaruUsageError
-from kitaru_adk.runtime import lookup
+from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk.runtime import lookup, recovery
 from kitaru_adk.runtime.config import Cache, Retries, checked_config
 from kitaru_adk.runtime.definition import Definition, Options
 from kitaru_adk.runtime.driver import Outcome
@@ -20,8 +19,6 @@ from kitaru_adk.store import open_store
 from kitaru_adk.store.records import ExecutionStatus
 
 P = ParamSpec("P")
-
-logger = logging.getLogger("kitaru_adk")
 
 MAX_ID_LENGTH = 200
 _streamed: set[asyncio.Task[Any]] = set()  # a loop holds its tasks only weakly, and the reader may leave
@@ -173,17 +170,9 @@ def recover(*flows: Flow[Any]) -> list[FlowHandle]:
     """Continue these flows' executions whose owner died or whose wait is over. One that fails stops no other."""
     if not flows or not all(isinstance(given, Flow) for given in flows):
         raise KitaruUsageError(f"recover() takes the flows to continue, as in recover(refund); got {flows!r}.")
-    handles = []
-    for given in flows:
-        launcher = given._launcher()
-        for execution in launcher.store.executions.continuable():
-            if execution.flow not in launcher.definition.names:
-                continue
-            try:
-                outcome = launcher.definition.run(launcher.carry_on(execution))
-            except KitaruError as error:
-                logger.warning("Execution %s could not be continued: %s", execution.exec_id, error)
-                outcome = Outcome(execution)
-            if outcome is not None:
-                handles.append(FlowHandle(launcher, outcome))
-    return handles
+    return [handle for given in flows for handle in _recovered(given._launcher())]
+
+
+def _recovered(launcher: Launcher) -> list[FlowHandle]:
+    outcomes = recovery.continue_all(launcher.store, launcher.definition.names, lambda _: launcher)
+    return [FlowHandle(launcher, outcome) for outcome in outcomes]

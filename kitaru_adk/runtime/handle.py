@@ -58,12 +58,11 @@ class FlowHandle:
         return EventFeed(self._store, self.exec_id, after)
 
     def _read(self) -> ExecutionRecord:
-        return lookup.execution(self._store, self.exec_id)
+        return lookup.exactly(self._store, self.exec_id)
 
     def _result(self, execution: ExecutionRecord) -> Any:
         if execution.status == ExecutionStatus.COMPLETED:
-            _ = self._launcher.definition.signature.annotations  # the result may need its classes
-            return self._store.load(execution.result)
+            return self._launcher.definition.load(self._store, execution.result)
         if ExecutionStatus(execution.status).is_finished:
             raise self._error(execution)
         raise KitaruStateError(

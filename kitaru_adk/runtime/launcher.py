@@ -1,21 +1,22 @@
 """Starting, continuing and replaying executions of one flow in one store."""
 
 import dataclasses
-import secrets
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from kitaru_adk import settings, values
 from kitaru_adk.errors import KitaruExecutionError, KitaruStateError, KitaruUsageError
-from kitaru_adk.runtime import dispatch, failures, hints, lookup
-from kitaru_adk.runtime.definition import Definition, Options, stop_if_importing
+from kitaru_adk.runtime import creation, dispatch, failures, hints, lookup
+from kitaru_adk.runtime.creation import queue_replay as queue_replay
+from kitaru_adk.runtime.definition import Definition, Options
 from kitaru_adk.runtime.driver import Driver, Outcome
+from kitaru_adk.runtime.importing import stop_if_importing
 from kitaru_adk.runtime.journal import Journal
 from kitaru_adk.runtime.pace import BLOCKING, Pace
 from kitaru_adk.runtime.recording import Recording
 from kitaru_adk.runtime.replay import Plan
-from kitaru_adk.store import Store, reachable
+from kitaru_adk.store import Store
 from kitaru_adk.store.records import Ending, ExecutionRecord, ExecutionStatus
 from kitaru_adk.values import Packed
 
@@ -59,7 +60,7 @@ class Launcher:
                 f"Execution {source.exec_id} ran flow {source.flow!r}, not {self.definition.name!r}. "
                 f"If the flow was renamed, add @flow(aliases=[{source.flow!r}])."
             )
-        _refuse_if_running(self.store, source)
+        creation.refuse_if_running(self.store, source)
         signature = self.definition.signature
         overrides = {name: signature.typed(name, value) for name, value in (flow_overrides or {}).items()}
         arguments = await self._ask(self._inputs_of, source) | overrides
@@ -138,8 +139,7 @@ class Launcher:
         )
 
     def _inputs_of(self, execution: ExecutionRecord) -> dict[str, Any]:
-        _ = self.definition.signature.annotations  # the stored values may need its classes
-        inputs: dict[str, Any] = self.store.load(execution.inputs)
+        inputs: dict[str, Any] = self.definition.load(self.store, execution.inputs)
         return inputs
 
     def _frozen(self, arguments: dict[str, Any]) -> dict[str, Packed]:
@@ -173,61 +173,5 @@ class Launcher:
         return await self._pace.run(self.store.database, operation, *arguments)
 
 
-def queue_replay(store: Store, source: ExecutionRecord, at: str | None) -> ExecutionRecord:
-    """Leave a replay to a worker. The source's inputs are copied as they are stored, so its flow is never imported."""
-    _refuse_if_running(store, source)
-    plan = Plan.make(Recording.read(store, source), at, outputs={}, dry_run=False)
-    # With their blobs, which go if the source is deleted meanwhile.
-    needed = reachable.blobs(reachable.addresses_in(source.inputs.encode()), store.blob, set())
-    inputs, reference = Packed(source.inputs, dict(needed)), store.load(source.reference)
-    replay, blobs = _new_execution(
-        store, source.flow, reference, inputs, Options(), source.exec_id, plan, is_queued=True
-    )
-    queued = store.attempts.create(replay, blobs, (), settings.lease_seconds())
-    assert queued is not None  # its id is 64 random bits
-    store.database.sync()
-    dispatch.wake(store, queued)
-    return queued
-
-
-def _refuse_if_running(store: Store, source: ExecutionRecord) -> None:
-    if store.executions.has_live_owner(source):
-        raise KitaruStateError(
-            f"Execution {source.exec_id} is still running, so a replay could repeat its calls. "
-            "Let it finish, or cancel it first."
-        )
-
-
-def _new_execution(
-    store: Store,
-    flow: str,
-    reference: dict[str, Any],
-    inputs: dict[str, Packed] | Packed,
-    options: Options,
-    source_id: str | None,
-    plan: Plan | None,
-    *,
-    is_queued: bool,
-) -> tuple[ExecutionRecord, dict[str, bytes]]:
-    """Its row, and the blobs that the row names."""
-    blobs = dict[str, bytes]()
-
-    def pack(value: Any, what: str = "A flow's option") -> str:
-        packed = values.pack(value, store.sealer, what, envelope=True)
-        blobs.update(packed.blobs)
-        return packed.text
-
-    retries = options.retries if isinstance(options.retries, int) else None  # a policy is code
-    execution = ExecutionRecord(
-        exec_id=options.exec_id or secrets.token_hex(8),
-        chosen=options.exec_id is not None,
-        flow=flow,
-        status=ExecutionStatus.QUEUED if is_queued else ExecutionStatus.RUNNING,
-        started_at=store.database.now(),
-        source_id=source_id,
-        tags=pack(list(options.tags or ())),
-        reference=pack(reference),
-        options=pack({"cache": options.cache, "retries": retries, "plan": plan and vars(plan)}, "An output"),
-        inputs=pack(inputs),
-    )
-    return execution, blobs
+def _new_execution(*arguments: Any, **options: Any) -> tuple[ExecutionRecord, dict[str, bytes]]:
+    return creation.new_execution(*arguments, **options)

@@ -20,3 +20,10 @@ def execution(store: Store, exec_id: str) -> ExecutionRecord:
             "Check the id and the store with `kitaru-adk executions list`."
         )
     return matches[0]
+
+
+def exactly(store: Store, exec_id: str) -> ExecutionRecord:
+    """For an id that was an execution's. Once "17" is deleted, it must not come to mean "17c0ffee..."."""
+    if found := store.executions.get(exec_id):
+        return found
+    raise KitaruStateError(f"Execution {exec_id} has been deleted from the store {store.database.location}.")

@@ -10,7 +10,7 @@ from typing import Final, NamedTuple, Self
 
 from kitaru_adk import settings
 from kitaru_adk.errors import KitaruBackendError, KitaruError, KitaruUsageError
-from kitaru_adk.runtime import hints
+from kitaru_adk.runtime import failures, hints
 from kitaru_adk.runtime.attempt import Overtaken
 from kitaru_adk.runtime.definition import Definition
 from kitaru_adk.runtime.driver import Outcome
@@ -112,9 +112,10 @@ class Crew:
     def _log_ending(self, outcome: Outcome) -> None:
         execution, error = outcome.execution, outcome.error
         subject = f"Execution {execution.exec_id} of {execution.flow}"
-        if execution.status == ExecutionStatus.FAILED:
+        if execution.status == ExecutionStatus.FAILED and error is not None:
             details = hints.command(self.store, "get", execution.exec_id)
-            logger.warning("%s failed: %s: %s (see `%s`)", subject, type(error).__name__, error, details)
+            cause = failures.message_of(error)
+            logger.warning("%s failed: %s: %s (see `%s`)", subject, type(error).__name__, cause, details)
         else:
             endings = {"waiting": "is waiting", "queued": "was handed back", "cancelled": "was cancelled"}
             logger.info("%s %s.", subject, endings.get(execution.status, execution.status))

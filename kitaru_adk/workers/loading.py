@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime import definition
+from kitaru_adk.runtime import importing
 from kitaru_adk.runtime.definition import Definition
 from kitaru_adk.runtime.flow import Flow
 
@@ -36,9 +36,9 @@ def flows_of(targets: Iterable[str]) -> list[Definition]:
 
 def _load(target: str) -> ModuleType:
     try:
-        with definition.only_importing():
+        with importing.only_importing():
             place = _file(target) if target.endswith(".py") or os.sep in target else _module(target)
-            loaded, is_whole = definition.load(*place) if place else (None, False)
+            loaded, is_whole = importing.load(*place) if place else (None, False)
             if loaded is None:
                 raise _Missing
             if not is_whole:

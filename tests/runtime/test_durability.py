@@ -12,7 +12,7 @@ from google.adk.agents import LlmAgent
 from google.adk.runners import InMemoryRunner
 
 from kitaru_adk import ADKRunRequest, KitaruADKRunner, KitaruBackendError, checkpoint, flow
-from kitaru_adk.store import write_ahead_log
+from kitaru_adk.store.sqlite import write_ahead_log
 from kitaru_adk.testing import ScriptedModel, call
 
 

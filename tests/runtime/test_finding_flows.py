@@ -106,3 +106,20 @@ kitaru_adk.KitaruClient().executions.list()
 print([name for name in sys.modules.keys() - before if name.partition(".")[0] == "google"])
 """
     assert python("-c", program) == "[]\n"
+
+
+@pytest.mark.parametrize("path", ["main.py", "app/main.py"])
+def test_the_new_release_continues_what_the_old_one_began(path, monkeypatch):
+    for release in ("old", "new"):
+        Path(release).mkdir()
+        write(f"{release}/{path}", GUARDED, release)
+    python(f"old/{path}")
+    monkeypatch.chdir("new")
+    assert finish("old") == [(True, "old", "new")]
+
+
+def test_another_programs_file_of_the_same_name_is_not_run():
+    write("app/main.py", GUARDED)
+    python("app/main.py")
+    Path("main.py").write_text("import kitaru_adk\nraise SystemExit('scripted_otherwise')")
+    assert finish("north") == [(True, "north", "north")]

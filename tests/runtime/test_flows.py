@@ -345,3 +345,14 @@ def test_misuse_is_refused_with_the_cause(misuse, message):
 def test_what_needs_a_flow_says_so_outside_one(function):
     with pytest.raises(KitaruContextError, match="flow"):
         function()
+
+
+@pytest.mark.sqlite
+def test_the_handle_of_a_deleted_execution_never_means_another(executions):
+    job = flow(name="job")(lambda who: who)
+    prefix = job.run("other").exec_id[:2]
+    handle = job.with_options(exec_id=prefix).run("mine")
+    executions.delete(prefix)
+    for read in (handle.get, lambda: list(handle.events())):
+        with pytest.raises(KitaruStateError, match="has been deleted"):
+            read()

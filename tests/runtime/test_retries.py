@@ -299,3 +299,26 @@ def test_an_unstorable_result_is_named_and_never_retried(mode, executions, ledge
     assert "pool" in str(error)
     assert executions.get(error.exec_id).checkpoints[0].status == "in_doubt"
     assert ledger.calls == ["connect"]
+
+
+@pytest.mark.sqlite
+@pytest.mark.parametrize("hides_causes", [False, True])
+def test_a_batch_is_told_how_to_run_only_its_failed_calls(hides_causes, executions, ledger, caplog):
+    @checkpoint
+    async def summarise(document):
+        if ledger.note(document) == 1 and document != "b":
+            raise ConnectionError(f"429 for {document}")
+        return document.upper()
+
+    @flow
+    async def batch():
+        results = await asyncio.gather(*map(summarise, "abc"), return_exceptions=True)
+        if errors := [result for result in results if isinstance(result, Exception)]:
+            raise RuntimeError("some failed") if hides_causes else ExceptionGroup("some failed", errors)
+        return results
+
+    error = failure_of(batch.run)
+    assert ("first ConnectionError: 429 for a" in str(error)) is not hides_causes
+    assert (f"executions replay {error.exec_id}" in caplog.text) is hides_causes
+    assert (executions.replay if hides_causes else executions.retry)(error.exec_id).result == ["A", "B", "C"]
+    assert ledger.counts == {"a": 2, "b": 1, "c": 2}
