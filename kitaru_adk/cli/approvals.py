@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING, Any, Final
 import click
 
 from kitaru_adk.cli import layout
-from kitaru_adk.cli.commands import Group, checked_name, pass_output
+from kitaru_adk.cli.commands import Group, checked_name, pass_output, store_to_list
 from kitaru_adk.cli.output import Line, Output, Span
 from kitaru_adk.cli.reports import Report, unless_well
-from kitaru_adk.cli.stores import existing_store, report_no_store
 from kitaru_adk.errors import KitaruExecutionError
 from kitaru_adk.governance.approvals import Approval, Approvals
 from kitaru_adk.governance.signer import users
 from kitaru_adk.runtime.client import Executions
-from kitaru_adk.store import Store, approvals, store_exists
+from kitaru_adk.store import Store, approvals, open_existing_store
 from kitaru_adk.store.records import ExecutionStatus
 
 if TYPE_CHECKING:
@@ -39,8 +38,8 @@ def command() -> None:
 @pass_output
 def list_(output: Output, settled_too: bool, signer: str | None) -> None:
     """List the pending approvals, newest first."""
-    if signer is None and not store_exists():
-        return report_no_store(output)
+    if signer is None and store_to_list(output) is None:
+        return None
     found = _source(output, signer).list(pending_only=not settled_too)
     nothing = f"There are no {'' if settled_too else 'pending '}approvals."
     return output.items(lambda: list(map(_shape, found)), lambda: _listing(found) if found else [[Span(nothing)]])
@@ -70,7 +69,7 @@ def _add_answer(name: str, is_approved: bool, summary: str) -> None:
         output: Output, approval_id: str, comment: str | None, by: str | None, then_resume: bool, signer: str | None
     ) -> None:
         if signer is None:
-            store = existing_store()
+            store = open_existing_store()
             approval = Approvals(store).answer(approval_id, is_approved, by=by or users.own_name(), comment=comment)
             return _follow_up(output, store, approval, then_resume)
         if by is not None:
@@ -86,7 +85,7 @@ _add_answer("reject", False, "Refuse a call; its run goes on without it. The fir
 
 
 def _source(output: Output, signer: str | None) -> "Approvals | SignerApprovals":
-    return Approvals(existing_store()) if signer is None else _at_signer(output, signer)
+    return Approvals(open_existing_store()) if signer is None else _at_signer(output, signer)
 
 
 def _at_signer(output: Output, socket_path: str) -> "SignerApprovals":

@@ -12,11 +12,10 @@ from kitaru_adk.cli import layout, progress
 from kitaru_adk.cli.commands import Command, pass_output
 from kitaru_adk.cli.layout import counted, some_of
 from kitaru_adk.cli.output import Line, Output, Span, one_line
-from kitaru_adk.cli.stores import existing_store
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime import ages, hints, terminal
 from kitaru_adk.runtime.cleanup import Cleanup, Deletion, tidy_command
-from kitaru_adk.store import Store
+from kitaru_adk.store import Store, open_existing_store
 
 
 @click.command(cls=Command)
@@ -24,7 +23,7 @@ from kitaru_adk.store import Store
 @pass_output
 def delete(output: Output, exec_id: str) -> None:
     """Delete a finished execution for good, with the values that nothing else uses."""
-    store = existing_store()
+    store = open_existing_store()
     with progress.bar() as show:
         deletion = Cleanup(store, show).delete(exec_id)
     (deleted,) = deletion.exec_ids
@@ -40,7 +39,7 @@ def delete(output: Output, exec_id: str) -> None:
 @pass_output
 def prune(output: Output, older_than: str, yes: bool) -> None:
     """Delete old finished executions for good. It shows which, and asks."""
-    age, store = ages.seconds(older_than, "--older-than"), existing_store()
+    age, store = ages.seconds(older_than, "--older-than"), open_existing_store()
     cutoff = store.database.now() - age  # once, so that nothing grows old while the person thinks
     which = f"ended more than {older_than.strip()} ago"
     planned = Deletion()

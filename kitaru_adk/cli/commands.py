@@ -1,4 +1,4 @@
-"""What all commands share: `--store`, `-o`, and the types of their arguments."""
+"""What all commands share: the store, `-o`, and the types of their arguments."""
 
 import json
 import sys
@@ -8,6 +8,8 @@ import click
 
 from kitaru_adk import settings
 from kitaru_adk.cli.output import Output
+from kitaru_adk.errors import KitaruStateError
+from kitaru_adk.store import Store, open_existing_store
 
 pass_output: Final = click.make_pass_decorator(Output)
 
@@ -53,6 +55,16 @@ def _choose_store(context: click.Context, option: click.Parameter, location: str
 def _choose_format(context: click.Context, option: click.Parameter, name: str | None) -> None:
     if name is not None:
         context.obj.as_json = name == "json"
+
+
+def store_to_list(output: Output) -> Store | None:
+    """None, with an empty list reported, if there is no store yet."""
+    try:
+        return open_existing_store()
+    except KitaruStateError as absence:
+        output.note(str(absence))
+        output.items(list, list)
+        return None
 
 
 def json_value(context: click.Context, option: click.Parameter, text: str | None) -> Any:

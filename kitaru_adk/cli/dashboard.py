@@ -5,7 +5,7 @@ import click
 from kitaru_adk import extras
 from kitaru_adk.cli.commands import Command, pass_output
 from kitaru_adk.cli.output import Output, Span
-from kitaru_adk.store import open_store, store_exists
+from kitaru_adk.store import store_exists
 
 
 @click.command("dashboard", cls=Command)
@@ -25,8 +25,7 @@ def command(output: Output, port: int) -> None:
     with extras.needed("dashboard", "The dashboard"):
         from kitaru_adk.dashboard.server import serve
 
-    if store_exists():
-        open_store()  # one that cannot be used is refused now, and not on every page
+    store_exists()  # one that cannot be used is refused now, and not on every page
 
     def announce(url: str) -> None:
         output.item(

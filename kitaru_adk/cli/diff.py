@@ -10,12 +10,10 @@ import click
 from kitaru_adk.cli import layout, shapes
 from kitaru_adk.cli.commands import Command, pass_output
 from kitaru_adk.cli.output import Line, Output, Span
-from kitaru_adk.cli.stores import existing_store
-from kitaru_adk.runtime.changes import Change
 from kitaru_adk.runtime.client import Executions
-from kitaru_adk.runtime.comparison import Comparison, Match, Parting, Row
-from kitaru_adk.runtime.spending import Tally
+from kitaru_adk.runtime.comparison import Change, Comparison, Match, Parting, Row, Tally
 from kitaru_adk.settings import UNSET
+from kitaru_adk.store import open_existing_store
 
 _MOST_CHANGES: Final = 10
 _LONGEST_EQUAL_RUN: Final = 6
@@ -35,7 +33,7 @@ _PLACES: Final = {"inputs": "their inputs", "wait": "an answer", "outcome": "the
 @pass_output
 def diff(output: Output, a: str, b: str) -> None:
     """Show where two executions part, and what each reused and spent."""
-    found = Executions(existing_store()).diff(a, b)
+    found = Executions(open_existing_store()).diff(a, b)
     output.item(lambda: _shape(found), lambda: _drawing(found))
 
 

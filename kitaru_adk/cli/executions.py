@@ -8,15 +8,14 @@ import click
 
 from kitaru_adk import settings
 from kitaru_adk.cli import cleanup, diff, drawings, exports, shapes
-from kitaru_adk.cli.commands import Group, checked_name, json_object, json_value, pass_output
+from kitaru_adk.cli.commands import Group, checked_name, json_object, json_value, pass_output, store_to_list
 from kitaru_adk.cli.output import Line, Output, Span
 from kitaru_adk.cli.reports import Report, unless_well
-from kitaru_adk.cli.stores import existing_store, report_no_store
 from kitaru_adk.errors import KitaruExecutionError, KitaruStateError, KitaruUsageError
 from kitaru_adk.governance.signer import users
 from kitaru_adk.runtime.client import Executions
 from kitaru_adk.runtime.views import Execution
-from kitaru_adk.store import Store, store_exists
+from kitaru_adk.store import Store, open_existing_store
 from kitaru_adk.store.records import ExecutionStatus
 from kitaru_adk.workers.loading import flows_of
 
@@ -56,9 +55,8 @@ def list_(
     """List executions, newest first."""
     for tag in tags:
         settings.checked_name(tag, "--tag")
-    if after is None and not store_exists():
-        return report_no_store(output)
-    store = existing_store()
+    if (store := store_to_list(output) if after is None else open_existing_store()) is None:
+        return None
     limit = limit or (None if output.as_json else _PAGE)
     found = Executions(store).list(flow=flow, status=status, tags=tags, limit=limit and limit + 1, after=after)
     page = found[:limit]
@@ -80,7 +78,7 @@ def list_(
 @pass_output
 def get(output: Output, exec_id: str) -> None:
     """Show an execution's checkpoints, waits and outcome."""
-    store = existing_store()
+    store = open_existing_store()
     _report(output, store, Executions(store).get(exec_id))
 
 
@@ -98,7 +96,7 @@ def input_(
     output: Output, exec_id: str, wait: str | None, value: Any, then_resume: bool, by: str | None, comment: str | None
 ) -> None:
     """Answer a wait. The first answer stands."""
-    store = existing_store()
+    store = open_existing_store()
     executions = Executions(store)
     wait = _only_wait(executions, exec_id) if wait is None else wait
     execution = executions.input(exec_id, wait=wait, value=value, by=by or users.own_name(), comment=comment)
@@ -115,7 +113,7 @@ def input_(
 @pass_output
 def resume(output: Output, exec_id: str) -> None:
     """Continue a queued, waiting or crashed execution."""
-    store = existing_store()
+    store = open_existing_store()
     _run(output, store, lambda: Executions(store).resume(exec_id))
 
 
@@ -124,7 +122,7 @@ def resume(output: Output, exec_id: str) -> None:
 @pass_output
 def retry(output: Output, exec_id: str) -> None:
     """Continue a failed execution from the calls that failed it."""
-    store = existing_store()
+    store = open_existing_store()
     _run(output, store, lambda: Executions(store).retry(exec_id))
 
 
@@ -146,7 +144,7 @@ def replay(
     code: str | None,
 ) -> None:
     """Start a new execution that reuses an old one's unchanged calls."""
-    store = existing_store()
+    store = open_existing_store()
 
     def start() -> Execution:
         if code is not None:
@@ -161,7 +159,7 @@ def replay(
 @pass_output
 def cancel(output: Output, exec_id: str) -> None:
     """Stop an execution for good; calls in flight finish."""
-    store = existing_store()
+    store = open_existing_store()
     _report(output, store, Executions(store).cancel(exec_id))
 
 
@@ -170,9 +168,9 @@ def cancel(output: Output, exec_id: str) -> None:
 @pass_output
 def recover(output: Output, flow: str | None) -> None:
     """Continue all executions that are queued, that crashed or whose wait is over."""
-    if not store_exists():
-        return report_no_store(output)
-    store, began = existing_store(), datetime.now(UTC)
+    if (store := store_to_list(output)) is None:
+        return None
+    began = datetime.now(UTC)
     with output.users_code():
         recovered = Executions(store).recover(flow=flow)
 

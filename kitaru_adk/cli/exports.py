@@ -7,10 +7,9 @@ import click
 from kitaru_adk.cli import shapes
 from kitaru_adk.cli.commands import Command, pass_output
 from kitaru_adk.cli.output import Output, Span
-from kitaru_adk.cli.stores import existing_store
 from kitaru_adk.runtime import exports
 from kitaru_adk.runtime.client import Executions
-from kitaru_adk.store import open_store
+from kitaru_adk.store import open_existing_store, open_store
 
 
 @click.command(cls=Command)
@@ -19,7 +18,7 @@ from kitaru_adk.store import open_store
 @pass_output
 def export(output: Output, exec_id: str, to: str) -> None:
     """Write an execution to one file, without its secrets."""
-    execution = Executions(existing_store()).export(exec_id, to=to)
+    execution = Executions(open_existing_store()).export(exec_id, to=to)
     output.item(
         lambda: shapes.summary(execution) | {"path": to},
         lambda: [[Span(f"Exported execution {execution.exec_id} to {to}.")]],

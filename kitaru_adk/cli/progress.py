@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from kitaru_adk.store import walk
+from kitaru_adk.store.cleanup import walk
 
 
 @contextlib.contextmanager

@@ -13,8 +13,9 @@ from kitaru_adk.cli.layout import counted, some_of
 from kitaru_adk.cli.output import Line, Output, Span
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.runtime.cleanup import tidy_command
-from kitaru_adk.store import Store, checkup, open_existing_store
-from kitaru_adk.store.checkup import Fault, Findings
+from kitaru_adk.store import Store, open_existing_store
+from kitaru_adk.store.cleanup import checkup
+from kitaru_adk.store.cleanup.checkup import Fault, Findings
 
 _FAULTS_SHOWN: Final = 20
 _INTEGRITY: Final = {"ok": "ok", "failed": "failed", "unavailable": "not checked: PostgreSQL has no built-in check"}

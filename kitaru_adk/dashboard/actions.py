@@ -12,7 +12,7 @@ from kitaru_adk.dashboard.pages import TheStore, found
 from kitaru_adk.errors import KitaruError, KitaruStateError
 from kitaru_adk.runtime import dispatch
 from kitaru_adk.runtime.client import Executions
-from kitaru_adk.runtime.launcher import queue_replay
+from kitaru_adk.runtime.creation import queue_replay
 from kitaru_adk.store.records import ExecutionStatus
 
 router: Final = APIRouter()

@@ -11,7 +11,7 @@ from kitaru_adk.dashboard.timeline import STATES, Timeline
 from kitaru_adk.errors import KitaruStateError
 from kitaru_adk.runtime import comparison, lookup, views
 from kitaru_adk.runtime.client import Executions
-from kitaru_adk.store import Store, open_store, store_exists
+from kitaru_adk.store import Store, open_existing_store
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 
 _EXECUTIONS_ON_A_PAGE: Final = 50
@@ -20,17 +20,14 @@ _MOST_FLOWS: Final = 200
 router: Final = APIRouter()
 
 
-def _no_store() -> str:
-    return f"There is no store at {settings.store_location()} yet. The first flow to run creates it."
+def _store() -> Store:
+    try:
+        return open_existing_store()
+    except KitaruStateError as error:
+        raise HTTPException(404, str(error)) from None
 
 
-def _existing_store() -> Store:
-    if not store_exists():
-        raise HTTPException(404, _no_store())
-    return open_store()
-
-
-TheStore = Annotated[Store, Depends(_existing_store)]
+TheStore = Annotated[Store, Depends(_store)]
 PageNumber = Annotated[int | None, Query(ge=1, le=10**6)]
 
 
@@ -45,11 +42,12 @@ def found(store: Store, exec_id: str) -> ExecutionRecord:
 @router.get("/executions")
 def executions(request: Request, flow: str = "", status: str = "", tag: str = "", after: str = "") -> Response:
     shown = {"flow": flow, "status": status, "tag": tag, "after": after, "statuses": list(ExecutionStatus)}
-    if not store_exists():  # looking must not leave an empty one in the wrong folder
+    try:
+        store = open_existing_store()
+    except KitaruStateError as absence:
         return rendering.bare_page(
-            request, "executions.html", 200, **shown, flows=[], rows=[], has_more=False, nothing=_no_store()
+            request, "executions.html", 200, **shown, flows=[], rows=[], has_more=False, nothing=str(absence)
         )
-    store = open_store()
     listed = Executions(store).list(
         flow=settings.checked_name(flow, "The flow") if flow else None,
         status=status or None,

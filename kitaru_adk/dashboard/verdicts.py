@@ -41,7 +41,8 @@ def _verdict(record: dict[str, Any]) -> Verdict | None:
     said = {rule["verdict"] for rule in rules}
     is_masked, is_about_result = any(rule["masked"] for rule in rules), record["kind"] == "outcome"
     if is_about_result:
-        word = "withheld" if "deny" in said else "masked" if is_masked else "flagged" if "flag" in said else None
+        is_withheld = any(rule["verdict"] in ("deny", "ask") and not rule["masked"] for rule in rules)
+        word = "withheld" if is_withheld else "masked" if is_masked else "flagged" if "flag" in said else None
     elif record["verdict"] in ("deny", "ask"):
         word = "denied" if record["verdict"] == "deny" else "asked"
     else:

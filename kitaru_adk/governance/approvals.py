@@ -64,7 +64,7 @@ class Approvals:
         """Newest first."""
         database = self._store.database
         pending_at = database.now() if pending_only else None
-        records = database.read(lambda db: approvals.newest(db, pending_at=pending_at, limit=None))
+        records = database.read(lambda db: approvals.newest(db, pending_at=pending_at))
         return [view(self._store, record) for record in records]
 
     def get(self, approval_id: str) -> Approval:

@@ -14,6 +14,7 @@ from kitaru_adk.governance.evidence.log import EvidenceLog
 from kitaru_adk.governance.policy import Judgement, Policy
 from kitaru_adk.runtime import hints
 from kitaru_adk.runtime.pace import LOOPING
+from kitaru_adk.settings import checked_seconds
 from kitaru_adk.store import Store, approvals, attempts, blobs, evidence
 from kitaru_adk.store.database import Transaction
 from kitaru_adk.store.records import ApprovalRecord, Lease, WaitStatus
@@ -39,6 +40,9 @@ class Petition:
     """How long the caller can wait for a person. None if it parks."""
     keeps_approval: bool = False
     """The call may safely be repeated, so one approval covers every attempt at it."""
+
+    def __post_init__(self) -> None:
+        checked_seconds(self.hold_seconds, "A petition's hold_seconds")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -172,7 +172,7 @@ def test_bad_input_is_explained_in_both_formats(waiting, client, words, code, me
 def test_looking_at_a_missing_store_creates_nothing():
     listed, got = executions("list", "--store", "no/s.db", "-o", "json"), executions("get", "x", "--store", "no/s.db")
     assert (listed.code, listed.json["count"], got.code) == (0, 0, 1)
-    assert "no store at no/s.db" in got.err
+    assert "There is no store" in got.err and "no/s.db" in got.err
     assert not Path("no").exists()
 
 

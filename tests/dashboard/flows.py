@@ -23,8 +23,8 @@ from kitaru_adk import (
     wait_for_credential,
     wait_for_tool_confirmation,
 )
-from kitaru_adk.governance import Governance
-from kitaru_adk.testing import ScriptedModel, call
+from kitaru_adk.governance import Decider, Decision, Governance
+from kitaru_adk.testing import ScriptedModel, call, last_tool_result
 from tests.support.ledger import Ledger
 from tests.support.processes import die
 
@@ -105,6 +105,44 @@ def banking():
     runner = KitaruADKRunner(InMemoryRunner(agent=agent))
     result = runner.run_sync(ADKRunRequest(**IDS, message="My balance?"))
     return final_output_preview(runner.run_sync(wait_for_credential(result, **IDS)).final_output)
+
+
+@checkpoint(on_interrupt="ask")
+def charge() -> dict:
+    Ledger().note("charge")
+    if Path("power-cut").exists():
+        die()
+    return {"charge": "new"}
+
+
+@flow
+def charging():
+    return charge()
+
+
+class Withhold(Decider):
+    async def review(self, call, result, context):
+        return Decision("ask")
+
+
+class MaskAndDeny(Decider):
+    async def review(self, call, result, context):
+        return Decision("deny", replacement={"refunded": "***"})
+
+
+def refund_turn(*deciders):
+    """One governed refund, which needs a person unless deciders stand in for the policy."""
+    Path("policy.yaml").write_text(POLICY)
+    script = [call("refund", order="A-17", amount=140), lambda request: str(last_tool_result(request))]
+    agent = LlmAgent(name="clerk", model=ScriptedModel(script), tools=[refund])
+    gate = Governance(None if deciders else "policy.yaml", deciders=deciders)
+    runner = KitaruADKRunner(InMemoryRunner(app=App(name="shop", root_agent=agent, plugins=[gate])))
+    return final_output_preview(runner.run_sync(ADKRunRequest(**IDS, message="Refund")).final_output)
+
+
+@flow
+def reviewed(is_masked):
+    return refund_turn(MaskAndDeny() if is_masked else Withhold())
 
 
 @checkpoint

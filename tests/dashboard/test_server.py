@@ -3,6 +3,7 @@
 import html
 import re
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +11,7 @@ from kitaru_adk import KitaruClient
 from tests.cli.terminal import cli
 from tests.dashboard import flows
 from tests.dashboard.site import run
-from tests.support.processes import in_child
+from tests.support.processes import Child, in_child, wait_until
 
 PAGES = ["/", "/executions/order", "/inbox", "/compare?a=order&b=order", "/question?execution=order&id=x"]
 
@@ -108,6 +109,51 @@ def test_the_second_answer_is_refused_and_the_first_stands(site):
     assert site.http.post("/answer", data=form | {"value": "false"}).status_code == 303
     assert site.http.post("/answer", data=form | {"value": "true"}).status_code == 409
     assert in_child(lambda: KitaruClient().executions.resume("order").result) is False
+
+
+@pytest.mark.parametrize(
+    ("value", "calls", "read"), [("true", ["refund"], "'refunded': 140"), ("false", [], "rejected: Checked")]
+)
+def test_a_call_that_is_held_outside_a_flow_is_answered_in_the_inbox(site, ledger, value, calls, read):
+    site.sign_in()
+    agent = Child(flows.refund_turn)
+    wait_until(lambda: "Approve refund" in site.http.get("/inbox").text)
+    inbox = site.http.get("/inbox").text
+    assert "<dt>amount</dt><dd>140</dd>" in inbox
+    assert (fields_of(inbox)["execution"], ledger.calls) == ("", [])
+    form = fields_of(inbox) | {"value": value, "comment": "Checked"}
+    assert "Nothing is waiting" in site.http.post("/answer", data=form, follow_redirects=True).text
+    assert read in agent.result()
+    assert ledger.calls == calls
+
+
+@pytest.mark.parametrize(
+    ("action", "typed", "calls", "result"), [("retry", "", 2, "new"), ("use", '{"charge": "found"}', 1, "found")]
+)
+def test_a_call_in_doubt_is_retried_or_given_its_result_in_the_inbox(site, ledger, action, typed, calls, result):
+    Path("power-cut").touch()
+    run(flows.charging, "order")
+    Path("power-cut").unlink()
+    run(flows.charging, "order")
+    site.sign_in()
+    inbox = site.http.get("/inbox").text
+    assert f">{action}</option>" in inbox
+    refused = site.http.post("/answer", data=fields_of(inbox) | {"field0": '"use"', "field1": ""})
+    assert refused.status_code == 400
+    assert "result" in re.search(r'role="alert">(.*)', refused.text)[1]
+    form = fields_of(inbox) | {"field0": f'"{action}"', "field1": typed}
+    assert site.http.post("/answer", data=form).status_code == 303
+    assert in_child(lambda: KitaruClient().executions.resume("order").result) == {"charge": result}
+    assert ledger.calls == ["charge"] * calls
+
+
+def test_the_timeline_says_what_became_of_a_result(site):
+    site.sign_in()
+    for word, read in [("masked", "***"), ("withheld", "was withheld")]:
+        run(flows.reviewed, word, word == "masked")
+        page = site.http.get(f"/executions/{word}").text
+        assert read in page
+        assert f'class="chip {word}"' in page
 
 
 def test_a_question_that_is_cut_is_answered_only_where_all_of_it_shows(site):

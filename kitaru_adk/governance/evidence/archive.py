@@ -17,7 +17,7 @@ from kitaru_adk.governance.evidence.vault import Opening
 from kitaru_adk.governance.evidence.verifier import Verification
 from kitaru_adk.governance.signer import users
 from kitaru_adk.runtime import files, lookup
-from kitaru_adk.store import Store, evidence, open_store, store_exists
+from kitaru_adk.store import Store, evidence, open_existing_store
 from kitaru_adk.store.database import Transaction
 
 
@@ -121,9 +121,7 @@ class Evidence:
         return erased
 
     def _store(self) -> Store:
-        if not store_exists(self._location):
-            raise KitaruStateError(f"There is no store at {self._location}. Name yours with --store.")
-        return open_store(self._location)
+        return open_existing_store(self._location)
 
     def _latest(self, store: Store) -> str | None:
         return store.database.read(lambda db: evidence.latest_run(db, ignoring=records.CUSTODY_KINDS))

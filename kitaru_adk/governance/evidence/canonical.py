@@ -23,7 +23,7 @@ def line(plain_object: dict[str, Any]) -> bytes:
 
 
 def plain(value: Any) -> Any:
-    """What any JSON parser reads exactly. The rest is tagged as the store tags it, such as `["$float", "nan"]`."""
+    """What any JSON parser reads exactly. The rest is a tagged list, such as `["$float", "nan"]`."""
     try:
         return _plain(value, sealing.telltale_names())
     except RecursionError:

@@ -59,6 +59,12 @@ def read_pins(path: Path) -> dict[str, Ed25519PublicKey]:
             f'{path} is not a keys file, which is JSON like {{"keys": [{{"public_key": "<64 hex digits>"}}]}}. '
             "Write a new one with `kitaru-adk evidence keys --to FILE`."
         ) from None
+    for entry, key in zip(listed, keys, strict=True):
+        if entry.get("key_id", key_id(key)) != key_id(key):  # a person compares the ids, and the keys are what counts
+            raise KitaruUsageError(
+                f"{path} lists the key {key_id(key)} under another id, so it was edited or damaged. "
+                "Get the keys file again from the store's owner."
+            )
     return {key_id(key): key for key in keys}
 
 

@@ -52,7 +52,9 @@ def verify_with(path: Path, pins: Pins, *, allow_open: bool, label: str) -> Veri
     with files.reading(path, "bundle") as file:
         try:
             with bundle.opened(file) as archive:
-                return _verified(archive, pins, allow_open)
+                passed = _verified(archive, pins, allow_open)
+                bundle.refuse_tails(file, archive)  # last, so that only a signed bundle is unpacked twice
+                return passed
         except Flaw as flaw:
             cause = str(flaw)
         except _DAMAGE as error:

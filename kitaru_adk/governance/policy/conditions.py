@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import re
+from collections.abc import Iterator
 from typing import Any, Final
 
 from kitaru_adk import extras
@@ -24,8 +25,8 @@ EXTENSIONS: Final = (
 
 _TOKEN: Final = re.compile(
     r"""//[^\n]*
-    | [bB]?[rR](?:\"{3}.*?\"{3}|'{3}.*?'{3}|"[^"]*"|'[^']*')
-    | [bB]?(?:\"{3}(?:\\.|[^\\])*?\"{3}|'{3}(?:\\.|[^\\])*?'{3}|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')
+    | [bB]?[rR](?:\"{3}.*?\"{3}|'{3}.*?'{3}|"[^"\r\n]*"|'[^'\r\n]*')
+    | [bB]?(?:\"{3}(?:\\.|[^\\])*?\"{3}|'{3}(?:\\.|[^\\])*?'{3}|"(?:\\.|[^"\\\r\n])*"|'(?:\\.|[^'\\\r\n])*')
     | \d+\.\d\w* | \w+ | [=!<>]= | && | \|\| | \S""",
     re.VERBOSE | re.DOTALL,
 )
@@ -66,7 +67,7 @@ class Expression:
     def __init__(self, source: str) -> None:
         if len(source) > MAX_CHARACTERS:
             raise InvalidExpression(f"is longer than {MAX_CHARACTERS:,} characters. Split it among several rules")
-        self.tokens: list[str] = [token for token in _TOKEN.findall(source) if not token.startswith("//")]
+        self.tokens = list(_tokens(source))
         operators = sum(token == "in" or not (token[-1].isalnum() or token[-1] in "_,'\")]}") for token in self.tokens)
         if operators > MAX_OPERATORS:
             raise InvalidExpression(f"has more than {MAX_OPERATORS} operators. Use `x in [...]`, or several rules")
@@ -112,7 +113,17 @@ class Expression:
         return f"it failed with {type(error).__name__}"
 
 
+def _tokens(source: str) -> Iterator[str]:
+    for found in _TOKEN.finditer(source):
+        if found[0] in ("'", '"'):  # at once, or each later quote would be searched to the end too
+            raise InvalidExpression("is not valid CEL (a quote is not closed on its line). Close it")
+        if not found[0].startswith("//"):
+            yield found[0]
+
+
 def _syntax_error(source: str, error: ValueError) -> str:
+    if "Recursion limit" in str(error):
+        return "is nested deeper than the limit of about 95 brackets. Split it among several rules"
     found = re.search(r"ERROR: <input>:\S+ (?:Syntax error: )?(.*?)(?: expecting .*)?$", str(error), re.MULTILINE)
     problem = f"is not valid CEL ({found[1][:100] if found else 'it cannot be parsed'})"
     if "\\" in source:

@@ -104,6 +104,8 @@ async def _reply(service: Service, uid: int, reader: asyncio.StreamReader) -> by
         return messages.encode({"result": await service.handle(uid, line)})
     except KitaruError as error:
         return _refusal(uid, error)
+    except RecursionError:
+        return _refusal(uid, "The message is nested too deep. Flatten the call's arguments or its result.")
     except Exception as error:  # silence would pass for an outage, on which an open gate lets the call run
         logger.exception("A request failed with %r.", error)
         return _refusal(uid, f"It failed with {type(error).__name__}. Its log has the cause.")

@@ -3,6 +3,7 @@ import json
 import random
 import struct
 import zipfile
+import zlib
 
 import pytest
 from cryptography.exceptions import InvalidSignature
@@ -82,6 +83,36 @@ def test_a_bundle_has_its_members_once_and_no_other(members):
     fails("outside its members")
 
 
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_a_record_past_the_size_that_the_zip_declares_fails(members, method):
+    signed = members.pop(RECORDS)
+    with zipfile.ZipFile(BUNDLE, "w", method) as archive:
+        archive.writestr(RECORDS, signed + b'{"kind":"approval"}\n')
+        member, end = archive.getinfo(RECORDS), archive.fp.tell()
+        member.file_size, member.CRC = len(signed), zlib.crc32(signed)
+        archive.fp.seek(0)
+        archive.fp.write(member.FileHeader())
+        archive.fp.seek(end)
+        for name, data in members.items():
+            archive.writestr(name, data)
+    assert zipfile.ZipFile(BUNDLE).read(RECORDS) == signed
+    fails("records.jsonl does not end where its zip says")
+
+
+def test_a_zip_that_other_tools_would_read_otherwise_fails(members):
+    whole = BUNDLE.read_bytes()
+    for at in range(4, 30):  # the first member's own header
+        BUNDLE.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        fails("does not match its directory")
+    BUNDLE.write_bytes(whole[:-14] + struct.pack("<HH", 1, 1) + whole[-10:])
+    fails("miscounts")
+    renamed = zipfile.ZipInfo(RECORDS)
+    renamed.extra = struct.pack("<HHBI", 0x7075, 6, 1, zlib.crc32(RECORDS.encode())) + b"x"
+    records = members.pop(RECORDS)
+    rezip(members, (renamed, records))
+    fails("extra field")
+
+
 def test_a_bundle_that_was_zipped_again_by_a_streaming_tool_verifies(members):
     class Pipe(io.BytesIO):
         def seek(self, *place):
@@ -149,6 +180,9 @@ def test_a_keys_file_loads_as_editors_save_it_or_says_what_it_lacks(members):
     for encoding in ("utf-8-sig", "utf-16"):
         KEYS.write_bytes(text.replace("\n", "\r\n").encode(encoding))
         assert verify(BUNDLE, trust=KEYS).integrity == "verified"
+    KEYS.write_text(json.dumps({"keys": [json.loads(text)["keys"][0] | {"key_id": "0" * 32}]}))
+    with pytest.raises(KitaruUsageError, match="under another id"):
+        verify(BUNDLE, trust=KEYS)
     for bad in ("", "[]", "[" * 10**5, " " * 2**21, json.dumps({"keys": [{"public_key": "ab"}]})):
         KEYS.write_text(bad)
         with pytest.raises(KitaruUsageError, match="not a keys file"):

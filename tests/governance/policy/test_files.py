@@ -68,6 +68,8 @@ MISTAKES = [
     (rule("when: false"), 5, "never true"),
     (rule("when: user"), 5, "true or false"),
     (rule("when: args.a" + " + 1" * 1000), 5, "operators"),
+    (rule("when: args.a == " + '"\\' * 7000), 5, "a quote is not closed"),
+    (rule("when: " + "(" * 100 + "args.a" + ")" * 100), 5, "nested deeper"),
     (rule("limit: {count: 1}"), 5, "no `window`"),
     (rule("limit: {window: 1, sum: args.a}"), 5, "`max`"),
     (rule("limit: {window: 1, count: 1.5}"), 5, "whole number"),

@@ -1,6 +1,7 @@
 """The signer's process and its protocol."""
 
 import asyncio
+import json
 import os
 import signal
 import socket
@@ -79,6 +80,7 @@ def test_a_bad_message_is_refused_and_harms_no_other_client(signer):
         line({"op": "untrusted_tools"}, user="daemon"),
         line({"op": "judge", "call": call | {"requester": "daemon"}}),
         line({"op": "decide", "petition": {"call": call, "hold_seconds": float("nan")}}),
+        line({"op": "decide", "petition": {"call": call, "hold_seconds": -1e308}}),
         line({"op": "decide", "petition": {"call": call, "decisions": [{"verdict": "maybe"}]}}),
         line({"op": "answer", "approval_id": "a", "is_approved": "yes"}),
     ]
@@ -88,9 +90,11 @@ def test_a_bad_message_is_refused_and_harms_no_other_client(signer):
         stalled.sendall(b'{"id": ')
         assert [text[:40] for text in bad if "cannot be read" not in signer.send(text).get("refusal", "")] == []
         assert "refusal" in signer.send(line({"op": "close", "run_id": "\ud800"}))
+        deep = {"op": "screen", "call": call, "result": {"rows": json.loads("[" * 600 + "]" * 600)}}
+        assert "nested too deep" in signer.send(line(deep))["refusal"]
         assert "limit of 8 MiB" in signer.send(b" " * (messages.MAX_REQUEST_BYTES + 1))["refusal"]
         assert signer.send(line({"op": "untrusted_tools"})) == {"result": []}
-    assert signer.log.read_text().count("Refused ") == len(bad) + 2
+    assert signer.log.read_text().count("Refused ") == len(bad) + 3
 
 
 async def test_a_message_past_a_limit_is_no_outage(signer):
