@@ -8,7 +8,6 @@ from typing import Any
 from kitaru_adk import settings, values
 from kitaru_adk.errors import KitaruExecutionError, KitaruStateError, KitaruUsageError
 from kitaru_adk.runtime import creation, dispatch, failures, hints, lookup
-from kitaru_adk.runtime.creation import queue_replay as queue_replay
 from kitaru_adk.runtime.definition import Definition, Options
 from kitaru_adk.runtime.driver import Driver, Outcome
 from kitaru_adk.runtime.importing import stop_if_importing

@@ -7,16 +7,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Final, Literal
 
-from kitaru_adk.runtime import alignment, views
-from kitaru_adk.runtime.changes import Change, Reader, between
+from kitaru_adk.runtime import views
+from kitaru_adk.runtime.comparison.alignment import aligned
+from kitaru_adk.runtime.comparison.changes import Change, Reader, between
+from kitaru_adk.runtime.comparison.spending import Spending, spending
 from kitaru_adk.runtime.recording import Recording
-from kitaru_adk.runtime.spending import Spending, Tally, spending
 from kitaru_adk.runtime.views import Checkpoint, Execution
 from kitaru_adk.settings import UNSET
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import CheckpointRecord, ExecutionRecord, Value, WaitRecord, WaitStatus
-
-__all__ = ["Change", "Comparison", "Match", "Parting", "Row", "Spending", "Tally", "compare"]
 
 _MOST_NAMED: Final = 5
 _SAID: Final = ("content", "output", "error_code")
@@ -92,7 +91,7 @@ class _Comparer:
 
     def comparison(self) -> Comparison:
         store, reader, a, b = self._store, self._reader, self._a.execution, self._b.execution
-        pairs = list(alignment.aligned(self._a, self._b))
+        pairs = list(aligned(self._a, self._b))
         rows = [self._row(depth, *pair) for depth, pair in pairs]
         inputs = between("flow", a.flow, b.flow) + reader.by_name("flow argument", a.inputs, b.inputs)
         answers = list(self._answers())
