@@ -37,10 +37,7 @@ def _execute(executor: Any, invocation: Any, code: CodeExecutionInput, run: Call
     if (place := recording_place(None)) is None:
         return invoke()
     scope, coverage = place
-    rules = coverage.rules()
-    config = rules.for_tool(name)
-    if config is None or not coverage.auto_wrap:
-        coverage.note_untracked("tool", name, by_choice=config is None)
+    if (config := coverage.config_for("tool", name)) is None:
         return invoke()
     if executor.stateful:
         coverage.warn(f"The variables inside {name} are not recorded: code that is reused after a crash sets none.")
@@ -53,7 +50,7 @@ def _execute(executor: Any, invocation: Any, code: CodeExecutionInput, run: Call
             branch=str(Lane.of_context(invocation)),
             task=str(Lane.of_context(invocation)),
             cache_scope=invocation.session.id,
-            keeps_inputs=rules.keeps_inputs,
+            keeps_inputs=coverage.rules().keeps_inputs,
             invocation=invocation,
             invoke=invoke,
             step=step,
@@ -84,5 +81,4 @@ class _CodeCall(gating.GatedCheckpoint):
     async def line_up(self, effects: Any, *, recorded: bool) -> None:
         # On the loop's own thread, waiting would stop the very branches that it waits for.
         if running_loop() is None and (transcript := transcript_of(self.invocation)):
-            lane = Lane.of_context(self.invocation)
-            await transcript.script.hold_until(lambda: transcript.script.is_next(lane), BLOCKING)
+            await transcript.script.hold_for(Lane.of_context(self.invocation), BLOCKING)

@@ -49,7 +49,18 @@ class Coverage:
             self.warnings[text] = None
             logger.warning("%s", text)
 
-    def note_untracked(self, kind: Literal["model", "tool"], name: str, *, by_choice: bool) -> None:
+    def config_for(
+        self, kind: Literal["model", "tool"], name: str, wrapping: "Wrapping | None" = None
+    ) -> CheckpointConfig | None:
+        """How to record a call that is about to be made. None, which is noted, if it is not to be recorded."""
+        rules = self.rules(wrapping)
+        config = rules.for_model() if kind == "model" else rules.for_tool(name)
+        if config is not None and (wrapping or self.auto_wrap):
+            return config
+        self._note_untracked(kind, name, by_choice=config is None)
+        return None
+
+    def _note_untracked(self, kind: str, name: str, *, by_choice: bool) -> None:
         reason = "its checkpoint config is False" if by_choice else "it is not wrapped, and auto_wrap is off"
         if (scope := current_scope()) and scope.attempt.is_dry_run:
             raise scope.attempt.interrupt(DryRunOver(f"{kind} {name!r} would run: {reason}"))

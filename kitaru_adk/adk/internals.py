@@ -4,6 +4,7 @@ import inspect
 from typing import Any, Final
 
 from google.adk.agents.invocation_context import InvocationContext
+from google.adk.agents.llm.task._finish_task_tool import FinishTaskTool
 from google.adk.tools._confirmation_utils import apply_confirmation_gate
 from google.adk.tools._node_tool import NodeTool
 from google.adk.tools.agent_tool import _SingleTurnAgentTool, _TaskAgentTool
@@ -21,8 +22,11 @@ REJECTION: Final = {"error": "This tool call is rejected."}
 NODE_BODY: Final = "_run_impl"
 """The generator in which a `FunctionNode` calls its function."""
 
-DELEGATING_TOOLS: Final = (_SingleTurnAgentTool, _TaskAgentTool, NodeTool)
-"""They only run other agents or nodes in the caller's session, so the calls beneath them are recorded instead."""
+STEERING_TOOLS: Final = (_SingleTurnAgentTool, _TaskAgentTool, NodeTool, FinishTaskTool)
+"""They only enter or leave other agents or nodes in the caller's session, and so are not recorded.
+
+The calls beneath them are. How they steer differs between ADK releases, so one's record would mislead the next.
+"""
 
 
 def invocation(context: Any) -> InvocationContext | None:

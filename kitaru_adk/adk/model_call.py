@@ -43,17 +43,15 @@ def generate(
     scope, coverage = place
     if site is not None and site.is_handled:
         return send()
-    name, rules = wrapping.name if wrapping else model_name, coverage.rules(wrapping)
-    config = rules.for_model()
     if site is not None:
         site.is_handled = True
-    if config is None or not (wrapping or coverage.auto_wrap):
-        coverage.note_untracked("model", name, by_choice=config is None)
+    name = wrapping.name if wrapping else model_name
+    if (config := coverage.config_for("model", name, wrapping)) is None:
         return send()
     call = ModelCall(
         name=name,
         config=config,
-        keeps_inputs=rules.keeps_inputs,
+        keeps_inputs=coverage.rules(wrapping).keeps_inputs,
         scope=scope,
         coverage=coverage,
         request=request,
@@ -149,14 +147,12 @@ class ModelCall(gating.GatedCheckpoint):
 
     async def line_up(self, effects: Any, *, recorded: bool) -> None:
         if self.site is not None and (transcript := transcript_of(self.site.context)) and transcript.script.remaining:
-            lane = Lane.of_context(self.site.context)
-            await transcript.script.hold_until(lambda: transcript.script.is_next(lane), LOOPING)
+            await transcript.script.hold_for(Lane.of_context(self.site.context), LOOPING)
 
     async def review(self, effects: Any) -> None:
         assert self.record is not None
-        attempt, inputs = self.scope.attempt, await self.inputs()
-        if (version := self.config.get("version")) is not None:
-            inputs["version"] = version
-        if values.fingerprint([self.kind, self.name, inputs]) != self.record.key:
+        attempt = self.scope.attempt
+        key, inputs = await self.keyed_inputs()
+        if key != self.record.key:
             changes = await attempt.ask_store(LOOPING, differences.describe, attempt.store, self.record.inputs, inputs)
             self.coverage.warn(f"The recorded response of {self.label} was used, although its {changes}.")

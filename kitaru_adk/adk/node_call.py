@@ -46,7 +46,8 @@ async def run_node(
     if call is None or call.was_relayed:
         return
     for item in relay.result:
-        await call.hold_for_lane()
+        if call.transcript is not None:
+            await call.transcript.script.hold_for(call.lane, LOOPING)
         yield renewed(item) if isinstance(item, Event) else item
 
 
@@ -71,10 +72,6 @@ class NodeCall(ToolCall):
     async def before_repeating(self) -> Any:
         answer = self.context.resume_inputs.get(internals.NODE_CONFIRMATION_PREFIX + self.lane.node_path)
         return await self.ask_again() if isinstance(answer, dict) and answer.get("confirmed") else None
-
-    async def hold_for_lane(self) -> None:
-        if transcript := self.transcript:
-            await transcript.script.hold_until(lambda: transcript.script.is_next(self.lane), LOOPING)
 
 
 def _without_types(item: Any) -> Any:

@@ -101,6 +101,9 @@ class Script:
     def note_progress(self) -> None:
         self._progressed_at = time.monotonic()
 
+    async def hold_for(self, lane: Lane, pace: Pace) -> None:
+        await self.hold_until(lambda: self.is_next(lane), pace)
+
     async def hold_until(self, is_due: Callable[[], bool], pace: Pace) -> None:
         arrived_at = time.monotonic()
         while self._keeps_order and not is_due():

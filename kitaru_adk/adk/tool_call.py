@@ -43,7 +43,7 @@ async def run_tool(
         run = functools.partial(gated_calls.tool_result, step, invoke)
     token = _entered.set(context)
     try:
-        if isinstance(tool, internals.DELEGATING_TOOLS):
+        if isinstance(tool, internals.STEERING_TOOLS):
             return await (run() if step is None else gated_calls.delegation_result(step, invoke))
         if (call := ToolCall.make(tool, args, context, run, wrapping)) is None:
             return await run()
@@ -85,9 +85,7 @@ class ToolCall(gating.GatedCheckpoint):
             return None
         scope, coverage = place
         name, rules = wrapping.name if wrapping else tool.name, coverage.rules(wrapping)
-        config = rules.for_tool(name)
-        if config is None or not (wrapping or coverage.auto_wrap):
-            coverage.note_untracked("tool", name, by_choice=config is None)
+        if (config := coverage.config_for("tool", name, wrapping)) is None:
             return None
         return cls(
             name=name,

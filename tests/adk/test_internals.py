@@ -93,11 +93,11 @@ async def test_a_function_node_calls_its_function_inside_its_body(monkeypatch):
     assert seen == ["before", "function", "after"]
 
 
-def test_sub_agents_and_nodes_become_delegating_tools_and_an_agent_tool_is_none():
+def test_sub_agents_and_nodes_become_steering_tools_and_an_agent_tool_is_none():
     helpers = [LlmAgent(name=mode, mode=mode) for mode in ("single_turn", "task")]
-    tools = clerk(sub_agents=helpers, tools=[node(look_up)]).tools
-    assert {type(tool) for tool in tools} == set(internals.DELEGATING_TOOLS)
-    assert not isinstance(AgentTool(clerk()), internals.DELEGATING_TOOLS)
+    tools = clerk(sub_agents=helpers, tools=[node(look_up)]).tools + helpers[1].tools
+    assert {type(tool) for tool in tools} == set(internals.STEERING_TOOLS)
+    assert not isinstance(AgentTool(clerk()), internals.STEERING_TOOLS)
 
 
 async def test_a_context_leads_to_its_live_invocation():
