@@ -35,7 +35,9 @@ class Sessions:
         key = (id(runner.session_service), runner.app_name, user, session_id)
         if key not in self._known:
             self._known[key] = kind(attempt, runner.session_service, runner.artifact_service, *key[1:])
-        return self._known[key]
+        real = self._known[key]
+        real.artifact_service = runner.artifact_service or real.artifact_service  # runners may share only sessions
+        return real
 
     async def catch_up(self, real: RealSession) -> None:
         """Restore this session's turns that lie inside a checkpoint that was reused whole."""
@@ -102,26 +104,31 @@ async def _publish(turn: Turn, outcome: dict[str, Any] | None) -> tuple[list[Sto
         stored = await _recorded_events(attempt, record, outcome)
         if real.lacks([item.event for item in stored]):
             await turn.hold_session()
-        await _restore(real, record, start, stored, is_whole=outcome is not None)
-        return stored, []
-    stored = turn.transcript.events if outcome else events.settled(turn.transcript.events)
-    if outcome is None:
-        await attempt.commit(LOOPING)
-    await attempt.sync(LOOPING)  # or a power cut could leave events in the session that no record explains
-    if not await real.publish(start, [item.event for item in stored], is_whole=outcome is not None):
+        # What a flow itself appends to an in-memory session has new ids on each attempt, and is no stranger's.
+        is_overtaken = await _restore(real, record, start, stored, is_whole=outcome is not None) and real.is_persistent
+    else:
+        stored = turn.transcript.events if outcome else events.settled(turn.transcript.events)
+        if outcome is None:
+            await attempt.commit(LOOPING)
+        is_overtaken = await _append(real, start, stored, is_whole=outcome is not None)
+    if not is_overtaken:
         return stored, []
     warning = f"Something else wrote to session {real.id!r} during {turn.label}, which was appended after it."
     turn.coverage.warn(warning)
     return stored, [warning]
 
 
+async def _append(real: RealSession, start: Start, stored: list[StoredEvent], *, is_whole: bool) -> bool:
+    await real.attempt.sync(LOOPING)  # or a power cut could leave events in the session that no record explains
+    return await real.publish(start, [item.event for item in stored], is_whole=is_whole)
+
+
 async def _restore(
     real: RealSession, record: CheckpointRecord, start: Start, stored: list[StoredEvent], *, is_whole: bool
-) -> None:
+) -> bool:
     attempt = real.attempt
     real.known_agents.update(start.agents)
-    await attempt.sync(LOOPING)
-    await real.publish(start, [item.event for item in stored], is_whole=is_whole)
+    is_overtaken = await _append(real, start, stored, is_whole=is_whole)
     saves = await attempt.ask_store(
         LOOPING, artifacts.read, attempt.store, attempt.recording.entries.get(record.slot, ())
     )
@@ -129,6 +136,7 @@ async def _restore(
         service = TurnArtifacts(real.artifact_service, real, record.slot, saves)
         for saved in saves:
             await service.put(saved.filename, saved.part, saved.metadata)
+    return is_overtaken
 
 
 async def _start_of(attempt: Attempt, record: CheckpointRecord) -> Start | None:

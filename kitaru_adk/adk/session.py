@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import functools
 import time
 from collections.abc import AsyncIterator, Collection
 from typing import Any, Final
@@ -22,8 +23,10 @@ from kitaru_adk.errors import KitaruStateError
 from kitaru_adk.runtime.attempt import Attempt
 from kitaru_adk.runtime.interruptions import Interruption, Refused
 from kitaru_adk.runtime.pace import LOOPING
+from kitaru_adk.runtime.retries import with_retries
 
 _LOCK_POLL_SECONDS: Final = 0.02
+_PUBLISH_RETRIES: Final = 3
 _TICK_SECONDS: Final = 1e-5  # SQL services keep microseconds, and order events by them
 
 
@@ -96,6 +99,19 @@ class RealSession:
 
     async def publish(self, start: Start, events: list[Event], *, is_whole: bool) -> bool:
         """Append the events that it lacks. True if they went after something that the turn had not seen."""
+        try:
+            return await with_retries(functools.partial(self._publish_once, start, events), _PUBLISH_RETRIES, LOOPING)
+        except Exception as cause:
+            # A handler in the flow would take it for the turn's failure, and lose or repeat what the turn has done.
+            error = KitaruStateError(
+                f"Execution {self.attempt.exec_id} could not append its turn to session {self.id!r} of user "
+                f"{self.user!r}: its {type(self.service).__name__} raised {type(cause).__name__}: {cause}. "
+                "The turn is recorded. Retry the execution to append it."
+            )
+            error.__cause__ = cause
+            raise self.attempt.interrupt(Refused(error)) from None
+
+    async def _publish_once(self, start: Start, events: list[Event]) -> bool:
         if not self.lacks(events):
             return False
         session = await self._existing(start)
@@ -168,14 +184,16 @@ class RealSession:
         return session
 
     async def _append(self, session: Session, events: list[Event]) -> None:
-        assert self._held is not None
+        held, self._held = self._held, None  # after an error there is no telling which of them it has
+        assert held is not None
         if append_all := getattr(self.service, "append_events", None):  # one transaction; not in ADK 2.12
             await append_all(session, events)
         else:
             for event in events:
                 await self.service.append_event(session, event)
         await self.service.flush()
-        self._held.update(event.id for event in events)
+        held.update(event.id for event in events)
+        self._held = held
 
     async def _fetch(self) -> Session | None:
         session = await self._get()

@@ -7,8 +7,9 @@ import sqlite3
 import pytest
 from google.adk.artifacts import FileArtifactService
 from google.adk.events import Event, EventActions
+from google.adk.runners import Runner
 
-from kitaru_adk import KitaruClient, KitaruExecutionError, KitaruStateError, configure, flow, recover
+from kitaru_adk import KitaruADKRunner, KitaruClient, KitaruExecutionError, KitaruStateError, configure, flow, recover
 from kitaru_adk.store import open_store
 from tests.adk.turns.shop import Shop, ask, die_once, fail_once, text
 from tests.support.processes import KILLED, Child, in_child, wait_until
@@ -106,6 +107,65 @@ def test_a_turn_is_appended_whole_after_a_foreign_write(ledger, service, strateg
     assert shop.session().state == {"vip": True, "cart": ["tea", "jam"]}
     [result] = shop.run("add tea", exec_id="y")
     assert "Something else wrote" in result.warnings[0]
+
+
+def on_append(shop, hook):
+    """Await `hook(append)` in place of each append to the real session."""
+    name = "append_events" if hasattr(shop.sessions, "append_events") else "append_event"
+    original = getattr(shop.sessions, name)
+    setattr(shop.sessions, name, lambda *arguments: hook(lambda: original(*arguments)))
+
+
+@persistent
+@pytest.mark.parametrize("went_through", [False, True])
+def test_a_turn_is_appended_once_although_the_service_fails_once(ledger, service, went_through):
+    async def flaky(append):
+        if went_through:
+            await append()
+            fail_once()
+        else:
+            fail_once()
+            await append()
+
+    shop = Shop(ledger, service)
+    on_append(shop, flaky)
+    assert shop.run("add tea")[0].warnings == []
+    assert shop.comparable() == Shop(None, service).plain("add tea")
+
+
+def test_a_flow_cannot_swallow_the_loss_of_a_turn_and_a_retry_only_appends_it(ledger, monkeypatch):
+    async def down(append):
+        raise ConnectionError("the database is down")
+
+    @flow
+    async def forgiving():
+        with contextlib.suppress(Exception):
+            return (await shop.durable.run(ask("pay now"))).warnings
+
+    monkeypatch.setattr("kitaru_adk.adk.session._PUBLISH_RETRIES", 0)
+    shop = Shop(ledger, "sqlite")
+    on_append(shop, down)
+    with pytest.raises(KitaruExecutionError, match=r"could not append its turn to session 's'.*the database is down"):
+        forgiving.with_options(exec_id="lost").run()
+    shop = Shop(ledger, "sqlite")
+    shop.run("add jam")
+    [warning] = forgiving.with_options(exec_id="lost").run().get()
+    assert "Something else wrote" in warning
+    assert (shop.said(), ledger.counts["pay now"]) == (["add jam", "pay now"], 1)
+
+
+def test_artifacts_come_back_although_an_earlier_runner_on_the_session_has_none(ledger):
+    @flow(retries=1)
+    async def handing_over():
+        shops.append(shop := Shop(ledger))
+        greeter = Runner(app_name="shop", agent=shop.agent, session_service=shop.sessions)
+        await KitaruADKRunner(greeter).run(ask("hello"))
+        await shop.durable.run(ask("save one"))
+        fail_once()
+
+    shops = []
+    handing_over.run()
+    assert ([shop.bills() for shop in shops], ledger.counts["save one"]) == ([[b"one"]] * 2, 1)
 
 
 @pytest.mark.parametrize("failing", ["pay now", "model#2"])
