@@ -28,7 +28,6 @@ from kitaru_adk import (
     ADKRunRequest,
     KitaruADKRunner,
     KitaruError,
-    final_output_preview,
     flow,
     require_google_credentials,
 )
@@ -72,7 +71,7 @@ def create_app(model: Any) -> FastAPI:
     async def reply(chat: str, text: str) -> str:
         streaming = {"run_config": RunConfig(streaming_mode=StreamingMode.SSE)}
         result = await runner.run(ADKRunRequest(user_id="guest", session_id=chat, message=text, run_kwargs=streaming))
-        return final_output_preview(result.final_output)
+        return result.final_text
 
     async def events(chat: str, number: int, text: str, after: str | None) -> AsyncIterator[str]:
         try:

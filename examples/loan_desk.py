@@ -15,7 +15,7 @@ from google.adk.agents import LlmAgent
 from google.adk.apps import App
 from google.adk.runners import InMemoryRunner
 
-from kitaru_adk import ADKRunRequest, KitaruADKRunner, KitaruClient, final_output_preview, flow
+from kitaru_adk import ADKRunRequest, KitaruADKRunner, KitaruClient, flow
 from kitaru_adk.governance import AxonFlow, Governance
 from kitaru_adk.testing import ScriptedModel, call, last_tool_result
 
@@ -74,7 +74,7 @@ async def loan(messages: list[str], live: bool = False) -> str:
     for message in messages:
         narrate(message)
         result = await runner.run(ADKRunRequest(user_id="L-204", session_id="chat", message=message))
-        narrate(reply := final_output_preview(result.final_output))
+        narrate(reply := result.final_text)
     return reply
 
 

@@ -14,7 +14,6 @@ from kitaru_adk import (
     KitaruADKRunner,
     KitaruClient,
     checkpoint,
-    final_output_preview,
     flow,
     wait_for_tool_confirmation,
 )
@@ -61,7 +60,7 @@ async def refund(complaint: str, live: bool = False) -> str:
     result = await runner.run(ADKRunRequest(message=complaint, **chat))
     while result.handoffs:
         result = await runner.run(wait_for_tool_confirmation(result, **chat))
-    reply = final_output_preview(result.final_output)
+    reply = result.final_text
     send_email(reply)
     return reply
 

@@ -14,9 +14,9 @@ from kitaru_adk.adk.results import (
     ADKRunRequest,
     ADKRunResult,
     ADKUsageSummary,
-    final_output_preview,
 )
 from kitaru_adk.adk.runner import KitaruADKRunner
+from kitaru_adk.adk.text import final_output_preview
 from kitaru_adk.adk.waits import wait_for_credential, wait_for_human_input, wait_for_tool_confirmation
 from kitaru_adk.adk.wrappers import KitaruADKModel, KitaruADKTool
 

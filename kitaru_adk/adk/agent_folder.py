@@ -18,8 +18,9 @@ from google.adk.cli.utils.agent_loader import AgentLoader
 from google.adk.runners import Runner
 
 from kitaru_adk.adk import waits
-from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult, text_of
+from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult
 from kitaru_adk.adk.runner import KitaruADKRunner
+from kitaru_adk.adk.text import text_of
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError
 from kitaru_adk.runtime import hints
 from kitaru_adk.runtime.checkpoint import checkpoint
@@ -176,7 +177,7 @@ def _final_text(result: ADKRunResult) -> str:
     """The last thing that the agent said, or that a workflow's node returned."""
     for event in reversed(result.events):
         parts = event.get("content", {}).get("parts", ())
-        if text := "".join(map(text_of, (part for part in parts if "text" in part))):
+        if text := text_of([part for part in parts if "text" in part]):
             return text
         if (output := event.get("output")) is not None:
             return output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)

@@ -1,15 +1,12 @@
 """What goes into a turn and what comes out of it."""
 
 import contextlib
-from collections.abc import Mapping
-from typing import Any, ClassVar, Final, Literal
+from typing import Any, ClassVar, Literal
 
 from google.genai import types
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from kitaru_adk.errors import KitaruUsageError
-
-_PART_FIELDS: Final = {name for own, field in types.Part.model_fields.items() for name in (own, field.alias)}
+from kitaru_adk.adk.text import text_of
 
 
 class _Record(BaseModel):
@@ -97,6 +94,11 @@ class ADKRunResult(_Record):
     estimated_cost_usd: float | None = None
     warnings: list[str] = Field(default_factory=list)
 
+    @property
+    def final_text(self) -> str:
+        """The whole text of `final_output`, without the model's thoughts."""
+        return text_of(self.final_output)
+
     @field_validator("final_output")
     @classmethod
     def _content_from_its_dump(cls, value: Any) -> Any:
@@ -107,28 +109,3 @@ class ADKRunResult(_Record):
                 if value in (content.model_dump(), content.model_dump(mode="json")):
                     return content
         return value
-
-
-def final_output_preview(final_output: Any, *, max_chars: int = 500) -> str:
-    """The text of a final output, without the model's thoughts, in at most `max_chars` characters."""
-    if type(max_chars) is not int or max_chars < 1:
-        raise KitaruUsageError(f"max_chars must be 1 or more; got {max_chars!r}.")
-    text = text_of(final_output)
-    return text if len(text) <= max_chars else text[: max_chars - 1] + "…"
-
-
-def text_of(value: Any) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    if isinstance(value, list | tuple):
-        return " ".join(filter(None, map(text_of, value)))
-    fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-    if fields.get("thought"):
-        return ""
-    for name in ("text", "parts", "content"):
-        if fields.get(name) is not None:
-            return text_of(fields[name])
-    is_wordless = isinstance(value, types.Part | types.Content) or (fields and fields.keys() <= _PART_FIELDS)
-    return "" if is_wordless else str(value)

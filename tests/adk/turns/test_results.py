@@ -151,6 +151,12 @@ def test_a_preview_is_the_text_without_thoughts(output, preview):
     assert final_output_preview(output, max_chars=10) == preview
 
 
+def test_the_final_text_is_whole_and_without_thoughts():
+    parts = [types.Part(text="hm", thought=True), types.Part(text="x" * 600), types.Part(text="y")]
+    assert ADKRunResult(status="completed", final_output=types.Content(parts=parts)).final_text == "x" * 600 + "y"
+    assert ADKRunResult(status="requires_action").final_text == ""
+
+
 VERTEX = {"GOOGLE_GENAI_USE_VERTEXAI": "True", "GOOGLE_CLOUD_PROJECT": "p"}
 
 
