@@ -20,6 +20,7 @@ LIMITS: Final = {MANIFEST: records.MAX_LINE_BYTES, RECORDS: 2**29, CONTENTS: 2**
 """Unpacked. Together they stay under the size at which a zip needs its 64-bit form."""
 
 _END: Final = struct.Struct("<4sIHHIIH")  # mark, disks, two counts of members, the directory's size and offset, comment
+_ENTRY: Final = struct.Struct("<28xHHH12x")  # in the directory: the lengths of a name, an extra field and a comment
 _DESCRIPTOR: Final = struct.Struct("<4sIII")  # after a member that was written to a stream: mark, CRC and sizes
 _HAS_DESCRIPTOR: Final = 0x08
 _PLAIN_FLAGS: Final = 0x806 | _HAS_DESCRIPTOR  # also deflate's level, and names in UTF-8
@@ -63,6 +64,7 @@ def opened(file: BinaryIO) -> zipfile.ZipFile:
     directory, count = _directory(file)
     archive = zipfile.ZipFile(file)
     members, names = archive.infolist(), archive.namelist()
+    file.seek(directory)
     for member in members:
         if (name := member.orig_filename) not in LIMITS:
             raise Flaw(f"it has an extra member, {name[:80]!r}")
@@ -72,7 +74,8 @@ def opened(file: BinaryIO) -> zipfile.ZipFile:
             raise Flaw(_over_the_limit(name))
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or member.flag_bits & ~_PLAIN_FLAGS:
             raise Flaw(f"{name} is encrypted, or compressed by another method than deflate")
-        if member.extra or member.comment:  # an extra field can give a member another name
+        # An extra field can rename a member, and `zipfile` overlooks lengths that run past the directory.
+        if _ENTRY.unpack_from(file.read(_ENTRY.size + len(name))) != (len(name), 0, 0):
             raise Flaw(f"{name} has a zip comment or extra field. Use the bundle as it was exported")
     for name in (MANIFEST, RECORDS):
         if name not in names:

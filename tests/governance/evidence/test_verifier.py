@@ -106,6 +106,9 @@ def test_a_zip_that_other_tools_would_read_otherwise_fails(members):
         fails("does not match its directory")
     BUNDLE.write_bytes(whole[:-14] + struct.pack("<HH", 1, 1) + whole[-10:])
     fails("miscounts")
+    last_comment = whole.rindex(b"PK\1\2") + 32
+    BUNDLE.write_bytes(whole[:last_comment] + b"\1" + whole[last_comment + 1 :])
+    fails("comment")
     renamed = zipfile.ZipInfo(RECORDS)
     renamed.extra = struct.pack("<HHBI", 0x7075, 6, 1, zlib.crc32(RECORDS.encode())) + b"x"
     records = members.pop(RECORDS)
