@@ -37,7 +37,11 @@ async def with_retries(
         retry_error_callback=policy.retry_error_callback,
         reraise=True,
     )
-    result: T = await retrying(once)
+
+    async def call() -> T:  # tenacity awaits only a coroutine function, and `once` may be a lambda
+        return await once()
+
+    result: T = await retrying(call)
     return result
 
 
