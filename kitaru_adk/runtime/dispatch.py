@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 
 from kitaru_adk import settings
-from kitaru_adk.errors import KitaruBackendError
+from kitaru_adk.errors import KitaruError
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import ExecutionRecord
 
@@ -18,5 +18,5 @@ def wake(store: Store, execution: ExecutionRecord) -> None:
     if signal is not None and settings.temporal() is not None:
         try:
             signal(store, execution)
-        except KitaruBackendError as error:
+        except KitaruError as error:  # also a missing extra: a caller who saw a failure would submit it twice
             logger.warning("Execution %s is saved, and a worker will find it later. %s", execution.exec_id, error)
