@@ -27,16 +27,17 @@ PRODUCTS = {
 }
 
 
+def outcome_of(work):
+    callbacks.clear()
+    try:
+        return asyncio.run(work()) | {"callbacks": len(callbacks), "calls": Ledger().counts}
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}"}
+
+
 def in_process(work):
     """Products are imported only there, since they start threads and patch ADK."""
-
-    def outcome():
-        try:
-            return asyncio.run(work()) | {"callbacks": len(callbacks), "calls": Ledger().counts}
-        except Exception as error:
-            return {"error": f"{type(error).__name__}: {error}"}
-
-    return Child(outcome).result(timeout=180)
+    return Child(outcome_of, work).result(timeout=180)
 
 
 @contextlib.contextmanager
@@ -47,7 +48,8 @@ def new_folder():
 
 @new_folder()
 def plain_run(scenario):
-    return in_process(lambda: turn(Runner(app_name=APP, agent=scenario.agent(), session_service=scenario.sessions())))
+    """In this process, so that the others find loaded what ADK loads lazily."""
+    return outcome_of(lambda: turn(Runner(app_name=APP, agent=scenario.agent(), session_service=scenario.sessions())))
 
 
 @new_folder()

@@ -11,7 +11,7 @@ from google.adk.sessions import InMemorySessionService
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.adk.tools import ToolContext
 
-from kitaru_adk.testing import ScriptedModel, call
+from kitaru_adk.testing import ScriptedModel, call, last_tool_result
 from tests.peers.turns import APP
 from tests.support.ledger import Ledger
 from tests.support.processes import die
@@ -105,13 +105,18 @@ SCENARIOS = {
 
 
 class NamedModel(ScriptedModel):
-    """Calls each of a scenario's tools and then answers. Temporal takes a model only by its name."""
+    """Calls each tool whose result it has not seen, then answers. Temporal takes a model only by its name."""
 
     def __init__(self, model):
         scenario = SCENARIOS[model.removeprefix("scripted-")]
-        calls = [call(tool.__name__) for tool in scenario.tools]
-        steps = [calls] if scenario.is_parallel else calls
-        super().__init__([*steps, "Done."], model=model, on_call=lambda request: Ledger().note("model"))
+        names = [tool.__name__ for tool in scenario.tools]
+
+        def answer(request):
+            Ledger().note("model")
+            calls = [call(name) for name in names if last_tool_result(request, name) is None]
+            return (calls if scenario.is_parallel else calls[:1]) or "Done."
+
+        super().__init__(answer, model=model)
 
     @classmethod
     def supported_models(cls):
