@@ -85,7 +85,7 @@ class Launcher:
     ) -> Outcome:
         stop_if_importing()
         options, definition = self.options, self.definition
-        execution, blobs = _new_execution(
+        execution, blobs = creation.new_execution(
             self.store, definition.name, definition.reference, inputs, options, source_id, plan, is_queued=self.queues
         )
         create, seconds = self.store.attempts.create, settings.lease_seconds()
@@ -170,7 +170,3 @@ class Launcher:
 
     async def _ask(self, operation: Callable[..., Any], *arguments: Any) -> Any:
         return await self._pace.run(self.store.database, operation, *arguments)
-
-
-def _new_execution(*arguments: Any, **options: Any) -> tuple[ExecutionRecord, dict[str, bytes]]:
-    return creation.new_execution(*arguments, **options)
