@@ -18,7 +18,6 @@ for module in ("kitaru_adk.cli.executions", "kitaru_adk.cli.store", "rich.consol
     importlib.import_module(module)  # once, and not in each command's process
 
 PRUNE_ALL = ("executions", "prune", "--older-than", "0s", "--yes")
-TIDY = ("executions", "prune", "--older-than", "100y", "--yes")
 EXECUTION_TABLES = ("executions", "checkpoints", "entries", "waits", "tags", "locks", "approvals", "blobs")
 
 
@@ -94,7 +93,11 @@ def succeeding(*words):
 
 
 def delete(exec_id):
-    return succeeding("executions", "delete", exec_id)
+    return vars(KitaruClient().executions.delete(exec_id))
+
+
+def prune(older_than):
+    return vars(KitaruClient().executions.prune(older_than=older_than))
 
 
 def refusal_to_delete(exec_id):

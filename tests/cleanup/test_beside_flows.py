@@ -1,17 +1,17 @@
 import itertools
 import shlex
+import time
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
 
 from kitaru_adk import KitaruClient, KitaruStateError, checkpoint, flow, log, probes
-from kitaru_adk.runtime import launcher
+from kitaru_adk.runtime import creation
 from kitaru_adk.runtime.attempt import Attempt
 from kitaru_adk.store.cleanup import janitor, sweep, tombstones
 from tests.cleanup.parts import (
     PRUNE_ALL,
-    TIDY,
     Stepwise,
     assert_sound,
     delete,
@@ -21,6 +21,7 @@ from tests.cleanup.parts import (
     large,
     let_go,
     make_older,
+    prune,
     report,
     run,
     sql,
@@ -28,8 +29,8 @@ from tests.cleanup.parts import (
     succeeding,
     tables_with_rows,
 )
-from tests.cli.terminal import cli, executions
-from tests.support.processes import Child, die, wait_until
+from tests.cli.terminal import executions
+from tests.support.processes import KILLED, Child, die, in_child, wait_until
 
 pytestmark = pytest.mark.both_stores
 
@@ -77,7 +78,7 @@ def test_a_value_that_an_attempt_will_not_write_twice_stays_though_no_row_names_
 
     child = start_held("f", lambda: forgetful.run().get())
     assert sql(store, "SELECT metadata FROM executions") == [('{"note":"another"}',)]
-    assert succeeding(*TIDY)["freed_values"] == 0
+    assert prune("100y")["freed_values"] == 0
     assert let_go("f", child) == large("note")
     assert assert_sound()["values"] == 1
     assert sql(store, "SELECT count(*) FROM blobs") == [(1,)]  # its pin has gone with it
@@ -113,7 +114,7 @@ def test_contents_that_stay_for_now_are_neither_reused_nor_taken_for_a_new_execu
     run("newest", "page", "wait", cache=True)
     assert ledger.counts["fetch page"] == 2
     let_go("bystander", child)
-    assert succeeding(*TIDY)["deferred"] == 0
+    assert prune("100y")["deferred"] == 0
     client.executions.input("newest", wait="go", value="on")
     assert client.executions.resume("newest").result == [large("page"), "on"]
     assert ledger.counts["fetch page"] == 2
@@ -137,8 +138,8 @@ def test_a_replay_whose_source_goes_as_it_starts_runs_nothing(ledger, monkeypatc
         return new_execution(*arguments, **options)
 
     run("source")
-    new_execution = launcher._new_execution
-    monkeypatch.setattr(launcher, "_new_execution", delete_first)
+    new_execution = creation.new_execution
+    monkeypatch.setattr(creation, "new_execution", delete_first)
     with pytest.raises(KitaruStateError, match="has just been deleted"):
         report.replay("source")
     assert (ids(), ledger.counts) == ([], {"fetch source": 1})
@@ -163,7 +164,7 @@ def test_a_prune_that_was_silent_too_long_is_replaced_and_then_frees_nothing(cli
     silent = Stepwise(*PRUNE_ALL)
     assert "Freeing unused values" in silent  # it has found that nothing uses the value
     monkeypatch.setattr(janitor, "SILENCE_SECONDS", 0.0)
-    assert succeeding(*TIDY)["freed_values"] == 1
+    assert prune("100y")["freed_values"] == 1
     run("b", "a")
     assert "took over" in silent.finish().json["error"]["message"]
     assert client.executions.get("b").result == large("a")
@@ -178,7 +179,8 @@ def test_a_prune_that_is_killed_harms_nothing_and_the_next_finishes_its_work(sto
             if reached == "before commit" and next(count) == commits:
                 die()
 
-        return cli(*PRUNE_ALL, prepare=lambda: setattr(probes, "observer", observe))
+        probes.observer = observe
+        prune("0s")
 
     monkeypatch.setattr(tombstones, "ROWS_AT_ONCE", 2)
     monkeypatch.setattr(sweep, "BYTES_AT_ONCE", 1)
@@ -186,7 +188,7 @@ def test_a_prune_that_is_killed_harms_nothing_and_the_next_finishes_its_work(sto
     for commits in itertools.count(1):
         for word in ("shared", "one", "two"):
             run(word)
-        if prune_and_die(commits).code == 0:
+        if in_child(prune_and_die, commits) != KILLED:
             break
         assert_sound()
         client.executions.prune(older_than="0s")
@@ -210,23 +212,24 @@ def test_prunes_and_checks_beside_busy_processes_lose_nothing(store):
             if n % 5:
                 make_older(store, f"{cache} {n}", days=2)
             n += 1
+            time.sleep(0.02)  # or the two would starve the prunes of the processor
         return n
 
     run("first")
     workers = [Child(work, cache) for cache in (True, False)]
     try:
         wait_until(lambda: len(ids()) > 6)
-        deleted = [succeeding(*PRUNE_OLD)["deleted"] for _ in range(2) if succeeding("store", "check")]
+        deleted = [len(prune("1d")["exec_ids"]) for _ in range(2) if assert_sound()]
     finally:
         Path("stop").touch()
         counts = [worker.result() for worker in workers]
     assert sum(deleted) > 0
-    succeeding(*PRUNE_OLD)
+    prune("1d")
     kept = KitaruClient().executions.list(flow="cleanup_busy")
     assert len(kept) == sum(len(range(0, count, 5)) for count in counts)
     for execution in kept:
         n = int(execution.exec_id.split()[1])
         assert execution.result == [large(f"page {(n + offset) % 7}") for offset in range(3)]
     assert_sound()
-    succeeding(*PRUNE_ALL)
+    prune("0s")
     assert tables_with_rows(store) == []

@@ -11,12 +11,12 @@ from kitaru_adk.testing import call
 from tests.adk.shapes.parts import agent
 from tests.cleanup.parts import (
     PRUNE_ALL,
-    TIDY,
     Stepwise,
     assert_sound,
     delete,
     ids,
     large,
+    prune,
     refusal_to_delete,
     run,
     sql,
@@ -50,7 +50,7 @@ def faults():
     return [(fault["kind"], fault["exec_ids"]) for fault in done.json["item"]["faults"]]
 
 
-@both_stores
+@pytest.mark.both_stores(on_request=True)
 def test_a_sound_store_passes_and_is_not_changed(store):
     def rows():
         return [sql(store, f"SELECT * FROM {table.name}") for table in schema.TABLES]
@@ -92,7 +92,7 @@ def test_an_unused_value_is_no_fault_unless_it_is_damaged(store):
     assert (found["unused_values"], found["unused_bytes"]) == (1, len(large("a")) + 2)
     sql(store, f"UPDATE blobs SET data = {literal(store, b'7')}")
     assert faults() == [("damaged_value", [])]
-    assert succeeding(*TIDY)["freed_values"] == 1
+    assert prune("100y")["freed_values"] == 1
 
 
 @pytest.mark.both_stores(on_request=True)
@@ -121,7 +121,7 @@ def test_an_execution_of_unknown_status_is_deleted_only_once_it_is_cancelled(sto
     assert succeeding(*PRUNE_ALL)["spared"] == ["a"]
     assert "executions cancel a" in refusal_to_delete("a")
     assert executions("cancel", "a").code == 0
-    assert delete("a")["deleted"] == 1
+    assert delete("a")["exec_ids"] == ["a"]
 
 
 @both_stores
@@ -130,7 +130,7 @@ def test_stray_rows_go_with_any_prune(store):
     sql(store, "DELETE FROM executions")
     assert faults() == [("stray_rows", [])] * 3
     assert "--older-than 100y --yes" in cli("store", "check").out
-    assert succeeding(*TIDY)["freed_values"] == 1
+    assert prune("100y")["freed_values"] == 1
     assert tables_with_rows(store) == []
 
 

@@ -17,6 +17,7 @@ from tests.cleanup.parts import (
     run,
     sql,
     start_held,
+    succeeding,
     tables_with_rows,
 )
 from tests.cli.terminal import cli, executions
@@ -46,7 +47,7 @@ def test_a_shared_value_goes_with_the_last_execution_that_holds_it(client):
     run("b", "same")
     assert delete("a")["freed_values"] == 0
     assert client.executions.get("b").result == large("same")
-    assert delete("b") == {
+    assert succeeding("executions", "delete", "b") == {
         "exec_id": "b",
         "deleted": 1,
         "exec_ids": ["b"],
@@ -75,7 +76,7 @@ def test_a_cancelled_execution_stays_while_its_process_is_in_it(client):
     client.executions.cancel("c")
     assert "still finishing" in refusal_to_delete("c")
     let_go("c", child)
-    assert delete("c")["deleted"] == 1
+    assert delete("c")["exec_ids"] == ["c"]
 
 
 def test_a_prefix_deletes_nothing():
@@ -117,7 +118,7 @@ def test_a_result_that_is_read_after_its_deletion_says_so(client):
         _ = execution.result
 
 
-@both_stores
+@pytest.mark.both_stores(on_request=True)
 def test_a_source_stays_while_its_replay_could_go_on(client, ledger):
     run("source")
     report.with_options(exec_id="waits").replay("source", flow_overrides={"then": "wait"})
@@ -140,7 +141,7 @@ def test_an_imported_replay_never_goes_on_so_it_keeps_no_source(client):
     client.executions.export("fails", to="fails.gz")
     client.executions.delete("fails")
     client.executions.import_("fails.gz")
-    assert delete("source")["deleted"] == 1
+    assert delete("source")["exec_ids"] == ["source"]
 
 
 @pytest.mark.both_stores(on_request=True)

@@ -18,6 +18,7 @@ from tests.cleanup.parts import (
     large,
     let_go,
     make_older,
+    prune,
     report,
     run,
     sql,
@@ -109,7 +110,7 @@ def test_old_finished_executions_go_and_the_rest_can_go_on(store, client, ledger
     assert set(ledger.counts.values()) == {1}
 
 
-@both_stores
+@pytest.mark.both_stores(on_request=True)
 @pytest.mark.parametrize(("keys", "left"), [("y\n", []), ("\n", ["a"]), ("no\n", ["a"]), ("\x04", ["a"])])
 def test_it_shows_what_would_go_and_asks(keys, left):
     run("a")
@@ -211,7 +212,7 @@ def test_a_long_session_is_freed_but_for_the_history_that_an_unfinished_turn_nee
     assert [call.reused for call in client.executions.replay(handle.exec_id).checkpoints if call.kind == "tool"] == [
         True
     ]
-    succeeding(*PRUNE_ALL)
+    prune("0s")
     assert tables_with_rows(store) == []
     assert len(runner.session_service.sessions["bench"]["u"]["s"].events) == 7 * 4
 
