@@ -8,7 +8,7 @@ from typing import Any
 
 from kitaru_adk.store.database import Transaction, marks
 from kitaru_adk.store.records import ApprovalRecord, Value, WaitStatus
-from kitaru_adk.store.schema import APPROVALS, POSITIONS
+from kitaru_adk.store.schema import APPROVALS
 
 _COLUMNS = ", ".join(f'"{name}"' for name in APPROVALS.columns)
 
@@ -29,9 +29,9 @@ def of_call(db: Transaction, *call_keys: str) -> list[ApprovalRecord]:
     return _select(db, f"WHERE call_key IN ({marks(call_keys)}) ORDER BY opened_at", *call_keys)
 
 
-def newest(db: Transaction, *, pending_at: float | None, limit: int | None = None) -> list[ApprovalRecord]:
+def newest(db: Transaction, *, pending_at: float | None) -> list[ApprovalRecord]:
     where, values = ("", ()) if pending_at is None else ("WHERE status = 'pending' AND expires_at > ?", (pending_at,))
-    return _select(db, f"{where} ORDER BY opened_at DESC LIMIT ?", *values, limit or POSITIONS)
+    return _select(db, f"{where} ORDER BY opened_at DESC", *values)
 
 
 def put(db: Transaction, approval: ApprovalRecord) -> None:

@@ -17,6 +17,7 @@ from kitaru_adk.values.limits import CONTAINER_BYTES, MAX_BYTES, MAX_DEPTH, NUMB
 from kitaru_adk.values.markers import Digest, Link, Packed, Secret
 
 _BLOB_BYTES: Final = 1024
+_REMEMBERED_BYTES: Final = 256
 _REF_BYTES: Final = 76
 _TAGGED_BYTES: Final = 32
 _JSON_SCALARS: Final = frozenset({int, float, bool, type(None)})
@@ -167,10 +168,10 @@ class _Encoder:
             else:
                 tree = self.tagged(value, depth + 1)
             self.enclosing.remove(identity)
-        if self.size - start < _BLOB_BYTES:
+        if self.size - start < _REMEMBERED_BYTES:
             return tree
         self.check_size(0)
-        if not self.in_secret:
+        if self.size - start >= _BLOB_BYTES and not self.in_secret:
             tree = self.cut(tree, start)
         self.repeats[identity, depth, self.in_secret] = value, tree, self.size - start, self.cut_size - cut_before
         return tree
@@ -212,8 +213,10 @@ class _Encoder:
             raise
         return trees
 
-    def mapping(self, values: dict[str, Any], depth: int, step: str) -> dict[str, Any]:
-        if not self.telltales.isdisjoint(values):
+    def mapping(
+        self, values: dict[str, Any], depth: int, step: str, *, may_hold_secrets: bool = True
+    ) -> dict[str, Any]:
+        if may_hold_secrets and not self.telltales.isdisjoint(values):
             values = sealing.with_secrets_marked(values)
         trees = values.copy()
         try:
@@ -238,7 +241,7 @@ class _Encoder:
                 fields.pop(name, None)
             tree = ["$model", self.name(kind), self.mapping(fields, depth, ".{}")]
             if extras := objects.model_extras(value, fields, for_key=self.for_key):
-                tree.append(self.mapping(extras, depth - 1, ".{}"))
+                tree.append(self.mapping(extras, depth - 1, ".{}", may_hold_secrets=False))
             return tree
         if kind is tuple:
             return ["$tuple", *self.items(value, depth)]

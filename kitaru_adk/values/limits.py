@@ -4,6 +4,7 @@ A size counts each part as often as it occurs, since reading the value unfolds i
 blobs are cut, and thus every fingerprint: they are part of the stored format.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Final, NamedTuple
 
@@ -13,6 +14,9 @@ MAX_BYTES: Final = 64 * 2**20
 MAX_DEPTH: Final = 200
 CONTAINER_BYTES: Final = 16  # also keeps a blob's nesting under orjson's own limit
 NUMBER_BYTES: Final = 6
+BRACKET_BYTES: Final = CONTAINER_BYTES // 2  # an object opens two
+
+_STRING: Final = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class Extent(NamedTuple):
@@ -26,6 +30,15 @@ class Extent(NamedTuple):
 VALUE: Final = Extent(MAX_BYTES, MAX_DEPTH)
 ENVELOPE: Final = Extent(8 * MAX_BYTES, MAX_DEPTH + 24)
 """For a record of ours around users' values, each of which may be at the limit."""
+
+
+def opens_more_than(text: bytes, most: int) -> bool:
+    """Whether JSON has more arrays and objects than this. Parsed, each would take 20 times the memory of its text."""
+
+    def brackets(data: bytes) -> int:
+        return data.count(b"[") + data.count(b"{")
+
+    return len(text) > most and brackets(text) > most and brackets(_STRING.sub(b"", text)) > most
 
 
 def extent(tree: Any, blobs: Mapping[str, Extent]) -> Extent:

@@ -62,6 +62,8 @@ EDITS = [
     (put("checkpoint", usage='{"total_tokens":"9"}'), "wrong shape"),
     (put("wait", question="{}"), "wrong shape"),
     (nest(40, 2), "past the limits of a value"),
+    (nest(22, 2), "64 MiB"),
+    (put("execution", result="[" * 210 + "]" * 210), "200 levels"),
     (nest(300, 1), "past the limits of a value"),
 ]
 

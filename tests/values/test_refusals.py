@@ -5,6 +5,7 @@ import re
 import pytest
 
 from kitaru_adk import KitaruBackendError, values
+from kitaru_adk.values import limits
 from tests.values.samples import SEALER, Box, Order, round_trip
 
 
@@ -83,3 +84,8 @@ def test_a_malformed_value_is_reported_as_corrupt(text):
     for view in values.View:
         with pytest.raises(KitaruBackendError, match="corrupt"):
             values.decode(text, {}.__getitem__, SEALER, view)
+
+
+def test_brackets_are_counted_without_parsing_and_not_inside_strings():
+    text = rb'[{},"[[\"[[\\",[]]'
+    assert (limits.opens_more_than(text, 2), limits.opens_more_than(text, 3)) == (True, False)

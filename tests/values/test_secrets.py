@@ -2,6 +2,7 @@ import pydantic
 import pytest
 
 from kitaru_adk import KitaruBackendError, checkpoint, configure, flow, values, wait
+from tests.values.samples import Order
 
 SECRET = "hunter2-" * 200
 
@@ -46,6 +47,16 @@ def test_an_empty_key_file_seals_nothing(handle, tmp_path):
     (tmp_path / "store.db.key").write_text("")
     with pytest.raises(KitaruBackendError, match=r"key file .* empty"):
         visit.run(SECRET)
+
+
+def test_a_secret_name_does_not_hide_the_part_of_a_model_that_is_stored_under_that_name():
+    configure(secret_state_keys=["extra", "token"])
+    assert values.as_json(Order(item=1, more=2, token=SECRET)) == {
+        "item": 1,
+        "count": 1,
+        "more": 2,
+        "token": "<secret>",
+    }
 
 
 class Login(pydantic.BaseModel):

@@ -18,6 +18,7 @@ from kitaru_adk.runtime import files
 from kitaru_adk.store.records import CheckpointRecord, EntryRecord, ExecutionRecord, WaitRecord
 from kitaru_adk.store.schema import columns_of
 from kitaru_adk.store.transfer import Contents
+from kitaru_adk.values import limits
 
 FORMAT: Final = "kitaru-adk-execution"
 VERSION: Final = 1
@@ -26,6 +27,7 @@ MAX_UNPACKED_BYTES: Final = 256 * 2**20
 MAX_ROWS: Final = 500_000
 
 _MAX_HEADER_BYTES: Final = 1024
+_MAX_BRACKETS: Final = 10_000  # a row has two; the slack spares most lines a second look
 _LARGEST: Final = {int: 2**31, float: 1e300}
 _KINDS: Final[dict[str, tuple[type, str]]] = {
     "execution": (
@@ -135,6 +137,8 @@ def _header(line: bytes) -> dict[str, Any]:
 
 
 def _object(line: bytes) -> dict[str, Any]:
+    if limits.opens_more_than(line, _MAX_BRACKETS):
+        return {}
     try:
         found = orjson.loads(line)
     except ValueError:

@@ -26,6 +26,7 @@ from kitaru_adk.values import limits
 from kitaru_adk.values.limits import ENVELOPE, MAX_BYTES, MAX_DEPTH, Extent
 
 _RESULT: Final = Extent(MAX_BYTES, MAX_DEPTH + 1)  # what stands in for a credential may be a level deeper than it
+_TOO_LARGE: Final = f"is past the limits of a value, {MAX_BYTES // 2**20} MiB and {MAX_DEPTH} levels"
 _KINDS: Final = ("function", "turn", "model", "tool")
 _NAMES_A_BLOB: Final = re.compile(rb'\["\$(?:ref|link)"')
 _HOLDS_A_BLOB: Final = re.compile(rb'\["\$ref","([0-9a-f]{64})"\]')
@@ -114,7 +115,7 @@ class _Values:
         self._listed_bytes = 0
         for address, data in blobs.items():
             what = f"the value {address[:12]}"
-            tree = _parsed(what, data)
+            tree = _parsed(what, data, ENVELOPE)
             _require(type(tree) is not list or tree[:1] != ["$ref"], f"{what} is only a reference to another")
             self._extents[address], self._lengths[address] = self._measure(what, data, tree, ENVELOPE)
         self._matcher = Matcher(blobs)
@@ -125,7 +126,7 @@ class _Values:
         """What `is_listed` is loaded for all rows at once, so it shares one limit."""
         if text is None:
             return
-        tree = _parsed(what, data := text.encode())
+        tree = _parsed(what, data := text.encode(), limit)
         extent, length = self._measure(what, data, tree, limit)
         self._listed_bytes += max(extent.size, length) if is_listed else 0
         _require(self._listed_bytes <= ENVELOPE.size, "its metadata, errors and waits are too large to load")
@@ -150,13 +151,13 @@ class _Values:
         self.unused.difference_update(named)
         extent = limits.extent(tree, self._extents)
         length = len(data) + sum(self._lengths[address.decode()] for address in _HOLDS_A_BLOB.findall(data))
-        is_within = extent.is_within(limit) and length <= ENVELOPE.size
-        _require(is_within, f"{what} is past the limits of a value, {MAX_BYTES // 2**20} MiB and {MAX_DEPTH} levels")
+        _require(extent.is_within(limit) and length <= ENVELOPE.size, f"{what} {_TOO_LARGE}")
         return extent, length
 
 
-def _parsed(what: str, data: bytes) -> Any:
+def _parsed(what: str, data: bytes, limit: Extent) -> Any:
     """A value that decodes, but for the blobs that it names."""
+    _require(not limits.opens_more_than(data, limit.size // limits.BRACKET_BYTES), f"{what} {_TOO_LARGE}")
     try:
         values.decode(data, lambda address: b"{}", _NO_SEALER, values.View.JSON)
     except KitaruError:

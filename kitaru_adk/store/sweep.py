@@ -1,3 +1,0 @@
-"""Moved to `kitaru_adk.store.cleanup.sweep`."""
-
-from kitaru_adk.store.cleanup.sweep import *  # noqa: F403
