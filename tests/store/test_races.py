@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kitaru_adk import KitaruBackendError
-from kitaru_adk.store import approvals, evidence, open_store, outbox, signer
-from kitaru_adk.store.outbox import Ticket
+from kitaru_adk.store import approvals, evidence, open_store, signer, tickets
 from kitaru_adk.store.records import ApprovalRecord
+from kitaru_adk.store.tickets import Ticket
 
 pytestmark = pytest.mark.both_stores
 
@@ -21,7 +21,7 @@ def approve(db, name):
 @pytest.mark.parametrize(
     ("read", "write"),
     [
-        (lambda db: outbox.ticket(db, "k"), lambda db, name: outbox.put_ticket(db, "k", Ticket(name, 0))),
+        (lambda db: tickets.get(db, "k"), lambda db, name: tickets.put(db, "k", Ticket(name, 0))),
         (lambda db: signer.reply_to(db, "k"), lambda db, name: signer.keep_reply(db, "k", name, 1, forget_before=0)),
         (lambda db: approvals.of_call(db, "k"), approve),
         (lambda db: approvals.tallied(db, "k", 0, but_for="")[0], lambda db, n: approvals.tally(db, "k", n, 1, 1, 9)),
@@ -52,7 +52,7 @@ def test_only_one_of_several_writers_finds_the_place_empty(read, write):
 def test_a_name_may_hold_a_nul_and_half_a_surrogate_pair_is_refused():
     database, names = open_store().database, ["a\0b", "a", "\x01610062", "\x01", "é%s?"]
     for name in names:
-        database.write(lambda db, name=name: outbox.ticket(db, name) or outbox.put_ticket(db, name, Ticket(name, 0)))
+        database.write(lambda db, name=name: tickets.get(db, name) or tickets.put(db, name, Ticket(name, 0)))
     with pytest.raises(KitaruBackendError, match="surrogate"):
-        database.write(lambda db: outbox.ticket(db, "a\udcff"))
-    assert database.read(lambda db: [outbox.ticket(db, name).text for name in names]) == names
+        database.write(lambda db: tickets.get(db, "a\udcff"))
+    assert database.read(lambda db: [tickets.get(db, name).text for name in names]) == names

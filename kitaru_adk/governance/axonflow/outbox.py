@@ -20,9 +20,10 @@ from kitaru_adk.governance.axonflow.exchange import BadAnswer, NoAnswer
 from kitaru_adk.governance.axonflow.forks import PerProcess
 from kitaru_adk.governance.axonflow.settings import Account
 from kitaru_adk.runtime.pace import LOOPING
-from kitaru_adk.store import Store, outbox
+from kitaru_adk.store import Store, outbox, tickets
 from kitaru_adk.store.database import Transaction
-from kitaru_adk.store.outbox import Message, Ticket
+from kitaru_adk.store.outbox import Message
+from kitaru_adk.store.tickets import Ticket
 
 logger = logging.getLogger("kitaru_adk")
 
@@ -152,18 +153,18 @@ class Outbox:
 
     def _claim(self, db: Transaction, claim: str) -> Message | None:
         """One sender at a time among all processes, or they would send out of order, and each one everything."""
-        held, now = outbox.ticket(db, self._claim_name), self._database.now()
+        held, now = tickets.get(db, self._claim_name), self._database.now()
         if held and held.text != claim:
             is_stalled = now > held.opened_at + 4 * self._timeout  # connecting, TLS, writing and reading
             if not (is_stalled or self._database.is_dead(int(held.text.partition(" ")[0]))):
                 return None
         if message := outbox.oldest(db, self._channel):
-            outbox.put_ticket(db, self._claim_name, Ticket(claim, now))
+            tickets.put(db, self._claim_name, Ticket(claim, now))
         return message
 
     def _settle(self, message: Message, claim: str, *, is_sent: bool, is_refused: bool) -> None:
         def settle(db: Transaction) -> None:
-            if not outbox.take_ticket(db, self._claim_name, claim):
+            if not tickets.take(db, self._claim_name, claim):
                 return  # another sender took over, and the number may be a new message's by now
             if is_sent:
                 outbox.remove(db, message.number)

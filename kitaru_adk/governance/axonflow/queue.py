@@ -15,9 +15,9 @@ from kitaru_adk.governance.axonflow.line import Line
 from kitaru_adk.governance.axonflow.settings import Account, Settings
 from kitaru_adk.governance.decisions import GatedCall
 from kitaru_adk.runtime.pace import LOOPING
-from kitaru_adk.store import Store, outbox
+from kitaru_adk.store import Store, tickets
 from kitaru_adk.store.database import Transaction
-from kitaru_adk.store.outbox import Ticket
+from kitaru_adk.store.tickets import Ticket
 
 logger = logging.getLogger("kitaru_adk")
 
@@ -49,7 +49,7 @@ class Queue:
             *(call.kind, call.name, row_id, f"{self.account.endpoint}{_PATH}/{row_id}"),
         )
         objection = await self._objection(row_id, ticket.opened_at + self.settings.approval_max_wait_seconds)
-        is_ours = await self._write(lambda db: outbox.take_ticket(db, name, ticket.text))
+        is_ours = await self._write(lambda db: tickets.take(db, name, ticket.text))
         if objection or not is_ours:
             raise NotApproved(f"approval {row_id} {objection or 'has been used'}")
         await LOOPING.sync(database, database.commits)  # or a power cut could give it back after the call has run
@@ -60,14 +60,14 @@ class Queue:
         database, key = self.store.database, self.store.sealer.derived_key("axonflow ticket", create=True)
         asked = json.dumps([call.kind, call.name, call.args, call.prompt, call.user_id], sort_keys=True)
         terms = hmac.digest(key, asked.encode(), "sha256").hex()
-        earlier: Ticket | None = await LOOPING.run(database, database.read, lambda db: outbox.ticket(db, name))
+        earlier: Ticket | None = await LOOPING.run(database, database.read, lambda db: tickets.get(db, name))
         if earlier and earlier.text.endswith(terms):
             return earlier
         ticket = Ticket(f"{await self._new_row(row)} {terms}", database.now())
 
         def keep(db: Transaction) -> None:
-            outbox.drop_abandoned_tickets(db, ticket.opened_at)
-            outbox.put_ticket(db, name, ticket)
+            tickets.drop_abandoned(db, ticket.opened_at)
+            tickets.put(db, name, ticket)
 
         await self._write(keep)
         return ticket

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Final
 
 from kitaru_adk.errors import KitaruBackendError, KitaruStateError
-from kitaru_adk.store import outbox
+from kitaru_adk.store import tickets
 from kitaru_adk.store.cleanup.walk import Progress
 from kitaru_adk.store.database import Database, T, Transaction
 from kitaru_adk.store.pins import CLEANUP_TICKET
@@ -34,13 +34,13 @@ class Janitor:
             yield self
         finally:
             with contextlib.suppress(KitaruBackendError):  # the next one takes the ticket over
-                self.database.write(lambda db: outbox.take_ticket(db, CLEANUP_TICKET, self._name))
+                self.database.write(lambda db: tickets.take(db, CLEANUP_TICKET, self._name))
 
     def write(self, operation: Callable[[Transaction], T]) -> T:
         """Write alone, having left the store to the others for half as long as the last write took."""
 
         def fenced(db: Transaction) -> T:
-            ticket = outbox.ticket(db, CLEANUP_TICKET)
+            ticket = tickets.get(db, CLEANUP_TICKET)
             if ticket is None or ticket.text != self._name:
                 raise KitaruStateError(
                     f"Another process took over the deleting in {self.database.location}, since this one was silent "
@@ -57,7 +57,7 @@ class Janitor:
         return result
 
     def _is_vacant(self, db: Transaction) -> bool:
-        ticket = outbox.ticket(db, CLEANUP_TICKET)
+        ticket = tickets.get(db, CLEANUP_TICKET)
         if ticket is None or self.database.now() - ticket.opened_at > SILENCE_SECONDS:
             return True
         return self.database.is_dead(int(ticket.text.split()[0]))
@@ -68,7 +68,7 @@ class Janitor:
         return is_vacant
 
     def _sign(self, db: Transaction) -> None:
-        outbox.put_ticket(db, CLEANUP_TICKET, outbox.Ticket(self._name, self.database.now()))
+        tickets.put(db, CLEANUP_TICKET, tickets.Ticket(self._name, self.database.now()))
 
 
 def owned(db: Transaction, database: Database) -> dict[int, int]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Final, NamedTuple
 
-from kitaru_adk.store import executions, outbox
+from kitaru_adk.store import executions, tickets
 from kitaru_adk.store.cleanup import tombstones, walk
 from kitaru_adk.store.cleanup.janitor import Janitor, owned
 from kitaru_adk.store.database import HIGHEST_NUMBER_TICKET, Database, Transaction, marks
@@ -109,9 +109,9 @@ def with_vaults(db: Transaction, found: Sequence[ExecutionRecord]) -> list[str]:
 
 
 def _delete(db: Transaction, numbers: list[int]) -> None:
-    earlier = outbox.ticket(db, HIGHEST_NUMBER_TICKET)
+    earlier = tickets.get(db, HIGHEST_NUMBER_TICKET)
     highest = max(*numbers, int(earlier.text) if earlier else 0)
-    outbox.put_ticket(db, HIGHEST_NUMBER_TICKET, outbox.Ticket(str(highest), math.inf))
+    tickets.put(db, HIGHEST_NUMBER_TICKET, tickets.Ticket(str(highest), math.inf))
     db.execute(f"DELETE FROM executions WHERE number IN ({marks(numbers)})", numbers)
     for table in ("tags", "locks", "approvals"):
         db.execute(f"DELETE FROM {table} WHERE execution IN ({marks(numbers)})", numbers)

@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Collection, Iterable, Iterator
 from typing import Final, NamedTuple
 
-from kitaru_adk.store import outbox
+from kitaru_adk.store import tickets
 from kitaru_adk.store.cleanup import walk
 from kitaru_adk.store.cleanup.janitor import Janitor, owned
 from kitaru_adk.store.database import Database, Transaction
@@ -34,7 +34,7 @@ class Tombstone(NamedTuple):
 def add(db: Transaction, numbers: Collection[int], readers: dict[int, int]) -> None:
     if numbers:
         text = json.dumps([sorted(numbers), list(readers.items())])
-        outbox.put_ticket(db, _PREFIX + secrets.token_hex(8), outbox.Ticket(text, math.inf))  # never abandoned
+        tickets.put(db, _PREFIX + secrets.token_hex(8), tickets.Ticket(text, math.inf))  # never abandoned
 
 
 def standing(db: Transaction) -> list[Tombstone]:

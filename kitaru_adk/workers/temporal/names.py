@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Final
 from urllib.parse import quote
 
-from kitaru_adk.store import Store, outbox
+from kitaru_adk.store import Store, tickets
 from kitaru_adk.store.database import Transaction
 from kitaru_adk.store.records import ExecutionRecord
 
@@ -40,9 +40,9 @@ class Names:
 
 def _store_id(db: Transaction) -> str:
     db.hold(_TICKET)
-    if (ticket := outbox.ticket(db, _TICKET)) is None:
-        ticket = outbox.Ticket(secrets.token_hex(6), opened_at=math.inf)  # so it is never dropped as abandoned
-        outbox.put_ticket(db, _TICKET, ticket)
+    if (ticket := tickets.get(db, _TICKET)) is None:
+        ticket = tickets.Ticket(secrets.token_hex(6), opened_at=math.inf)  # so it is never dropped as abandoned
+        tickets.put(db, _TICKET, ticket)
     return ticket.text
 
 
