@@ -15,7 +15,6 @@ from kitaru_adk import (
     KitaruADKTool,
     KitaruClient,
     build_tool_confirmation_request,
-    final_output_preview,
     flow,
     wait_for_tool_confirmation,
 )
@@ -57,7 +56,7 @@ async def cancellation(message: str, approve: bool | None, live: bool = False) -
         else:
             answer = build_tool_confirmation_request(result.handoffs[0], approve, **chat)
         result = await runner.run(answer)
-    return final_output_preview(result.final_output)
+    return result.final_text
 
 
 def main() -> None:

@@ -4,7 +4,6 @@ from kitaru_adk import configure
 from kitaru_adk.store import open_store
 from tests.release import shop
 
-
 PINNED = [
     ("keep", "54bcea6cc23aaefd", "87fb36b3914736086e142feaa22bada5a8123c38a5c46f2b48e1fac225e44741"),
     ("shop", "3806017bcfc1be0c", "5213a5799a4d78ec0b3611c5e13b3315d044344424f0169f29146315268cb424"),

@@ -47,7 +47,7 @@ class Temporal:
     def ask(self, *words):
         """Through its command line: the SDK's threads must not be started in a process that goes on to fork."""
         command = [self._program, *words, "--address", self.address, "--output", "json"]
-        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=60).stdout or "null")
+        return json.loads(subprocess.run(command, check=True, capture_output=True, timeout=60).stdout or "null")
 
     def _is_ready(self):
         """An open port is not enough: one that was open has been seen to refuse the next connection."""
