@@ -25,6 +25,7 @@ Scenario: TypeAlias = Callable[[Path], Any]
 
 _GRACE_SECONDS: Final = 2.0
 _OUTPUT_SHOWN: Final = 4000
+_FRAMES_SHOWN: Final = 20
 
 
 @dataclass
@@ -44,6 +45,7 @@ class Process:
     ) -> None:
         self._folder, self._timeout, self._is_first = folder, timeout, is_first
         self._ending, self._output = folder / "ending.pickle", folder / "output.txt"
+        self._stacks = folder / "stacks.txt"
         self._ending.unlink(missing_ok=True)
         self._expires = time.monotonic() + timeout
         self.deadline = self._expires + _GRACE_SECONDS
@@ -76,8 +78,9 @@ class Process:
         what = f"the scenario's process ended by itself, with status {code}"
         if time.monotonic() >= self._expires:
             what = f"the scenario did not finish within {self._timeout:g} s. If it is only slow, raise timeout="
-        output = self._output.read_text(errors="replace") if self._output.exists() else ""
-        return Ending(failure=f"{what}\n{output[-_OUTPUT_SHOWN:]}".strip())
+        # Each thread's stack starts with its innermost frame, whereas output says most at its end.
+        frames = [line for stack in _text(self._stacks).split("\n\n") for line in stack.splitlines()[:_FRAMES_SHOWN]]
+        return Ending(failure="\n".join([what, *frames, _text(self._output)[-_OUTPUT_SHOWN:]]).strip())
 
     def _live(self, scenario: Scenario, ledger: Ledger, kill_at: int | None) -> NoReturn:
         watcher = Watcher(ledger, kill_at, die=lambda: self._end(Ending(watcher.points, killed=True)))
@@ -104,7 +107,7 @@ class Process:
         sys.stdout = sys.stderr = output
         # A hung process shows where it stands and ends by itself, even if the harness is gone by then.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        faulthandler.register(signal.SIGALRM, output, chain=True)
+        faulthandler.register(signal.SIGALRM, self._stacks.open("w"), chain=True)
         signal.setitimer(signal.ITIMER_REAL, self._timeout)
         work = self._folder / "work"
         work.mkdir(exist_ok=True)
@@ -125,3 +128,7 @@ class Process:
         draft.replace(self._ending)
         os.killpg(0, signal.SIGKILL)
         raise AssertionError("SIGKILL was survived")
+
+
+def _text(path: Path) -> str:
+    return path.read_text(errors="replace") if path.exists() else ""

@@ -194,7 +194,10 @@ def test_a_hung_trial_shows_where_it_stands_and_leaves_no_process(tmp_path):
                 return False
         return True
 
-    message = failure_of(stuck_here, timeout=1)
+    def deep_down(folder, levels=90):
+        return deep_down(folder, levels - 1) if levels else stuck_here(folder)
+
+    message = failure_of(deep_down, timeout=1)
     assert "did not finish within 1 s" in message
     assert "in stuck_here" in message
     wait_until(is_unlocked, timeout=5)
