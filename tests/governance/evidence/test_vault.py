@@ -50,7 +50,8 @@ def test_reveal_and_erase_are_logged_and_leave_a_run_closed_or_open():
 
 
 @pytest.mark.sqlite
-def test_erasing_leaves_no_key_in_the_stores_files(store):
+@pytest.mark.parametrize("is_rewritten", [True, False])
+def test_erasing_leaves_no_key_in_the_stores_files(store, monkeypatch, is_rewritten):
     writers = [Writer(f"run-{n}", vault=True).add(result="x" * 200 * n) for n in range(40)]
     database = writers[0].store.database
     database.purge()  # so that the file has them too
@@ -59,7 +60,10 @@ def test_erasing_leaves_no_key_in_the_stores_files(store):
     traces = [data[-32:] for pair in kept for data in pair]
     before = on_disk(store)
     assert all(trace in before for trace in traces)
-    database.read(lambda db: db.execute("PRAGMA secure_delete = OFF").fetchall())  # some builds have it on
+    if is_rewritten:  # leaves copies in the pages, as balancing them sometimes does
+        database.read(lambda db: db.execute("PRAGMA secure_delete = OFF").fetchall())
+    else:
+        monkeypatch.setattr("kitaru_adk.store.sqlite._REWRITTEN_UP_TO_BYTES", 0)
     for run_id in erased:
         Evidence().erase(run_id)
     after = on_disk(store)
