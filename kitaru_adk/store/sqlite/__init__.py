@@ -212,6 +212,14 @@ class SqliteDatabase:
         connection.execute(f"PRAGMA application_id = {creation.APPLICATION_ID}")
 
     def purge(self) -> None:
+        def empty_the_log(db: Transaction) -> None:
+            if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]:
+                raise Busy
+
+        self.sync()
+        self.read(empty_the_log)
+
+    def vacuum(self) -> None:
         def rewrite_if_small(db: Transaction) -> None:
             """Only this drops the stray copies that SQLite leaves as it balances pages. It holds the write lock."""
             sizes = "pragma_page_count, pragma_freelist_count, pragma_page_size"
@@ -219,15 +227,7 @@ class SqliteDatabase:
             if used <= _REWRITTEN_UP_TO_BYTES:
                 db.execute("VACUUM")
 
-        def empty_the_log(db: Transaction) -> None:
-            if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]:
-                raise Busy
-
         self.read(rewrite_if_small)
-        self.sync()
-        self.read(empty_the_log)
-
-    def vacuum(self) -> None:
         self.purge()
 
     def integrity_problems(self) -> list[str] | None:

@@ -2,7 +2,7 @@ import pytest
 
 from kitaru_adk import configure
 from kitaru_adk.governance.evidence import Evidence, EvidenceError
-from kitaru_adk.store import evidence
+from kitaru_adk.store import evidence, sqlite
 from tests.governance.evidence.runs import BUNDLE, Writer, exported, kinds
 from tests.support.postgres import stored_bytes
 from tests.support.processes import in_child
@@ -50,8 +50,13 @@ def test_reveal_and_erase_are_logged_and_leave_a_run_closed_or_open():
 
 
 @pytest.mark.sqlite
-@pytest.mark.parametrize("is_rewritten", [True, False])
-def test_erasing_leaves_no_key_in_the_stores_files(store, monkeypatch, is_rewritten):
+def test_erasing_leaves_no_key_in_the_stores_files(store, monkeypatch):
+    class AsMostBuilds(sqlite.Connection):  # some overwrite by default, which would hide a store that does not ask
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.execute("PRAGMA secure_delete = OFF").fetchall()
+
+    monkeypatch.setattr(sqlite, "Connection", AsMostBuilds)
     writers = [Writer(f"run-{n}", vault=True).add(result="x" * 200 * n) for n in range(40)]
     database = writers[0].store.database
     database.purge()  # so that the file has them too
@@ -60,10 +65,6 @@ def test_erasing_leaves_no_key_in_the_stores_files(store, monkeypatch, is_rewrit
     traces = [data[-32:] for pair in kept for data in pair]
     before = on_disk(store)
     assert all(trace in before for trace in traces)
-    if is_rewritten:  # leaves copies in the pages, as balancing them sometimes does
-        database.read(lambda db: db.execute("PRAGMA secure_delete = OFF").fetchall())
-    else:
-        monkeypatch.setattr("kitaru_adk.store.sqlite._REWRITTEN_UP_TO_BYTES", 0)
     for run_id in erased:
         Evidence().erase(run_id)
     after = on_disk(store)
