@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from kitaru_adk.client.executions import KitaruClient
 from kitaru_adk.errors import (
     KitaruBackendError,
     KitaruContextError,
@@ -14,16 +15,15 @@ from kitaru_adk.errors import (
     KitaruUsageError,
     KitaruWaitValidationError,
 )
-from kitaru_adk.runtime import dispatch as _dispatch
-from kitaru_adk.runtime.checkpoint import checkpoint
-from kitaru_adk.runtime.client import KitaruClient
-from kitaru_adk.runtime.config import CheckpointConfig
-from kitaru_adk.runtime.feed import EventFeed
-from kitaru_adk.runtime.flow import Flow, flow, recover
-from kitaru_adk.runtime.handle import FlowHandle
-from kitaru_adk.runtime.questions import sleep, wait
-from kitaru_adk.runtime.scope import current_execution_id, idempotency_key, log
-from kitaru_adk.runtime.views import Checkpoint, Execution, FailureInfo, PendingWait, Usage
+from kitaru_adk.runtime.api.checkpoint import checkpoint
+from kitaru_adk.runtime.api.flow import Flow, flow, recover
+from kitaru_adk.runtime.api.handle import FlowHandle
+from kitaru_adk.runtime.api.wait import sleep, wait
+from kitaru_adk.runtime.engine.scope import current_execution_id, idempotency_key, log
+from kitaru_adk.runtime.execution import dispatch as _dispatch
+from kitaru_adk.runtime.execution.events import EventFeed
+from kitaru_adk.runtime.execution.views import Checkpoint, Execution, FailureInfo, PendingWait, Usage
+from kitaru_adk.runtime.options import CheckpointConfig
 from kitaru_adk.settings import configure
 from kitaru_adk.store.records import CheckpointStatus, ExecutionStatus
 

@@ -17,16 +17,16 @@ from google.adk.cli.utils import service_factory
 from google.adk.cli.utils.agent_loader import AgentLoader
 from google.adk.runners import Runner
 
-from kitaru_adk.adk import waits
+from kitaru_adk import hints
+from kitaru_adk.adk.handoffs import waits
 from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult
 from kitaru_adk.adk.runner import KitaruADKRunner
 from kitaru_adk.adk.text import text_of
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError
-from kitaru_adk.runtime import hints
-from kitaru_adk.runtime.checkpoint import checkpoint
-from kitaru_adk.runtime.flow import flow
-from kitaru_adk.runtime.pace import on_new_loop
-from kitaru_adk.runtime.scope import log
+from kitaru_adk.runtime.api.checkpoint import checkpoint
+from kitaru_adk.runtime.api.flow import flow
+from kitaru_adk.runtime.engine.scope import log
+from kitaru_adk.runtime.sync_async import on_new_loop
 
 logger = logging.getLogger("kitaru_adk")
 

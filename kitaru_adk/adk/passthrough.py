@@ -9,9 +9,11 @@ from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.runners import Runner
 from pydantic import BaseModel
 
-from kitaru_adk.adk import forms, reports, usage
-from kitaru_adk.adk.handoffs import Pending, read
+from kitaru_adk.adk import usage
+from kitaru_adk.adk.handoffs.pending import Pending, read
 from kitaru_adk.adk.results import ADKRunRequest
+from kitaru_adk.adk.serialization import as_message
+from kitaru_adk.adk.turn.report import build_report
 from kitaru_adk.adk.usage import CostCalculator
 
 
@@ -19,7 +21,7 @@ async def stream(runner: Any, request: ADKRunRequest, cost_calculator: CostCalcu
     """The runner's events, then the result."""
     message = request.message
     if isinstance(runner, Runner) or isinstance(message, str):
-        message = forms.as_message(message)
+        message = as_message(message)
     if isinstance(runner, Runner):
         service = runner.session_service
         place: Any = {"app_name": runner.app_name, "user_id": request.user_id, "session_id": request.session_id}
@@ -38,7 +40,7 @@ async def stream(runner: Any, request: ADKRunRequest, cost_calculator: CostCalcu
             state_delta.update(_field(_field(event, "actions"), "state_delta") or {})
             if report := _field(event, "usage_metadata"):
                 counts.append(usage.of_report(_fields(report), _field(event, "model_version")))
-    yield reports.report(
+    yield build_report(
         events,
         session_id=request.session_id,
         pending=Pending(),

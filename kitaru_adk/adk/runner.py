@@ -8,18 +8,20 @@ from typing import Any, Final, Literal
 from google.adk.events.event import Event
 from google.adk.runners import Runner
 
-from kitaru_adk.adk import forms, passthrough, playing
-from kitaru_adk.adk.coverage import Coverage
+from kitaru_adk.adk import passthrough
 from kitaru_adk.adk.policy import ADKCallCheckpointPolicy, checked_policy
 from kitaru_adk.adk.relay import Relay
 from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult
-from kitaru_adk.adk.turn import Turn
+from kitaru_adk.adk.serialization import as_message
+from kitaru_adk.adk.turn.call import Turn
+from kitaru_adk.adk.turn.run import Sessions, run_turn
+from kitaru_adk.adk.turn_context import Coverage
 from kitaru_adk.adk.usage import CostCalculator
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime import strands
-from kitaru_adk.runtime.config import CheckpointConfig, checked_config
-from kitaru_adk.runtime.pace import on_new_loop
-from kitaru_adk.runtime.scope import Scope, current_scope
+from kitaru_adk.runtime.engine import task_names
+from kitaru_adk.runtime.engine.scope import Scope, current_scope
+from kitaru_adk.runtime.options import CheckpointConfig, checked_config
+from kitaru_adk.runtime.sync_async import on_new_loop
 from kitaru_adk.settings import checked_name
 
 _OPTIONS_OF_CALLS: Final = ("cache", "version", "on_interrupt")
@@ -104,7 +106,7 @@ class KitaruADKRunner:
                 f"Runner {self.name!r} is a {type(self.runner).__name__}. Inside a flow it must be a "
                 "google.adk Runner, whose session can be recorded."
             )
-        strands.watch(asyncio.get_running_loop())
+        task_names.watch(asyncio.get_running_loop())
         listeners = [listener for listener in (reader, scope.attempt.listener) if listener is not None]
 
         def tell_all(event: Event) -> None:
@@ -126,12 +128,12 @@ class KitaruADKRunner:
             scope=scope,
             runner=self.runner,
             request=request,
-            message=forms.as_message(request.message),
-            real=scope.attempt.companion(playing.Sessions).find(self.runner, request.user_id, request.session_id),
+            message=as_message(request.message),
+            real=scope.attempt.companion(Sessions).find(self.runner, request.user_id, request.session_id),
             listener=tell_all if listeners else None,
             lock=contextlib.AsyncExitStack(),
         )
-        return await playing.play(turn)
+        return await run_turn(turn)
 
 
 def _checked(request: Any) -> ADKRunRequest:

@@ -6,8 +6,8 @@ from typing import Any, Final, TypeAlias
 
 from google.adk.models.llm_response import LlmResponse
 
-from kitaru_adk.adk.forms import camel_case
 from kitaru_adk.adk.results import ADKUsageSummary
+from kitaru_adk.adk.serialization import camel_case
 
 Count: TypeAlias = dict[str, Any]
 CostCalculator: TypeAlias = Callable[[ADKUsageSummary], float | None]

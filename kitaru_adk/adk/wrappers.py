@@ -11,11 +11,12 @@ from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.function_tool import FunctionTool
 from pydantic import Field
 
-from kitaru_adk.adk import internals, model_call
-from kitaru_adk.adk.coverage import Wrapping
-from kitaru_adk.adk.instrument import covers
+from kitaru_adk.adk import internals
+from kitaru_adk.adk.calls.model import Responses, generate_responses
+from kitaru_adk.adk.calls.tool import run_tool
+from kitaru_adk.adk.patches import covers
 from kitaru_adk.adk.policy import ADKCallCheckpointPolicy, checked_policy
-from kitaru_adk.adk.tool_call import run_tool
+from kitaru_adk.adk.turn_context import Wrapping
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.settings import checked_name
 
@@ -56,11 +57,11 @@ class KitaruADKModel(internals.ModelForwarding, BaseLlm):
         return self.wrapped.connect(llm_request)
 
     @covers
-    def generate_content_async(self, llm_request: LlmRequest, stream: bool = False) -> model_call.Responses:
+    def generate_content_async(self, llm_request: LlmRequest, stream: bool = False) -> Responses:
         def send() -> Any:
             return self.wrapped.generate_content_async(llm_request, stream=stream)
 
-        return model_call.generate(self.model, llm_request, stream, send, self.wrapping)
+        return generate_responses(self.model, llm_request, stream, send, self.wrapping)
 
 
 class KitaruADKTool(internals.ToolForwarding, BaseTool):  # type: ignore[override]

@@ -8,13 +8,15 @@ from typing import Any
 import click
 from rich import filesize
 
+from kitaru_adk import hints
 from kitaru_adk.cli import layout, progress
 from kitaru_adk.cli.commands import Command, pass_output
 from kitaru_adk.cli.layout import counted, some_of
 from kitaru_adk.cli.output import Line, Output, Span, one_line
+from kitaru_adk.client import ages
+from kitaru_adk.client.retention import Cleanup, Deletion, tidy_command
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime import ages, hints, terminal
-from kitaru_adk.runtime.cleanup import Cleanup, Deletion, tidy_command
+from kitaru_adk.runtime.api import terminal
 from kitaru_adk.store import Store, open_existing_store
 
 

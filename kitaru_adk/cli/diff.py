@@ -10,8 +10,8 @@ import click
 from kitaru_adk.cli import layout, shapes
 from kitaru_adk.cli.commands import Command, pass_output
 from kitaru_adk.cli.output import Line, Output, Span
-from kitaru_adk.runtime.client import Executions
-from kitaru_adk.runtime.comparison import Change, Comparison, Match, Parting, Row, Tally
+from kitaru_adk.client.comparison import Change, Comparison, Match, Parting, Row, Tally
+from kitaru_adk.client.executions import Executions
 from kitaru_adk.settings import UNSET
 from kitaru_adk.store import open_existing_store
 

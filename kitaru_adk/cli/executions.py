@@ -11,10 +11,10 @@ from kitaru_adk.cli import cleanup, diff, drawings, exports, shapes
 from kitaru_adk.cli.commands import Group, checked_name, json_object, json_value, pass_output, store_to_list
 from kitaru_adk.cli.output import Line, Output, Span
 from kitaru_adk.cli.reports import Report, unless_well
+from kitaru_adk.client.executions import Executions
 from kitaru_adk.errors import KitaruExecutionError, KitaruStateError, KitaruUsageError
 from kitaru_adk.governance.signer import users
-from kitaru_adk.runtime.client import Executions
-from kitaru_adk.runtime.views import Execution
+from kitaru_adk.runtime.execution.views import Execution
 from kitaru_adk.store import Store, open_existing_store
 from kitaru_adk.store.records import ExecutionStatus
 from kitaru_adk.workers.loading import flows_of

@@ -7,8 +7,8 @@ import click
 from kitaru_adk.cli import shapes
 from kitaru_adk.cli.commands import Command, pass_output
 from kitaru_adk.cli.output import Output, Span
-from kitaru_adk.runtime import exports
-from kitaru_adk.runtime.client import Executions
+from kitaru_adk.client import exports
+from kitaru_adk.client.executions import Executions
 from kitaru_adk.store import open_existing_store, open_store
 
 

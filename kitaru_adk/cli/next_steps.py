@@ -3,8 +3,8 @@
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from kitaru_adk.runtime import hints
-from kitaru_adk.runtime.views import Execution, PendingWait
+from kitaru_adk import hints
+from kitaru_adk.runtime.execution.views import Execution, PendingWait
 from kitaru_adk.store import Store, workers
 from kitaru_adk.store.records import ExecutionStatus
 

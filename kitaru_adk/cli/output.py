@@ -12,8 +12,8 @@ from typing import Any, Final, NamedTuple, TextIO, TypeAlias
 
 import click
 
+from kitaru_adk import hints
 from kitaru_adk.errors import KitaruError, KitaruExecutionError, KitaruUsageError
-from kitaru_adk.runtime import hints
 
 EXIT_FAILURE: Final = 1
 EXIT_USAGE: Final = 2

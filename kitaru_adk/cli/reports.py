@@ -6,9 +6,9 @@ from typing import Any
 from kitaru_adk.cli import drawings, shapes
 from kitaru_adk.cli.next_steps import next_steps
 from kitaru_adk.cli.output import Line
+from kitaru_adk.client.executions import Executions
 from kitaru_adk.errors import KitaruExecutionError
-from kitaru_adk.runtime.client import Executions
-from kitaru_adk.runtime.views import Execution
+from kitaru_adk.runtime.execution.views import Execution
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import ExecutionStatus
 

@@ -11,10 +11,11 @@ from kitaru_adk import settings
 from kitaru_adk.cli.commands import Command, checked_name, pass_output
 from kitaru_adk.cli.output import Line, Output, Span
 from kitaru_adk.cli.reports import Report, unless_well
+from kitaru_adk.client.executions import Executions
 from kitaru_adk.errors import KitaruExecutionError, KitaruTimeoutError, KitaruUsageError
-from kitaru_adk.runtime import lookup, terminal
-from kitaru_adk.runtime.client import Executions
-from kitaru_adk.runtime.handle import FlowHandle
+from kitaru_adk.runtime.api import terminal
+from kitaru_adk.runtime.api.handle import FlowHandle
+from kitaru_adk.runtime.execution import lookup
 from kitaru_adk.store import Store, open_store
 from kitaru_adk.store.records import ExecutionStatus
 

@@ -11,8 +11,8 @@ from kitaru_adk.cli import layout, progress
 from kitaru_adk.cli.commands import Group, pass_output
 from kitaru_adk.cli.layout import counted, some_of
 from kitaru_adk.cli.output import Line, Output, Span
+from kitaru_adk.client.retention import tidy_command
 from kitaru_adk.errors import KitaruBackendError
-from kitaru_adk.runtime.cleanup import tidy_command
 from kitaru_adk.store import Store, open_existing_store
 from kitaru_adk.store.cleanup import checkup
 from kitaru_adk.store.cleanup.checkup import Fault, Findings

@@ -16,8 +16,8 @@ from kitaru_adk.cli import layout
 from kitaru_adk.cli.commands import Command, checked_name, pass_output
 from kitaru_adk.cli.output import Output, Span, one_line
 from kitaru_adk.store import open_store
-from kitaru_adk.workers import loading, local
-from kitaru_adk.workers.crew import Crew, logger
+from kitaru_adk.workers import loading, polling
+from kitaru_adk.workers.worker import Crew, logger
 
 _SIGNALS: Final = (signal.SIGTERM, signal.SIGINT)
 
@@ -60,7 +60,7 @@ def command(output: Output, targets: tuple[str, ...], temporal: str | None, conc
         loop.set_default_executor(ThreadPoolExecutor(32 + 4 * concurrency))
         _leave_on_signal(crew, loop)
         _announce(output, crew, address)
-        _run(loop, through_temporal.serve(crew, address) if through_temporal else local.serve(crew))
+        _run(loop, through_temporal.serve(crew, address) if through_temporal else polling.serve(crew))
     logger.info("The worker has stopped.")
 
 

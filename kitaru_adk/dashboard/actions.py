@@ -6,13 +6,13 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import RedirectResponse
 
 from kitaru_adk import settings
+from kitaru_adk.client.executions import Executions
 from kitaru_adk.dashboard import questions, rendering
 from kitaru_adk.dashboard.guard import checked_form
 from kitaru_adk.dashboard.pages import TheStore, found
 from kitaru_adk.errors import KitaruError, KitaruStateError
-from kitaru_adk.runtime import dispatch
-from kitaru_adk.runtime.client import Executions
-from kitaru_adk.runtime.creation import queue_replay
+from kitaru_adk.runtime.execution import dispatch
+from kitaru_adk.runtime.execution.creation import queue_replay
 from kitaru_adk.store.records import ExecutionStatus
 
 router: Final = APIRouter()

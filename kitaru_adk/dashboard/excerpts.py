@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass
 from typing import Any, Final
 
-from kitaru_adk.runtime import hints
-from kitaru_adk.runtime.comparison import Change
+from kitaru_adk import hints
+from kitaru_adk.client.comparison import Change
 
 MOST_LETTERS: Final = 4000
 _LETTERS_IN_A_ROW: Final = 40  # what a row counts for at the least, so that many tiny ones are cut too

@@ -5,12 +5,13 @@ from typing import Annotated, Final
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, Response
 
 from kitaru_adk import settings
+from kitaru_adk.client import comparison
+from kitaru_adk.client.executions import Executions
 from kitaru_adk.dashboard import panel, questions, rendering, standing
 from kitaru_adk.dashboard.paging import page_of
 from kitaru_adk.dashboard.timeline import STATES, Timeline
 from kitaru_adk.errors import KitaruStateError
-from kitaru_adk.runtime import comparison, lookup, views
-from kitaru_adk.runtime.client import Executions
+from kitaru_adk.runtime.execution import lookup, views
 from kitaru_adk.store import Store, open_existing_store
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Final
 
+from kitaru_adk.client.executions import Executions
 from kitaru_adk.dashboard.forms import Form
 from kitaru_adk.errors import KitaruStateError
 from kitaru_adk.governance.approvals import Approval, Approvals
 from kitaru_adk.governance.signer import users
-from kitaru_adk.runtime import lookup
-from kitaru_adk.runtime.client import Executions
-from kitaru_adk.runtime.waits import read_question
+from kitaru_adk.runtime.engine.waits import read_question
+from kitaru_adk.runtime.execution import lookup
 from kitaru_adk.store import Store, approvals, inbox
 from kitaru_adk.store.records import ExecutionRecord, WaitRecord, WaitStatus
 from kitaru_adk.values import View

@@ -8,9 +8,10 @@ from urllib.parse import quote, urlencode
 import jinja2
 from fastapi import Request, Response
 
+from kitaru_adk import hints
 from kitaru_adk.dashboard import excerpts, standing
 from kitaru_adk.errors import KitaruBackendError, KitaruError, KitaruUsageError
-from kitaru_adk.runtime import hints, views
+from kitaru_adk.runtime.execution import views
 from kitaru_adk.store import Store, inbox
 
 _MOST_COUNTED: Final = 99

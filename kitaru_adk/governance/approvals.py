@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias, cast
 
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError
-from kitaru_adk.runtime import dispatch
+from kitaru_adk.runtime.execution import dispatch
 from kitaru_adk.store import Store, approvals, waits
 from kitaru_adk.store.records import ApprovalRecord, WaitStatus
 from kitaru_adk.values import View

@@ -8,14 +8,14 @@ import shlex
 import time
 from typing import Final
 
-from kitaru_adk.adk.approvals import question_text
-from kitaru_adk.adk.gating import Step
+from kitaru_adk import hints
+from kitaru_adk.adk.gates.base import Step
+from kitaru_adk.adk.handoffs.reapproval import question_text
 from kitaru_adk.governance.authority import Authority, LocalAuthority, Petition, Ruling, Unreachable
 from kitaru_adk.governance.decisions import Decision, Verdict, combined
-from kitaru_adk.runtime import hints
-from kitaru_adk.runtime.pace import LOOPING
-from kitaru_adk.runtime.scope import Scope
-from kitaru_adk.runtime.waits import Question
+from kitaru_adk.runtime.engine.scope import Scope
+from kitaru_adk.runtime.engine.waits import Question
+from kitaru_adk.runtime.sync_async import LOOPING
 from kitaru_adk.store.records import WaitStatus
 
 logger = logging.getLogger("kitaru_adk")

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Final, Literal, Protocol, TypeVar
 
-from kitaru_adk import values
+from kitaru_adk import hints, values
 from kitaru_adk.governance.approvals import view
 from kitaru_adk.governance.decisions import ALLOW, Decision, GatedCall, Verdict, combined
 from kitaru_adk.governance.evidence.log import EvidenceLog
 from kitaru_adk.governance.policy import Judgement, Policy
-from kitaru_adk.runtime import hints
-from kitaru_adk.runtime.pace import LOOPING
+from kitaru_adk.runtime.sync_async import LOOPING
 from kitaru_adk.settings import checked_seconds
 from kitaru_adk.store import Store, approvals, attempts, blobs, evidence
 from kitaru_adk.store.database import Transaction

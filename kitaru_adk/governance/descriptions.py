@@ -9,12 +9,12 @@ from google.adk.events.request_input import RequestInput
 from google.adk.sessions.base_session_service import GetSessionConfig
 from google.genai import types
 
-from kitaru_adk.adk import forms, gating
-from kitaru_adk.adk.gating import Step
-from kitaru_adk.adk.private_sessions import PrivateSessions
+from kitaru_adk.adk.gates.base import Step, invocation_of
+from kitaru_adk.adk.serialization import json_form
+from kitaru_adk.adk.sessions.recording_service import PrivateSessions
 from kitaru_adk.governance import provenance
 from kitaru_adk.governance.decisions import GatedCall
-from kitaru_adk.runtime.scope import current_execution_id
+from kitaru_adk.runtime.engine.scope import current_execution_id
 
 _ADK_REQUEST = "adk_request_"
 
@@ -41,7 +41,7 @@ class Run:
         return self.call(kind="tool", name=response.name or "", call_id=response.id or "", invocation_id=invocation_id)
 
     def describe(self, step: Step) -> GatedCall:
-        invocation = gating.invocation_of(step) or self._root
+        invocation = invocation_of(step) or self._root
         self.enter(invocation)
         fields: dict[str, Any] = {"invocation_id": invocation.invocation_id, "attempt": 1}
         fields["agent"] = getattr(invocation.agent, "name", "") if step.context is not None else ""
@@ -51,16 +51,14 @@ class Run:
         if step.kind == "model":
             fields |= {"prompt": _prompt(step.request), "provider_tools": _provider_tools(step.request)}
         elif confirmation := getattr(step.context, "tool_confirmation", None):
-            fields |= {"confirmation": forms.json_form(confirmation.payload), "attempt": fields["attempt"] + 1}
-        return self.call(
-            kind=step.kind, name=step.name, args=forms.json_form(step.args), call_id=step.call_id, **fields
-        )
+            fields |= {"confirmation": json_form(confirmation.payload), "attempt": fields["attempt"] + 1}
+        return self.call(kind=step.kind, name=step.name, args=json_form(step.args), call_id=step.call_id, **fields)
 
     def changed_arguments(self, step: Step, call: GatedCall) -> dict[str, Any] | None:
         """What the model asked for, if that is not what is about to run."""
-        history = gating.invocation_of(step).session.events if step.tool is not None else ()
+        history = invocation_of(step).session.events if step.tool is not None else ()
         calls = (asked for event in reversed(history) for asked in event.get_function_calls())
-        asked = next((forms.json_form(asked.args or {}) for asked in calls if asked.id == step.call_id), None)
+        asked = next((json_form(asked.args or {}) for asked in calls if asked.id == step.call_id), None)
         return None if asked == call.args else asked
 
     def note_result(self, tool: str, result: Any) -> None:
@@ -71,7 +69,7 @@ class Run:
         events = self._root.session.events
         results = [(part.name or "", part.response) for event in events for part in event.get_function_responses()]
         untrusted = [
-            forms.json_form(result)
+            json_form(result)
             for tool, result in results + self._results
             if any(fnmatch.fnmatchcase(tool, pattern) for pattern in untrusted_tools)
         ]
@@ -97,7 +95,7 @@ def speaker(context: Any) -> tuple[str, str]:
 
 
 def as_the_model_reads(result: Any) -> dict[str, Any]:
-    plain = forms.json_form(result)
+    plain = json_form(result)
     return plain if isinstance(result, dict) else {"result": plain}
 
 
@@ -123,7 +121,7 @@ def of_response(content: types.Content | None) -> tuple[dict[str, Any], list[str
     """What the evidence commits to, the ids of the calls that it asks for, and its text."""
     parts = [part for part in (content and content.parts) or () if not _is_request(part)]
     call_ids = [part.function_call.id or "" for part in parts if part.function_call]
-    return {"response": list(map(forms.json_form, parts))}, call_ids, _text(content)
+    return {"response": list(map(json_form, parts))}, call_ids, _text(content)
 
 
 def _is_request(part: types.Part) -> bool:

@@ -13,7 +13,7 @@ from google.adk.tools.agent_tool import AgentTool
 from google.genai import types
 
 from kitaru_adk.adk import internals, usage
-from kitaru_adk.adk.gating import Gate, Refusal, Step
+from kitaru_adk.adk.gates.base import Gate, Refusal, Step
 from kitaru_adk.errors import KitaruBackendError, KitaruError
 from kitaru_adk.governance import asking, descriptions
 from kitaru_adk.governance.authority import Petition, Report, Unreachable

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from kitaru_adk.adk import forms
+from kitaru_adk.adk.serialization import json_form
 from kitaru_adk.governance.decisions import Decider, Decision, GateContext, GatedCall, Outcome, Verdict
 
 logger = logging.getLogger("kitaru_adk")
@@ -72,7 +72,7 @@ async def _opinion(decider: Decider, method: Callable[..., Awaitable[Any]], *arg
             raise TypeError(f"it returned {type(decision).__name__}, not a Decision or None")
         if not isinstance(decision.replacement, dict | None):
             raise TypeError(f"its replacement is {type(decision.replacement).__name__}, not a dict")
-        replacement = forms.json_form(decision.replacement)
+        replacement = json_form(decision.replacement)
     except Exception as error:
         logger.exception("Decider %s failed, which denies.", _name(decider))
         reason = f"Denied, because the decider {_name(decider)} failed with {type(error).__name__}."

@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from kitaru_adk.adk import gating, instrument
+from kitaru_adk.adk import patches
+from kitaru_adk.adk.gates.base import Gate, GatePlugin, activate_gate, active_gates, approaching
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.governance.decisions import Decider, GatedCall
 from kitaru_adk.governance.gate import PolicyGate
@@ -15,7 +16,7 @@ from kitaru_adk.governance.signer.client import SignerClient
 from kitaru_adk.settings import StoreLocation, checked_seconds
 
 
-class Governance(gating.GatePlugin):
+class Governance(GatePlugin):
     """An ADK plugin that gates every model call and tool call of its runner, and leaves signed evidence.
 
     `policy` is a YAML file. A decider is a `Decider`, or a function from a `GatedCall` to a `Decision` or None.
@@ -54,17 +55,17 @@ class Governance(gating.GatePlugin):
             fail_open=fail_open,
             hold_seconds=checked_seconds(hold_seconds, "Governance: hold_seconds") or 300.0,
         )
-        instrument.install()
+        patches.install()
 
-    def gate(self) -> gating.Gate:
+    def gate(self) -> Gate:
         return PolicyGate(self, self._setup)
 
     async def before_tool_callback(self, *, tool: Any, tool_args: Any, tool_context: Any) -> None:
         # Only run_live comes here ungated, since it does not go through Runner.run_async.
-        if not any(gate.source is self for gate in gating.active_gates()):
-            gating.activate(self.gate())
-            instrument.cover_tool(type(tool))
-            gating.approaching.set(tool_context)
+        if not any(gate.source is self for gate in active_gates()):
+            activate_gate(self.gate())
+            patches.cover_tool(type(tool))
+            approaching.set(tool_context)
 
 
 def _listed(deciders: Any) -> list[Any]:

@@ -6,7 +6,7 @@ from kitaru_adk.governance.authority import Authority, LocalAuthority
 from kitaru_adk.governance.decisions import Decider
 from kitaru_adk.governance.evidence.log import EvidenceLog
 from kitaru_adk.governance.policy import Policy
-from kitaru_adk.runtime.scope import Scope, current_scope
+from kitaru_adk.runtime.engine.scope import Scope, current_scope
 from kitaru_adk.settings import StoreLocation
 from kitaru_adk.store import Store, open_store
 from kitaru_adk.store.records import Lease

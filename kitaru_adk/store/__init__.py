@@ -15,7 +15,7 @@ from kitaru_adk.store.attempts import Attempts
 from kitaru_adk.store.database import Database
 from kitaru_adk.store.executions import Executions
 from kitaru_adk.store.records import Value, WaitRecord
-from kitaru_adk.store.sqlite import SqliteDatabase
+from kitaru_adk.store.sqlite.database import SqliteDatabase
 from kitaru_adk.values import Link, Packed, View
 
 
@@ -70,8 +70,8 @@ def _connect(name: str, *, create: bool) -> Database:
     if not name.startswith(_POSTGRES):
         return SqliteDatabase(Path(name), create=create)
     with extras.needed("postgres", "A PostgreSQL store"):
-        from kitaru_adk.store.postgres import PostgresDatabase
         from kitaru_adk.store.postgres.address import Address
+        from kitaru_adk.store.postgres.database import PostgresDatabase
     return PostgresDatabase(Address.parse(name), create=create)
 
 

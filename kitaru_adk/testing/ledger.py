@@ -65,7 +65,7 @@ def _starts_plain_code(entry: Entry, record: CheckpointRecord) -> bool:
     """Starting a node that runs other nodes again is no repeat, though an effect that is noted in it is."""
     if record.status != CheckpointStatus.UNTRACKED or entry.name != f"{record.kind} {record.name!r}":
         return False
-    from kitaru_adk.adk.tool_call import RUNS_OTHER_NODES  # it imports ADK, as has any scenario that gets here
+    from kitaru_adk.adk.calls.tool import RUNS_OTHER_NODES  # it imports ADK, as has any scenario that gets here
 
     return record.reason == RUNS_OTHER_NODES
 

@@ -18,7 +18,7 @@ from typing import Any, Final, NoReturn, TypeAlias
 
 from kitaru_adk import settings
 from kitaru_adk.testing.ledger import Ledger
-from kitaru_adk.testing.warmth import Warmth
+from kitaru_adk.testing.preload import Warmth
 from kitaru_adk.testing.watcher import Watcher
 
 Scenario: TypeAlias = Callable[[Path], Any]

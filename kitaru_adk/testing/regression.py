@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kitaru_adk.client import comparison, exports
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime import comparison, exports, lookup
-from kitaru_adk.runtime.definition import Options
-from kitaru_adk.runtime.flow import Flow
-from kitaru_adk.runtime.handle import FlowHandle
-from kitaru_adk.runtime.launcher import Launcher
-from kitaru_adk.runtime.waits import key_after_export
+from kitaru_adk.runtime.api.flow import Flow
+from kitaru_adk.runtime.api.handle import FlowHandle
+from kitaru_adk.runtime.engine.waits import key_after_export
+from kitaru_adk.runtime.execution import lookup
+from kitaru_adk.runtime.execution.launcher import Launcher
+from kitaru_adk.runtime.execution.registry import Options
 from kitaru_adk.store import Store, open_store
 from kitaru_adk.store.records import CheckpointStatus, ExecutionRecord, ExecutionStatus, WaitRecord, WaitStatus
 from kitaru_adk.values import View

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Final
 
 from kitaru_adk import probes
-from kitaru_adk.runtime.scope import Scope, current_scope
+from kitaru_adk.runtime.engine.scope import Scope, current_scope
 from kitaru_adk.settings import checked_name
 from kitaru_adk.testing.ledger import Entry, Ledger, Place
 

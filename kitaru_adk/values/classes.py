@@ -45,12 +45,17 @@ def find_class(name: str) -> type | None:
         exported = getattr(sys.modules.get(module), "__dict__", {}).get(qualname)
         found = next((cls for cls in namesakes if cls is exported), None)
     if found is None:
-        package = name.split(".")[:2]
-        moved = {cls for cls in namesakes if _name(cls) in _known or _name(cls).split(".")[:2] == package}
+        moved = {cls for cls in namesakes if _name(cls) in _known or _package(_name(cls)) == _package(name)}
         found = moved.pop() if len(moved) == 1 else None
     if found is not None:
         _known[name] = found
     return found
+
+
+def _package(name: str) -> list[str]:
+    """Within which a class may move and still be found. Ours may move anywhere in this library."""
+    steps = name.split(".")
+    return steps[: 1 if steps[0] == "kitaru_adk" else 2]
 
 
 def _loaded_classes() -> Iterator[type]:

@@ -10,9 +10,9 @@ from pathlib import Path
 from types import ModuleType
 
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime import importing
-from kitaru_adk.runtime.definition import Definition
-from kitaru_adk.runtime.flow import Flow
+from kitaru_adk.runtime.api.flow import Flow
+from kitaru_adk.runtime.execution import importing
+from kitaru_adk.runtime.execution.registry import Definition
 
 logger = logging.getLogger("kitaru_adk.worker")
 

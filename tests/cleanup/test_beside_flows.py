@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from kitaru_adk import KitaruClient, KitaruStateError, checkpoint, flow, log, probes
-from kitaru_adk.runtime import creation
-from kitaru_adk.runtime.attempt import Attempt
+from kitaru_adk.runtime.engine.attempt import Attempt
+from kitaru_adk.runtime.execution import creation
 from kitaru_adk.store.cleanup import janitor, sweep, tombstones
 from tests.cleanup.parts import (
     PRUNE_ALL,

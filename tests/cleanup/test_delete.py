@@ -4,7 +4,8 @@ import pytest
 
 from kitaru_adk import KitaruBackendError, KitaruExecutionError, KitaruStateError
 from kitaru_adk.governance.evidence import Evidence
-from kitaru_adk.store import open_store, sqlite
+from kitaru_adk.store import open_store
+from kitaru_adk.store.sqlite import database as sqlite
 from kitaru_adk.values import pack
 from tests.cleanup.parts import (
     assert_sound,

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from kitaru_adk import KitaruExecutionError, KitaruUsageError, flow, wait
-from kitaru_adk.runtime import ages
+from kitaru_adk.client import ages
 from kitaru_adk.store.cleanup import tombstones, walk
 from tests.benchmarks.agents import durable_turn, make_runner
 from tests.cleanup.parts import (

@@ -4,7 +4,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from kitaru_adk.testing.warmth import Warmth
+from kitaru_adk.testing.preload import Warmth
 from tests.dashboard import flows
 from tests.dashboard.site import Site
 from tests.support.processes import in_child

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from kitaru_adk import KitaruClient, KitaruUsageError, checkpoint, flow, wait
-from kitaru_adk.runtime.exports import archive
+from kitaru_adk.client.exports import archive
 from tests.cli.terminal import executions
 from tests.exports import files
 from tests.exports.files import add_blob, first

@@ -11,10 +11,10 @@ from pydantic import BaseModel
 
 import kitaru_adk
 from kitaru_adk import cli
+from kitaru_adk.client.comparison import Change, Comparison, Match, Parting, Row, Spending, Tally
+from kitaru_adk.client.executions import Executions
+from kitaru_adk.client.retention import Deletion
 from kitaru_adk.dashboard import actions, pages
-from kitaru_adk.runtime.cleanup import Deletion
-from kitaru_adk.runtime.client import Executions
-from kitaru_adk.runtime.comparison import Change, Comparison, Match, Parting, Row, Spending, Tally
 
 MODULES = ["kitaru_adk", "kitaru_adk.testing", "kitaru_adk.governance", "kitaru_adk.governance.evidence"]
 RETURNED = [Executions, Deletion, Comparison, Parting, Row, Match, Change, Spending, Tally]

@@ -10,7 +10,7 @@ import time
 import pytest
 
 import kitaru_adk
-from kitaru_adk.runtime.pace import complete
+from kitaru_adk.runtime.sync_async import complete
 
 
 class Mode:

@@ -5,7 +5,7 @@ import pytest
 
 import kitaru_adk
 from kitaru_adk import KitaruExecutionError, checkpoint, flow, wait
-from kitaru_adk.runtime.comparison import Change, Tally
+from kitaru_adk.client.comparison import Change, Tally
 from kitaru_adk.settings import UNSET
 from kitaru_adk.store import Store
 

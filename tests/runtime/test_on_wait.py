@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from kitaru_adk import KitaruClient, KitaruUsageError, configure, flow, sleep, wait
-from kitaru_adk.runtime.pace import running_loop
+from kitaru_adk.runtime.sync_async import running_loop
 from tests.support.processes import KILLED, die, in_child
 
 pytestmark = pytest.mark.both_stores

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from kitaru_adk import KitaruBackendError, KitaruClient, checkpoint, flow, wait
-from kitaru_adk.store import open_store, sqlite
+from kitaru_adk.store import open_store
+from kitaru_adk.store.sqlite import database as sqlite
 from tests.cli.terminal import executions
 from tests.store.test_store import sql
 from tests.support.ledger import Ledger

@@ -21,8 +21,8 @@ from kitaru_adk import (
     wait,
 )
 from kitaru_adk.store import open_store, schema
-from kitaru_adk.store.postgres import PostgresDatabase
 from kitaru_adk.store.postgres.address import Address
+from kitaru_adk.store.postgres.database import PostgresDatabase
 from tests.cli.terminal import executions
 from tests.store.test_store import echo
 from tests.support.ledger import Ledger
@@ -76,7 +76,7 @@ def test_a_wrong_password_is_named_at_once(store):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
-    monkeypatch.delitem(sys.modules, "kitaru_adk.store.postgres")
+    monkeypatch.delitem(sys.modules, "kitaru_adk.store.postgres.database")
     assert_refused(f"postgresql://u:hunter2@127.0.0.1:{free_port()}/d", KitaruUsageError, "`postgres` extra")
 
 

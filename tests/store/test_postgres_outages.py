@@ -14,8 +14,8 @@ import pytest
 
 from kitaru_adk import KitaruBackendError, KitaruStateError, checkpoint, configure, flow, probes
 from kitaru_adk.store import open_store, outbox
-from kitaru_adk.store import postgres as dialect
 from kitaru_adk.store.postgres import connections
+from kitaru_adk.store.postgres import database as dialect
 from tests.support.ledger import Ledger
 from tests.support.postgres import PASSWORD, query
 from tests.support.processes import Child, wait_until

@@ -8,7 +8,7 @@ from kitaru_adk import KitaruBackendError, KitaruClient, configure, flow
 from kitaru_adk.store import open_store, schema
 from kitaru_adk.store.attempts import Superseded
 from kitaru_adk.store.records import Batch, Ending, ExecutionRecord, ExecutionStatus, Lease
-from kitaru_adk.store.sqlite import SqliteDatabase
+from kitaru_adk.store.sqlite.database import SqliteDatabase
 from tests.support.processes import Child
 
 pytestmark = pytest.mark.both_stores

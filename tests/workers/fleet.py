@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from kitaru_adk.cli import main
-from kitaru_adk.testing.warmth import Warmth
+from kitaru_adk.testing.preload import Warmth
 from tests.support.processes import Child, in_child, wait_until
 from tests.workers import flows
 

@@ -19,7 +19,7 @@ from unittest import mock
 
 import kitaru_adk
 import kitaru_adk.workers.temporal
-from kitaru_adk.store import processes
+from kitaru_adk.store import liveness
 from tests.support.ledger import Ledger
 from tests.support.postgres import Postgres
 from tests.support.processes import Child
@@ -140,7 +140,7 @@ def soak(options):
         with Fleet("--temporal", temporal.address, "--concurrency", 20) as fleet, contextlib.ExitStack() as patches:
             patches.enter_context(mock.patch.object(flows, "effect", slow_effect))
             # As on separate machines, where nobody sees a death and the lease has to run out.
-            patches.enter_context(mock.patch.object(processes, "is_gone", lambda token: False))
+            patches.enter_context(mock.patch.object(liveness, "is_gone", lambda token: False))
             fleet.start_many(WORKERS)
             start, submitter = time.monotonic(), Child(application, temporal.address, options.executions, options.rate)
             patches.callback(submitter.result, timeout=5)

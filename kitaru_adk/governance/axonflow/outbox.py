@@ -19,7 +19,7 @@ from kitaru_adk.governance.axonflow import exchange
 from kitaru_adk.governance.axonflow.exchange import BadAnswer, NoAnswer
 from kitaru_adk.governance.axonflow.forks import PerProcess
 from kitaru_adk.governance.axonflow.settings import Account
-from kitaru_adk.runtime.pace import LOOPING
+from kitaru_adk.runtime.sync_async import LOOPING
 from kitaru_adk.store import Store, outbox, tickets
 from kitaru_adk.store.database import Transaction
 from kitaru_adk.store.outbox import Message

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from kitaru_adk import settings
+from kitaru_adk.client import files
 from kitaru_adk.errors import KitaruBackendError, KitaruStateError, KitaruUsageError
 from kitaru_adk.governance.evidence import bundle, keys, records, vault, verifier
 from kitaru_adk.governance.evidence.log import EvidenceLog
 from kitaru_adk.governance.evidence.vault import Opening
 from kitaru_adk.governance.evidence.verifier import Verification
 from kitaru_adk.governance.signer import users
-from kitaru_adk.runtime import files, lookup
+from kitaru_adk.runtime.execution import lookup
 from kitaru_adk.store import Store, evidence, open_existing_store
 from kitaru_adk.store.database import Transaction
 

@@ -9,9 +9,9 @@ from typing import Any, Final
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from kitaru_adk.client import files
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.governance.evidence import canonical, records
-from kitaru_adk.runtime import files
 from kitaru_adk.values import Sealer
 
 _MAX_FILE_BYTES: Final = 2**20

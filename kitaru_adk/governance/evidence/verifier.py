@@ -15,9 +15,9 @@ from typing import Any, Final, TypeAlias
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
+from kitaru_adk.client import files
 from kitaru_adk.governance.evidence import bundle, keys, records
 from kitaru_adk.governance.evidence.bundle import Flaw
-from kitaru_adk.runtime import files
 
 Pins: TypeAlias = Mapping[str, Ed25519PublicKey]
 

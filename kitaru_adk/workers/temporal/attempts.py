@@ -12,8 +12,8 @@ from temporalio import activity
 
 from kitaru_adk.errors import KitaruError
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
-from kitaru_adk.workers.crew import Crew
 from kitaru_adk.workers.temporal.workflow import ACTIVITY, Report
+from kitaru_adk.workers.worker import Crew
 
 logger = logging.getLogger("kitaru_adk")
 

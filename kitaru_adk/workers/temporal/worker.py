@@ -9,13 +9,13 @@ from temporalio.exceptions import TemporalError
 from temporalio.worker import FixedSizeSlotSupplier, PollerBehaviorSimpleMaximum, Worker, WorkerTuner
 from temporalio.workflow import NondeterminismError
 
-from kitaru_adk.workers.crew import Crew
 from kitaru_adk.workers.temporal import connection
 from kitaru_adk.workers.temporal.attempts import HEARTBEAT_SECONDS, Attempts
 from kitaru_adk.workers.temporal.names import Names
 from kitaru_adk.workers.temporal.slots import Slots
 from kitaru_adk.workers.temporal.sweep import Sweep
 from kitaru_adk.workers.temporal.workflow import Execution
+from kitaru_adk.workers.worker import Crew
 
 _CONNECT_SECONDS: Final = 10.0
 _PARTING_SECONDS: Final = 5.0

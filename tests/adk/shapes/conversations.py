@@ -12,7 +12,7 @@ from google.genai import types
 
 from kitaru_adk import ADKRunRequest, KitaruADKRunner, KitaruClient, flow, wait_for_tool_confirmation
 from kitaru_adk.testing import comparable_session
-from kitaru_adk.testing.warmth import Warmth
+from kitaru_adk.testing.preload import Warmth
 from tests.adk.shapes.parts import APPROVE
 from tests.support.ledger import Ledger
 from tests.support.processes import KILLED, in_child

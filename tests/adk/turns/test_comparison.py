@@ -1,6 +1,6 @@
 import pytest
 
-from kitaru_adk.runtime.comparison import Change
+from kitaru_adk.client.comparison import Change
 from tests.adk.turns.shop import Shop
 
 

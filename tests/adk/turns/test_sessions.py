@@ -142,7 +142,7 @@ def test_a_flow_cannot_swallow_the_loss_of_a_turn_and_a_retry_only_appends_it(le
         with contextlib.suppress(Exception):
             return (await shop.durable.run(ask("pay now"))).warnings
 
-    monkeypatch.setattr("kitaru_adk.adk.session._PUBLISH_RETRIES", 0)
+    monkeypatch.setattr("kitaru_adk.adk.sessions.publisher._PUBLISH_RETRIES", 0)
     shop = Shop(ledger, "sqlite")
     on_append(shop, down)
     with pytest.raises(KitaruExecutionError, match=r"could not append its turn to session 's'.*the database is down"):

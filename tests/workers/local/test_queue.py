@@ -10,8 +10,8 @@ import pytest
 import kitaru_adk
 from kitaru_adk import checkpoint, flow
 from kitaru_adk.store import executions, open_store, workers
-from kitaru_adk.workers import local
-from kitaru_adk.workers.crew import Crew
+from kitaru_adk.workers import polling
+from kitaru_adk.workers.worker import Crew
 from tests.support.processes import wait_until
 from tests.workers import flows
 
@@ -23,7 +23,7 @@ def crew_of(*given, concurrency=10):
 
 
 async def serve_until(crew, condition):
-    serving = asyncio.create_task(local.serve(crew))
+    serving = asyncio.create_task(polling.serve(crew))
     try:
         await asyncio.to_thread(wait_until, condition)
     finally:
@@ -58,7 +58,7 @@ def test_it_runs_the_oldest_first_and_no_more_than_its_concurrency(fleet, ledger
     handles = [flows.steps.submit(tag, 1) for tag in "ABC"]
     fleet.start("--concurrency", 2)
     wait_until(lambda: len(ledger.calls) == 2)
-    time.sleep(3 * local.POLL_SECONDS)
+    time.sleep(3 * polling.POLL_SECONDS)
     assert [handle.status for handle in handles] == ["running", "running", "queued"]
     flows.release("B 1")
     fleet.holding("C 1")
@@ -79,7 +79,7 @@ async def test_a_look_at_the_queue_costs_the_same_however_long_it_is():
     async def steps_of_a_look():
         counted = []
         database.read(lambda db: db.set_progress_handler(lambda: counted.append(1), 10))
-        assert len(await local._Backlog(crew_of(flows.steps, flows.question)).take(10, set())) == 10
+        assert len(await polling._Backlog(crew_of(flows.steps, flows.question)).take(10, set())) == 10
         database.read(lambda db: db.set_progress_handler(None, 0))
         return len(counted)
 
@@ -107,9 +107,9 @@ async def test_executions_that_no_longer_fit_are_tried_once_and_hold_up_no_other
     def is_done_and_idle():
         if fitting.status != "completed":
             return False
-        time.sleep(2 * local.POLL_SECONDS)
+        time.sleep(2 * polling.POLL_SECONDS)
         rows_read.clear()
-        time.sleep(3 * local.POLL_SECONDS)
+        time.sleep(3 * polling.POLL_SECONDS)
         return True
 
     await serve_until(crew_of(flows.steps, concurrency=2), is_done_and_idle)
@@ -122,7 +122,7 @@ async def test_what_was_set_aside_is_tried_again_later(caplog, monkeypatch):
     @flow(name="steps")
     def older(tag, colour): ...
 
-    monkeypatch.setattr("kitaru_adk.workers.crew.LONGEST_PAUSE_SECONDS", 0.25)
+    monkeypatch.setattr("kitaru_adk.workers.worker.LONGEST_PAUSE_SECONDS", 0.25)
     older.submit("A", "red")
     await serve_until(crew_of(flows.steps), lambda: len(caplog.records) >= 2)
     assert caplog.records[1].created - caplog.records[0].created > 0.2

@@ -171,13 +171,13 @@ def test_a_busy_worker_stops_holding_its_door_for_a_suspect_that_has_gone(fleet,
 
 @pytest.mark.parametrize("store", ["postgres"], indirect=True)
 def test_a_worker_outlives_an_outage_of_its_store(fleet, postgres, ledger, monkeypatch):
-    monkeypatch.setattr("kitaru_adk.store.postgres.OUTAGE_SECONDS", 0.2)
+    monkeypatch.setattr("kitaru_adk.store.postgres.database.OUTAGE_SECONDS", 0.2)
     monkeypatch.setenv("KITARU_ADK_LEASE_SECONDS", "1")
     worker = fleet.start()
     flows.hold("A 2")
     handle = flows.steps.submit("A", 3)
     fleet.holding("A 2")
-    monkeypatch.setattr("kitaru_adk.store.postgres.OUTAGE_SECONDS", 30)
+    monkeypatch.setattr("kitaru_adk.store.postgres.database.OUTAGE_SECONDS", 30)
     postgres.stop()
     try:
         flows.release("A 2")

@@ -3,8 +3,8 @@
 import signal
 import time
 
-from kitaru_adk.store import open_store, processes
-from kitaru_adk.workers.crew import CRASH_LIMIT
+from kitaru_adk.store import liveness, open_store
+from kitaru_adk.workers.worker import CRASH_LIMIT
 from tests.support.processes import wait_until
 from tests.workers import flows
 from tests.workers.temporal.conftest import submit
@@ -19,7 +19,7 @@ def with_twice(repeated):
 
 
 def test_another_machine_continues_within_15_seconds_of_a_kill(fleet, tell, reaches, ledger, no_sweep, monkeypatch):
-    monkeypatch.setattr(processes, "is_gone", lambda token: False)  # so the whole lease has to run out
+    monkeypatch.setattr(liveness, "is_gone", lambda token: False)  # so the whole lease has to run out
     fleet.start_many(3)
     flows.hold("A charge")
     tell(lambda: submit(flows.order, "A"))

@@ -1,0 +1,1 @@
+"""Model calls, tool calls, function nodes and code executors as recorded calls."""

@@ -1,0 +1,86 @@
+"""A code executor's run, recorded as a tool call."""
+
+import contextvars
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from google.adk.code_executors.code_execution_utils import CodeExecutionInput, CodeExecutionResult
+
+from kitaru_adk.adk.gates import gated_calls
+from kitaru_adk.adk.gates.base import GatedCheckpoint, Step, active_gates
+from kitaru_adk.adk.serialization import frozen_arguments
+from kitaru_adk.adk.sessions.lanes import Lane
+from kitaru_adk.adk.sessions.recording_service import transcript_of
+from kitaru_adk.adk.turn_context import recording_place
+from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk.runtime.engine.resolve import perform
+from kitaru_adk.runtime.sync_async import BLOCKING, complete, running_loop
+
+_is_executing = contextvars.ContextVar("kitaru_adk.is_executing", default=False)
+
+
+def run_code(executor: Any, invocation: Any, code: CodeExecutionInput, run: Callable[[CodeExecutionInput], Any]) -> Any:
+    if _is_executing.get():  # an executor's super() or delegate
+        return run(code)
+    token = _is_executing.set(True)
+    try:
+        return _execute(executor, invocation, code, run)
+    finally:
+        _is_executing.reset(token)
+
+
+def _execute(executor: Any, invocation: Any, code: CodeExecutionInput, run: Callable[[CodeExecutionInput], Any]) -> Any:
+    name, step, invoke = type(executor).__name__, None, functools.partial(run, code)
+    if active_gates():
+        step = Step(kind="tool", name=name, args={"code": code.code}, context=invocation)
+        invoke = functools.partial(gated_calls.code_result, step, code, run)
+    if (place := recording_place(None)) is None:
+        return invoke()
+    scope, coverage = place
+    if (config := coverage.config_for("tool", name)) is None:
+        return invoke()
+    if executor.stateful:
+        coverage.warn(f"The variables inside {name} are not recorded: code that is reused after a crash sets none.")
+    arguments = {"code": code.code, "input_files": code.input_files}
+    with scope.attempt.guarded():
+        call = _CodeCall(
+            name=name,
+            config=config,
+            arguments=frozen_arguments(arguments, scope.attempt.store.sealer, name),
+            branch=str(Lane.of_context(invocation)),
+            task=str(Lane.of_context(invocation)),
+            cache_scope=invocation.session.id,
+            keeps_inputs=coverage.rules().keeps_inputs,
+            invocation=invocation,
+            invoke=invoke,
+            step=step,
+        )
+    return complete(perform(scope, call, BLOCKING))
+
+
+@dataclass(kw_only=True, eq=False)
+class _CodeCall(GatedCheckpoint):
+    kind = "tool"
+
+    invocation: Any
+    invoke: Callable[[], Any]
+
+    async def inputs(self) -> dict[str, Any]:
+        invocation = self.invocation
+        caller = {"app": invocation.app_name, "user": invocation.user_id, "agent": invocation.agent.name}
+        return {**caller, "arguments": self.arguments}
+
+    async def run(self) -> Any:
+        return self.invoke()
+
+    def check_substitute(self, value: Any) -> Any:
+        if not isinstance(value, str | CodeExecutionResult):
+            raise KitaruUsageError(f"The output given for {self.label} must be what the code prints; got {value!r}.")
+        return CodeExecutionResult(stdout=value) if isinstance(value, str) else value
+
+    async def line_up(self, effects: Any, *, recorded: bool) -> None:
+        # On the loop's own thread, waiting would stop the very branches that it waits for.
+        if running_loop() is None and (transcript := transcript_of(self.invocation)):
+            await transcript.script.hold_for(Lane.of_context(self.invocation), BLOCKING)

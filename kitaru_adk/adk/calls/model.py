@@ -1,0 +1,159 @@
+"""One model call. Explicit wrappers and automatic coverage both lead to `generate`."""
+
+import contextlib
+import functools
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from google.adk.models.llm_request import LlmRequest
+from google.adk.models.llm_response import LlmResponse
+from google.genai import types
+from pydantic import ValidationError
+
+from kitaru_adk import values
+from kitaru_adk.adk import internals, usage
+from kitaru_adk.adk.calls.model_inputs import Requests
+from kitaru_adk.adk.gates import gated_calls
+from kitaru_adk.adk.gates.base import GatedCheckpoint, Step, active_gates
+from kitaru_adk.adk.relay import Relay
+from kitaru_adk.adk.serialization import frozen_arguments, json_form, without_ids
+from kitaru_adk.adk.sessions.lanes import Lane
+from kitaru_adk.adk.sessions.recording_service import transcript_of
+from kitaru_adk.adk.turn_context import Coverage, ModelSite, Wrapping, model_site, recording_place
+from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk.runtime.engine.input_diff import describe_changes
+from kitaru_adk.runtime.engine.resolve import perform
+from kitaru_adk.runtime.engine.scope import Scope
+from kitaru_adk.runtime.sync_async import LOOPING
+from kitaru_adk.values import Packed, Sealer
+
+Responses: TypeAlias = AsyncGenerator[LlmResponse, None]
+
+
+def generate_responses(
+    model_name: str, request: LlmRequest, stream: bool, send: Callable[[], Responses], wrapping: Wrapping | None = None
+) -> Responses:
+    """The responses to a request, from its record if it has one. `send` really calls the model."""
+    site, step = model_site.get(), None
+    site = site if site is not None and site.request is request else None
+    if active_gates() and not gated_calls.is_being_sent(request, model_name):
+        step = Step(kind="model", name=model_name, request=request, context=site and site.context)
+        send = functools.partial(gated_calls.responses, step, send)
+    place = recording_place(wrapping)
+    if place is None or isinstance(place[0].call, ModelCall):  # else it is a model's super(), delegate or fallback
+        return send()
+    scope, coverage = place
+    if site is not None and site.is_handled:
+        return send()
+    if site is not None:
+        site.is_handled = True
+    name = wrapping.name if wrapping else model_name
+    if (config := coverage.config_for("model", name, wrapping)) is None:
+        return send()
+    call = ModelCall(
+        name=name,
+        config=config,
+        keeps_inputs=coverage.rules(wrapping).keeps_inputs,
+        scope=scope,
+        coverage=coverage,
+        request=request,
+        site=site,
+        send=send,
+        step=step,
+    )
+    return call.streamed() if stream else call.responses()
+
+
+@dataclass(kw_only=True, eq=False)
+class ModelCall(GatedCheckpoint):
+    kind = "model"
+
+    scope: Scope
+    coverage: Coverage
+    request: LlmRequest
+    site: ModelSite | None
+    send: Callable[[], Responses]
+    partials: Relay[LlmResponse] | None = None
+
+    def __post_init__(self) -> None:
+        if self.site is not None:
+            self.site.is_recorded = True
+            self.branch = self.task = f"{Lane.of_context(self.site.context)}|{self.site.context.agent_name}"
+            return
+        # A summariser's call, or one under a plain runner: only its contents tell it from others that run beside it.
+        self.branch = ((self.request.config and self.request.config.labels) or {}).get(internals.AGENT_LABEL, "")
+        history = self._inputs()["history"]
+        self.arguments = frozen_arguments({"contents": history.value}, self.scope.attempt.store.sealer, self.label)
+
+    async def responses(self) -> Responses:
+        # ADK runs the tools while this generator is suspended, and never resumes it after a transfer: commit first.
+        for response in await perform(self.scope, self, LOOPING):
+            yield response
+
+    async def streamed(self) -> Responses:
+        self.partials = relay = Relay[LlmResponse]()
+        async with contextlib.aclosing(relay.stream(lambda: perform(self.scope, self, LOOPING))) as partials:
+            async for partial in partials:
+                yield partial
+        for response in relay.result:
+            yield response
+
+    def signature(self) -> str:
+        # Not the model's name: a deploy that changes it must still find what the last one answered.
+        return values.hash_of(self.kind, *(packed.digest for packed in self.arguments.values()))[:16]
+
+    async def inputs(self) -> dict[str, Any]:
+        return self._inputs() | ({"arguments": self.arguments} if self.arguments else {})
+
+    def _inputs(self) -> dict[str, Any]:
+        attempt = self.scope.attempt
+        with attempt.guarded():
+            asker = without_ids(self.branch)
+            return attempt.companion(Requests).inputs(self.request, asker, keeps_contents=self.keeps_inputs)
+
+    async def run(self) -> list[LlmResponse]:
+        held: list[LlmResponse] = []
+        async with contextlib.aclosing(self.send()) as responses:
+            async for response in responses:
+                if response.partial and self.partials is not None and not held:
+                    self.partials.send(response)
+                else:
+                    held.append(response)
+        return held
+
+    def pack(self, result: Any, sealer: Sealer) -> tuple[Packed, Any]:
+        return values.pack(result, sealer, f"The response of {self.label}", fallback=json_form), result
+
+    def usage(self, result: Any) -> dict[str, Any] | None:
+        count = usage.of_responses(result, self.request.model)
+        return count and count | usage.price([count], self.coverage.cost_calculator)
+
+    def check_substitute(self, value: Any) -> Any:
+        if isinstance(value, str):
+            value = types.Content(role="model", parts=[types.Part(text=value)])
+        try:
+            if isinstance(value, types.Content) or (isinstance(value, dict) and "parts" in value):
+                value = LlmResponse(content=types.Content.model_validate(value))
+            return LlmResponse.model_validate(value).model_copy(deep=True)
+        except ValidationError:
+            raise KitaruUsageError(
+                f"The output given for {self.label} must be text, a Content or an LlmResponse; got {value!r}."
+            ) from None
+
+    async def substitute(self, value: Any) -> Any:
+        if value.content is not None:
+            value.content.role = value.content.role or "model"
+        return [value]
+
+    async def line_up(self, effects: Any, *, recorded: bool) -> None:
+        if self.site is not None and (transcript := transcript_of(self.site.context)) and transcript.script.remaining:
+            await transcript.script.hold_for(Lane.of_context(self.site.context), LOOPING)
+
+    async def review(self, effects: Any) -> None:
+        assert self.record is not None
+        attempt = self.scope.attempt
+        key, inputs = await self.keyed_inputs()
+        if key != self.record.key:
+            changes = await attempt.ask_store(LOOPING, describe_changes, attempt.store, self.record.inputs, inputs)
+            self.coverage.warn(f"The recorded response of {self.label} was used, although its {changes}.")

@@ -1,0 +1,269 @@
+"""One tool call. Explicit wrappers and automatic coverage both lead to `run_tool`."""
+
+import contextvars
+import functools
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from kitaru_adk import values
+from kitaru_adk.adk import internals
+from kitaru_adk.adk.calls.effects import Watch, apply_effects
+from kitaru_adk.adk.gates import gated_calls
+from kitaru_adk.adk.gates.base import GatedCheckpoint, active_gates
+from kitaru_adk.adk.handoffs import reapproval
+from kitaru_adk.adk.serialization import frozen_arguments, is_storable, json_form, keyed_form
+from kitaru_adk.adk.sessions import state
+from kitaru_adk.adk.sessions.lanes import Lane
+from kitaru_adk.adk.sessions.recording_service import transcript_of
+from kitaru_adk.adk.sessions.state import Batch, Frozen, fingerprints
+from kitaru_adk.adk.turn_context import Coverage, Wrapping, recording_place
+from kitaru_adk.runtime.engine.call import Given
+from kitaru_adk.runtime.engine.input_diff import changed_names, contrast
+from kitaru_adk.runtime.engine.resolve import perform
+from kitaru_adk.runtime.engine.scope import Scope
+from kitaru_adk.runtime.sync_async import LOOPING
+from kitaru_adk.store.records import CheckpointStatus
+from kitaru_adk.values import Packed, Sealer, UnstorableError
+
+RUNS_OTHER_NODES: Final = "it runs other nodes, whose calls are recorded"
+
+_entered: contextvars.ContextVar[Any] = contextvars.ContextVar("kitaru_adk.tool_context", default=None)
+
+
+async def run_tool(
+    tool: Any,
+    args: dict[str, Any],
+    context: Any,
+    invoke: gated_calls.Invoke,
+    wrapping: Wrapping | None = None,
+) -> Any:
+    """A tool's result, from its record if it has one. `invoke` really calls the tool."""
+    # With the same context again, it is a tool's super() or delegate.
+    if _entered.get() is context or internals.is_task_tool(tool) or not internals.invocation(context):
+        return await invoke(args)
+    run: Callable[[], Awaitable[Any]]
+    step, run = None, functools.partial(invoke, args)
+    if active_gates():
+        step = gated_calls.tool_step(tool, wrapping.name if wrapping else tool.name, args, context)
+        run = functools.partial(gated_calls.tool_result, step, invoke)
+    token = _entered.set(context)
+    try:
+        if isinstance(tool, internals.STEERING_TOOLS):
+            return await (run() if step is None else gated_calls.delegation_result(step, invoke))
+        if (call := ToolCall.make(tool, args, context, run, wrapping)) is None:
+            return await run()
+        call.step = step
+        return await call.perform()
+    finally:
+        _entered.reset(token)
+
+
+@dataclass(kw_only=True, eq=False)
+class ToolCall(GatedCheckpoint):
+    kind = "tool"
+
+    scope: Scope
+    coverage: Coverage
+    tool: Any
+    args: dict[str, Any]
+    context: Any
+    invoke: Callable[[], Awaitable[Any]]
+    ignored_keys: frozenset[str]
+    batch: Batch = field(init=False)
+    watch: Watch = field(init=False)
+    answers: dict[str, Any] = field(init=False)
+    """What people have told it, which makes it another call than the one that asked them."""
+    warning: str | None = field(default=None, init=False)
+    """About its result, and so given again whenever that is reused."""
+
+    @classmethod
+    def make(
+        cls,
+        tool: Any,
+        args: dict[str, Any],
+        context: Any,
+        invoke: Callable[[], Awaitable[Any]],
+        wrapping: Wrapping | None = None,
+    ) -> Any:
+        """None if the call is not to be recorded."""
+        if (place := recording_place(wrapping)) is None:
+            return None
+        scope, coverage = place
+        name, rules = wrapping.name if wrapping else tool.name, coverage.rules(wrapping)
+        if (config := coverage.config_for("tool", name, wrapping)) is None:
+            return None
+        return cls(
+            name=name,
+            config=config,
+            keeps_inputs=rules.keeps_inputs,
+            ignored_keys=rules.ignored_keys,
+            scope=scope,
+            coverage=coverage,
+            tool=tool,
+            args=args,
+            context=context,
+            invoke=invoke,
+        )
+
+    def __post_init__(self) -> None:
+        context, sealer = self.context, self.scope.attempt.store.sealer
+        self.lane, self.transcript = Lane.of_context(context), transcript_of(context)
+        self.branch, self.cache_scope = str(self.lane), context.session.id
+        with self.scope.attempt.guarded():
+            self.arguments = frozen_arguments(self.args, sealer, self.label)
+        self.answers, self.watch = {}, Watch(context)
+        if confirmation := context.tool_confirmation:
+            self.answers["confirmation"] = [confirmation.confirmed, keyed_form(confirmation.payload)]
+        if self.transcript is None:  # under a plain runner, live state is all there is
+            self.batch = Batch(state.updated({}, context.state.to_dict(), sealer, self.coverage.warn))
+        elif batch := self.transcript.state.batch_of(context.function_call_id):
+            self.batch, self.task = batch, context.function_call_id
+        else:
+            self.batch, self.task = Batch(self.transcript.state.seen_from(self.lane)), self.branch
+            if context.function_call_id in _open_call_ids(context):
+                self.task, self.answers["asked in an earlier turn"] = context.function_call_id, True
+
+    @property
+    def starting_state(self) -> Frozen:
+        return {key: value for key, value in self.batch.state.items() if key not in self.ignored_keys}
+
+    async def perform(self) -> Any:
+        try:
+            return await perform(self.scope, self, LOOPING)
+        finally:
+            self._finish({})
+
+    def signature(self) -> str:
+        return values.hash_of(super().signature(), values.fingerprint(self.answers) if self.answers else "")[:16]
+
+    async def inputs(self) -> dict[str, Any]:
+        session, agent = self.context.session, _agent_name(self.context)
+        caller = {"app": session.app_name, "user": session.user_id, "agent": agent}
+        return {**caller, "arguments": self.arguments, **self.answers, "state": self.starting_state}
+
+    async def run(self) -> Any:
+        with self.watch.collecting():
+            return await self.invoke()
+
+    def pack(self, result: Any, sealer: Sealer) -> tuple[Packed, Any]:
+        try:
+            return super().pack(result, sealer)
+        except UnstorableError as error:
+            if error.past_limit:
+                raise
+            self.warning = f"{error} It is kept in JSON form."
+            self.coverage.warn(self.warning)
+        packed = values.pack(result, sealer, f"The result of {self.label}", fallback=json_form)
+        return packed, self.scope.attempt.store.peek(packed)
+
+    def effects(self) -> Any:
+        found = self.watch.effects()
+        written = found.get("state", {})
+        if loose_keys := [key for key, value in written.items() if not is_storable(value)]:
+            self.give_up(f"it writes the state key {loose_keys[0]!r}, whose value cannot be stored")
+            found = {}
+        elif not is_storable([found.get(name) for name in ("actions", "requests", "node", "events")]):
+            self.give_up("it makes an action, output or event that cannot be stored")
+            found = {}
+        elif written:
+            found["overwrote"] = self._held([*written, *self.watch.pending, *self.batch.temporary])
+        if self.batch.finished:
+            found["after"] = list(self.batch.finished)
+        if self.warning:
+            found["warning"] = self.warning
+        self._finish(written)
+        return found | (super().effects() or {}) or None
+
+    def give_up(self, reason: str) -> None:
+        """What it did cannot be done again from a record, so every attempt runs it."""
+        assert self.record is not None
+        self.repeatable, self.record.reason = False, reason
+        self.coverage.warn(f"The {self.label} is untracked, and runs again after a crash: {reason}.")
+
+    async def apply(self, effects: Any) -> None:
+        if effects:
+            await apply_effects(effects, self.context)
+            self._finish(effects.get("state", {}))
+            if "warning" in effects:
+                self.coverage.warn(effects["warning"])
+
+    async def line_up(self, effects: Any, *, recorded: bool) -> None:
+        if self.transcript is None:
+            return
+        script, batch = self.transcript.script, self.batch
+        if recorded:
+            earlier = {index for index in (effects or {}).get("after", ()) if index < len(batch.call_ids)}
+        else:
+            earlier = self._siblings_with_records()
+        if script.remaining or earlier:
+            await script.hold_until(lambda: script.is_next(self.lane) and earlier.issubset(batch.finished), LOOPING)
+
+    async def review(self, effects: Any) -> None:
+        assert self.record is not None
+        attempt, now = self.scope.attempt, self.starting_state
+        before = (await attempt.load(LOOPING, self.record.inputs))["state"]
+        changed = [key for key in changed_names(before, now) if key not in self.ignored_keys]
+        if not changed:
+            return
+        if not (effects or {}).get("state"):
+            self.coverage.warn(
+                f"The recorded result of {self.label} was used, although state key {changed[0]!r} differs."
+            )
+            return
+        old, new = await attempt.ask_store(
+            LOOPING, contrast, attempt.store, self.record.inputs, "state", now, changed[0]
+        )
+        raise attempt.diverge(
+            f"{self.label} changed state when key {changed[0]!r} held {old}, and it now holds {new}",
+            "Undo the change, or add the key to ignore_state_keys, and retry",
+        )
+
+    def obstacle(self, effects: Any) -> str | None:
+        overwrote = (effects or {}).get("overwrote", {})
+        held = self._held([*overwrote, *self.watch.pending] if overwrote else ())
+        differing = (f"state key {key!r} differs" for key in held if held[key] != overwrote.get(key))
+        return next(differing, super().obstacle(effects))
+
+    async def before_repeating(self) -> Given | None:
+        confirmation = self.context.tool_confirmation
+        return await self.ask_again() if confirmation and confirmation.confirmed else None
+
+    async def ask_again(self) -> Given | None:
+        call_id = self.context.function_call_id
+        if self.task == self.branch:  # a node's own call id is random
+            call_id = internals.NODE_CONFIRMATION_PREFIX + self.lane.node_path
+        if await reapproval.still_stands(self.scope, call_id, self.name, json_form(self.args)):
+            return None
+        return Given(dict(internals.REJECTION), "running it again was denied")
+
+    def _held(self, keys: Any) -> dict[str, str | None]:
+        """What these keys hold, counting its callbacks and the siblings that have finished."""
+        start, later = self.batch.state, self.batch.temporary | self.batch.written | self.watch.pending
+        watched = (key for key in keys if key not in self.ignored_keys)
+        return {key: later.get(key) or (start[key].digest if key in start else None) for key in watched}
+
+    def _finish(self, written: dict[str, Any]) -> None:
+        batch, call_id = self.batch, self.context.function_call_id
+        if len(batch.call_ids) > 1 and (index := batch.call_ids.index(call_id)) not in batch.finished:
+            batch.finished.append(index)
+            batch.written.update(fingerprints(written))
+            if self.transcript is not None:
+                self.transcript.script.note_progress()
+
+    def _siblings_with_records(self) -> set[int]:
+        call_ids = self.batch.call_ids
+        if len(call_ids) < 2 or self.scope.record is None or self.scope.record.attempts < 2:
+            return set()
+        records = self.scope.attempt.recording.children.get(self.scope.slot, ())
+        finished = {r.task for r in records if r.status == CheckpointStatus.COMPLETED and r.branch == self.branch}
+        return {index for index, call_id in enumerate(call_ids) if call_id in finished and call_id != self.task}
+
+
+def _agent_name(context: Any) -> str | None:
+    invocation = internals.invocation(context)
+    return invocation.agent.name if invocation and invocation.agent else None
+
+
+def _open_call_ids(context: Any) -> set[str | None]:
+    return {call.id for event in context.session.events for call in event.get_function_calls()} - {None}

@@ -1,0 +1,227 @@
+"""The place of a gate in a model call or a tool call. What a gate decides is up to `kitaru_adk.governance`."""
+
+import abc
+import contextlib
+import contextvars
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from google.adk.events.event import Event
+from google.adk.plugins.base_plugin import BasePlugin
+from google.genai import types
+
+from kitaru_adk.adk import internals
+from kitaru_adk.runtime.engine.call import Call
+from kitaru_adk.runtime.engine.scope import Scope
+from kitaru_adk.runtime.interruptions import Cancelled, Interruption
+from kitaru_adk.runtime.sync_async import LOOPING, Pace, on_new_loop
+
+
+@dataclass(eq=False)
+class Refusal(Exception):
+    """Why a call does not run, in the words that the model reads."""
+
+    reason: str
+    is_personal: bool = False
+    """A person said no. That answer carries over to a replay, where any other refusal is judged afresh."""
+
+
+@dataclass(kw_only=True, eq=False)
+class Step:
+    """A call on its way through the gates."""
+
+    kind: Literal["model", "tool"]
+    name: str
+    context: Any
+    """A tool's, a callback's or an invocation's. A summariser's model call has none."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """A gate may replace them."""
+    tool: Any = None
+    request: Any = None
+    call_id: str = ""
+    gates: tuple["Gate", ...] = field(default_factory=lambda: _gates.get())
+    scope: Scope | None = None
+    """The call's own, if it is recorded."""
+    pace: Pace = LOOPING
+    is_approved: bool = False
+    refusal: Refusal | None = None
+    notes: dict["Gate", Any] = field(default_factory=dict)
+    """By each gate that has let this try through, what it keeps for the end of the call."""
+
+    def __post_init__(self) -> None:
+        self._given_args = self.args
+        for gate in self.gates:
+            gate.notice(self)
+
+    async def admit(self, scope: Scope | None = None, pace: Pace = LOOPING) -> None:
+        """Before each try. In a scope it may park the execution."""
+        self.scope, self.pace, self.args = scope, pace, self._given_args
+        self.refusal, self.is_approved, self.notes = None, False, {}
+        await self._paced(self._admit())
+
+    async def _admit(self) -> None:
+        try:
+            for gate in self.gates:
+                self.notes[gate] = await gate.admit(self)
+        except Refusal as refusal:
+            self.refusal = refusal
+            await self._fail(refusal)
+
+    async def finish(self, result: Any) -> Any:
+        """The result, or one response of a model, as the gates let it out."""
+        for gate in reversed(self.notes):
+            result = await self._paced(gate.finish(self, result))
+        return result
+
+    async def fail(self, error: Exception) -> None:
+        await self._paced(self._fail(error))
+
+    async def _fail(self, error: Exception) -> None:
+        for gate in reversed(self.notes):
+            await gate.fail(self, error)
+
+    async def _paced(self, work: Any) -> Any:
+        return on_new_loop(work) if self.pace.blocking else await work
+
+    async def through(self, work: Callable[[], Awaitable[Any]]) -> Any:
+        """Do the work of a tool call that has been admitted, or else say why it was not."""
+        if self.refusal is not None:
+            return {"error": self.refusal.reason}
+        try:
+            result = await work()
+        except Exception as error:
+            await self.fail(error)
+            raise
+        return await self.finish(result)
+
+
+@dataclass(kw_only=True, eq=False)
+class GatedCheckpoint(Call):
+    """A recorded call that goes through the gates when it really runs, and not when it is reused."""
+
+    step: Step | None = None
+
+    async def admit(self, scope: Scope, pace: Pace) -> None:
+        if self.step is not None:
+            await self.step.admit(scope, pace)
+
+    def effects(self) -> Any:
+        refusal = self.step and self.step.refusal
+        return {"refused": True} if refusal and not refusal.is_personal else None
+
+    def obstacle(self, effects: Any) -> str | None:
+        return "it was denied, and is judged again" if effects and effects.get("refused") else None
+
+
+class Gate(abc.ABC):
+    """Governs one run of one runner, and the runners nested in it."""
+
+    source: object
+    """What it was made for. A nested runner that has the same plugin gets no second gate."""
+
+    @abc.abstractmethod
+    async def admit(self, step: Step) -> Any:
+        """Raise `Refusal`, or return what to keep in `step.notes`."""
+
+    @abc.abstractmethod
+    async def finish(self, step: Step, result: Any) -> Any: ...
+
+    @abc.abstractmethod
+    async def fail(self, step: Step, error: Exception) -> None: ...
+
+    @abc.abstractmethod
+    async def observe(self, event: Event) -> None:
+        """A runner has yielded a whole event."""
+
+    @abc.abstractmethod
+    async def close(self) -> None:
+        """The run has ended, other than by parking."""
+
+    async def begin(self, invocation: Any, message: types.Content | None) -> None:  # noqa: B027
+        """A runner is about to append this message, which the gate may edit, or to run without one."""
+
+    def expect_model(self, context: Any) -> None:  # noqa: B027
+        """An agent is about to call its model, unless a callback answers for it."""
+
+    def notice(self, step: Step) -> None:  # noqa: B027
+        """A call has got past the callbacks. If it is reused, the gate hears no more of it."""
+
+
+class GatePlugin(BasePlugin, abc.ABC):
+    @abc.abstractmethod
+    def gate(self) -> Gate: ...
+
+
+_gates: contextvars.ContextVar[tuple[Gate, ...]] = contextvars.ContextVar("kitaru_adk.gates", default=())
+active_gates = _gates.get
+
+Events: TypeAlias = AsyncGenerator[Event]
+
+
+def is_governed(runner: Any) -> bool:
+    return bool(_gates.get()) or any(isinstance(plugin, GatePlugin) for plugin in runner.plugin_manager.plugins)
+
+
+def new_gates(runner: Any) -> tuple[Gate, ...]:
+    """The gates that a runner's plugins add to those of the run around it."""
+    known = [gate.source for gate in _gates.get()]
+    plugins = runner.plugin_manager.plugins
+    return tuple(plugin.gate() for plugin in plugins if isinstance(plugin, GatePlugin) and plugin not in known)
+
+
+def activate_gate(gate: Gate) -> None:
+    """For the rest of this task."""
+    _gates.set((*_gates.get(), gate))
+
+
+async def gated_run(events: Events, own: tuple[Gate, ...]) -> Events:
+    """The events of a run whose calls go through these gates, and through those of the run around it."""
+    gates = (*_gates.get(), *own)
+    is_parked = False
+    try:
+        async with contextlib.aclosing(events):
+            while True:
+                token = _gates.set(gates)  # a generator has no context of its own, and the reader must not inherit them
+                try:
+                    event = await anext(events, None)
+                finally:
+                    _gates.reset(token)
+                if event is None:
+                    return
+                for gate in () if event.partial else gates:
+                    await gate.observe(event)
+                yield event
+    except BaseException as error:
+        is_parked = isinstance(error, Interruption) and not isinstance(error, Cancelled)
+        raise
+    finally:
+        for gate in () if is_parked else own:
+            await gate.close()
+
+
+class Usher(BasePlugin):
+    """Tells the gates how far a run has come. It goes before the user's plugins, and never answers."""
+
+    async def on_user_message_callback(self, *, invocation_context: Any, user_message: Any) -> None:
+        for gate in _gates.get():
+            await gate.begin(invocation_context, user_message)
+
+    async def before_run_callback(self, *, invocation_context: Any) -> None:
+        for gate in _gates.get():
+            await gate.begin(invocation_context, None)
+
+    async def before_model_callback(self, *, callback_context: Any, llm_request: Any) -> None:
+        for gate in _gates.get():
+            gate.expect_model(callback_context)
+
+    async def before_tool_callback(self, *, tool: Any, tool_args: Any, tool_context: Any) -> None:
+        approaching.set(tool_context)
+
+
+approaching: contextvars.ContextVar[Any] = contextvars.ContextVar("kitaru_adk.approaching", default=None)
+"""The context of a tool call that has not yet come to the gates."""
+
+
+def invocation_of(step: Step) -> Any:
+    return internals.invocation(step.context) or step.context

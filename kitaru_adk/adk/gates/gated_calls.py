@@ -1,0 +1,148 @@
+"""Running each kind of call once the gates have had their say."""
+
+import contextlib
+import copy
+import dataclasses
+import uuid
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from google.adk.code_executors.code_execution_utils import CodeExecutionInput, CodeExecutionResult
+from google.adk.models.llm_response import LlmResponse
+from google.adk.tools.tool_confirmation import ToolConfirmation
+from google.genai import types
+
+from kitaru_adk.adk import internals
+from kitaru_adk.adk.gates.base import GatedCheckpoint, Refusal, Step, approaching
+from kitaru_adk.adk.serialization import frozen_arguments, json_form, without_ids
+from kitaru_adk.adk.sessions.lanes import Lane
+from kitaru_adk.adk.turn_context import recording_place
+from kitaru_adk.runtime.engine.resolve import perform
+from kitaru_adk.runtime.sync_async import BLOCKING, LOOPING, complete
+
+Invoke = Callable[[dict[str, Any]], Awaitable[Any]]
+
+_sending: set[tuple[int, str]] = set()
+"""The requests, with their models' names, that have been let through and are not yet answered."""
+
+
+def is_being_sent(request: Any, model_name: str) -> bool:
+    """Whether this is a model's super() or its wrapper's delegate. A fallback to another model is judged too."""
+    return (id(request), model_name) in _sending
+
+
+async def responses(step: Step, send: Callable[[], AsyncGenerator[LlmResponse]]) -> AsyncGenerator[LlmResponse]:
+    if step.scope is None:
+        await step.admit()
+    if step.refusal is not None:
+        yield LlmResponse(content=types.Content(role="model", parts=[types.Part(text=step.refusal.reason)]))
+        return
+    _sending.add(mark := (id(step.request), step.name))
+    try:
+        async with contextlib.aclosing(send()) as sent:
+            async for response in sent:
+                # Before the yield: ADK never resumes this generator after a transfer.
+                yield response if response.partial else await step.finish(_with_call_ids(response))
+    except Exception as error:
+        await step.fail(error)
+        raise
+    finally:
+        _sending.discard(mark)
+
+
+def _with_call_ids(response: LlmResponse) -> LlmResponse:
+    """ADK would draw them a moment later, too late for the evidence."""
+    for part in (response.content and response.content.parts) or ():
+        if part.function_call and not part.function_call.id:
+            part.function_call.id = f"{internals.DRAWN_ID_PREFIX}{uuid.uuid4()}"
+    return response
+
+
+def tool_step(tool: Any, name: str, args: dict[str, Any], context: Any) -> Step:
+    approaching.set(None)
+    return Step(kind="tool", name=name, args=args, context=context, tool=tool, call_id=context.function_call_id or "")
+
+
+async def tool_result(step: Step, invoke: Invoke) -> Any:
+    if step.scope is None:
+        await step.admit()
+    return await step.through(lambda: _confirmed(step, invoke))
+
+
+async def _confirmed(step: Step, invoke: Invoke) -> Any:
+    """ADK's own confirmation was put off until now, so that a denied call asks no one and an approved one only once."""
+    context, args = step.context, copy.deepcopy(step.args)
+    if hasattr(step.tool, "check_require_confirmation") and context.tool_confirmation is None:
+        if not step.is_approved:
+            if (pause := await internals.confirmation_pause(step.tool, args, context)) is not None:
+                return pause
+        elif await step.tool.check_require_confirmation(args, context):
+            context.tool_confirmation = ToolConfirmation(confirmed=True)
+    return await invoke(args)
+
+
+async def delegation_result(step: Step, invoke: Invoke) -> Any:
+    """For a call that runs other agents or nodes. Their calls are recorded, so its own record is only its admission."""
+    if (place := recording_place(None)) is None:
+        return await tool_result(step, invoke)
+    scope, _ = place
+    with scope.attempt.guarded():
+        arguments = frozen_arguments(step.args, scope.attempt.store.sealer, step.name)
+    lane = without_ids(str(Lane.of_context(step.context)))
+    admission = _Admission(
+        name=f"admit_{step.name}",
+        config={"cache": False},
+        arguments=arguments,
+        branch=lane,
+        task=step.call_id,
+        step=step,
+    )
+    admitted = await perform(scope, admission, LOOPING)
+    if step.scope is None:  # it was reused, and the gates have yet to see the result
+        step.args, step.is_approved = admitted["args"], admitted["is_approved"]
+        step.refusal = admitted["refusal"] and Refusal(admitted["refusal"])
+        step.notes = dict.fromkeys(step.gates)
+    return await step.through(lambda: _confirmed(step, invoke))
+
+
+@dataclass(kw_only=True, eq=False)
+class _Admission(GatedCheckpoint):
+    kind = "function"
+
+    async def inputs(self) -> dict[str, Any]:
+        return {"arguments": self.arguments}
+
+    async def run(self) -> Any:
+        step = self.step
+        assert step is not None
+        refusal = step.refusal and step.refusal.reason
+        return {"args": json_form(step.args), "is_approved": step.is_approved, "refusal": refusal}
+
+
+async def task_result(context: Any, name: str, call_id: str, args: Any, invoke: Invoke) -> Any:
+    """A hand-off is judged once. ADK runs the task's agent again in each later turn, until it has finished."""
+    step = Step(kind="tool", name=name, args=args or {}, context=context, call_id=call_id)
+    if not any(event.isolation_scope == call_id for event in context.session.events):
+        return await delegation_result(step, invoke)
+    step.notes = dict.fromkeys(step.gates)
+    return await step.through(lambda: invoke(args))
+
+
+def code_result(step: Step, code: CodeExecutionInput, invoke: Callable[[CodeExecutionInput], Any]) -> Any:
+    """An executor is sync, and so is this."""
+
+    async def run() -> Any:
+        if step.scope is None:
+            await step.admit(pace=BLOCKING)
+        return await step.through(printed)
+
+    async def printed() -> dict[str, Any]:
+        results.append(invoke(dataclasses.replace(code, code=step.args["code"])))
+        return {"stdout": results[0].stdout, "stderr": results[0].stderr}
+
+    results: list[CodeExecutionResult] = []
+    shown = complete(run())
+    if "error" in shown:
+        return CodeExecutionResult(stderr=shown["error"])
+    return dataclasses.replace(results[0], stdout=shown.get("stdout", ""), stderr=shown.get("stderr", ""))

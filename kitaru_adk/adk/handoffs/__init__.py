@@ -1,0 +1,1 @@
+"""What an agent asks of a person: confirmations, credentials and input."""

@@ -1,0 +1,142 @@
+"""Parking a flow until a person has answered its agent's handoffs."""
+
+import dataclasses
+from datetime import timedelta
+from typing import Any
+
+from kitaru_adk.adk.handoffs import reapproval, responses
+from kitaru_adk.adk.handoffs.pending import read
+from kitaru_adk.adk.results import ADKHandoffRequest, ADKRunRequest, ADKRunResult
+from kitaru_adk.errors import KitaruTimeoutError, KitaruUsageError
+from kitaru_adk.runtime.api.wait import ask_all, flow_body, make_question
+from kitaru_adk.runtime.engine.scope import Scope
+from kitaru_adk.runtime.engine.waits import Question
+from kitaru_adk.settings import UNSET
+
+
+def wait_for_tool_confirmation(
+    result: ADKRunResult,
+    *,
+    user_id: str,
+    session_id: str,
+    handoff_index: int | None = None,
+    name: str | None = None,
+    question: str | None = None,
+    expires_in: float | timedelta | None = None,
+    payload: Any = UNSET,
+    run_kwargs: dict[str, Any] | None = None,
+    metadata: dict[str, Any] | None = None,
+) -> ADKRunRequest:
+    """Wait for a yes or a no to each pending tool call, and return the turn that passes them on. Expiry denies."""
+    scope = flow_body("wait_for_tool_confirmation")
+    handoffs = _chosen(result, "tool_confirmation", handoff_index)
+    questions = [
+        make_question(
+            bool,
+            f"confirm_{handoff.tool_name}" if name is None else name,
+            question or reapproval.question_text(handoff.tool_name, handoff.tool_args, handoff.message),
+            expires_in,
+            _about(handoff, metadata),
+        )
+        for handoff in handoffs
+    ]
+    parts = []
+    for handoff, answer in zip(handoffs, ask_all(scope, questions), strict=True):
+        if not answer.carried:
+            reapproval.note_fresh(scope, handoff)
+        parts.append(responses.confirmation_part(handoff, bool(answer.value), payload))
+    return responses.request(parts, user_id, session_id, run_kwargs, metadata)
+
+
+def wait_for_credential(
+    result: ADKRunResult,
+    *,
+    user_id: str,
+    session_id: str,
+    handoff_index: int | None = None,
+    name: str | None = None,
+    question: str | None = None,
+    expires_in: float | timedelta | None = None,
+    run_kwargs: dict[str, Any] | None = None,
+    metadata: dict[str, Any] | None = None,
+) -> ADKRunRequest:
+    """Wait for each pending credential, and return the turn that passes them on. The answers are stored sealed."""
+    scope = flow_body("wait_for_credential")
+
+    def question_for(handoff: ADKHandoffRequest) -> Question:
+        text = question or _credential_question(handoff)
+        wait_name = "credential" if name is None else name
+        asked = make_question(str | dict[str, Any], wait_name, text, expires_in, _about(handoff, metadata), secret=True)
+        return dataclasses.replace(asked, parse=lambda answer: responses.credential_part(handoff, answer))
+
+    questions = [question_for(handoff) for handoff in _chosen(result, "credential_request", handoff_index)]
+    return responses.request(_values(scope, questions), user_id, session_id, run_kwargs, metadata)
+
+
+def wait_for_human_input(
+    result: ADKRunResult,
+    *,
+    user_id: str,
+    session_id: str,
+    handoff_index: int | None = None,
+    name: str | None = None,
+    question: str | None = None,
+    expires_in: float | timedelta | None = None,
+    run_kwargs: dict[str, Any] | None = None,
+    metadata: dict[str, Any] | None = None,
+) -> ADKRunRequest:
+    """Wait for an answer to each pending `RequestInput`, in its schema, and return the turn that passes them on."""
+    scope = flow_body("wait_for_human_input")
+
+    def question_for(handoff: ADKHandoffRequest) -> Question:
+        wait_name = "human_input" if name is None else name
+        asked = make_question(None, wait_name, question or handoff.message, expires_in, _about(handoff, metadata))
+        return dataclasses.replace(
+            asked, json_schema=handoff.response_schema, parse=lambda answer: responses.input_part(handoff, answer)
+        )
+
+    questions = [question_for(handoff) for handoff in _chosen(result, "human_input", handoff_index)]
+    return responses.request(_values(scope, questions), user_id, session_id, run_kwargs, metadata)
+
+
+def _chosen(result: ADKRunResult, kind: str, index: int | None) -> list[ADKHandoffRequest]:
+    if not isinstance(result, ADKRunResult):
+        raise KitaruUsageError(f"Pass the ADKRunResult of the turn that asked; got {type(result).__name__}.")
+    if index is not None and (type(index) is not int or not 0 <= index < len(result.handoffs)):
+        raise KitaruUsageError(f"handoff_index is {index!r}, and the result has {len(result.handoffs)} handoffs.")
+    chosen = (
+        [handoff for handoff in result.handoffs if handoff.kind == kind] if index is None else [result.handoffs[index]]
+    )
+    if not chosen:
+        raise KitaruUsageError(f"The result has no pending {kind}. Look at result.handoffs before waiting.")
+    for handoff in chosen:
+        responses.request_id_of(handoff, kind)
+    # ADK refuses a message that answers two invocations. The others stay in the next result's handoffs.
+    return [handoff for handoff in chosen if handoff.invocation_id == chosen[-1].invocation_id]
+
+
+def _about(handoff: ADKHandoffRequest, metadata: dict[str, Any] | None) -> dict[str, Any]:
+    """A wait's metadata. It has none of ADK's random ids, which would keep a replay from inheriting the answer."""
+    about = handoff.model_dump(include={"author", "tool_name", "tool_args", "message", "payload"}, exclude_none=True)
+    return {"handoff_kind": handoff.kind, **about} | ({"user_metadata": metadata} if metadata else {})
+
+
+def _credential_question(handoff: ADKHandoffRequest) -> str:
+    needs = f"{handoff.tool_name or handoff.author} needs a credential."
+    if address := read(read(read(handoff.auth_config, "exchanged_auth_credential"), "oauth2"), "auth_uri"):
+        return f"{needs} Open {address} and answer with the URL that it sends you to."
+    return f"{needs} Answer with the key or token."
+
+
+def _values(scope: Scope, questions: list[Question]) -> list[Any]:
+    settled = ask_all(scope, questions)
+    for question, answer in zip(questions, settled, strict=True):
+        if answer.expired:
+            error = KitaruTimeoutError(
+                f"Wait {question.name!r} of execution {scope.attempt.exec_id} expired unanswered. "
+                "Retry the execution to ask again, or catch KitaruTimeoutError to go on without an answer."
+            )
+            for expired in (other for other in settled if other.expired):
+                scope.attempt.waits.note_expiry(error, expired)
+            raise error
+    return [answer.value for answer in settled]

@@ -1,0 +1,234 @@
+"""All of this library's patching of ADK.
+
+Each patch is a pass-through on a class. It is put there when a turn first needs it, and does nothing outside a flow
+or a governed run.
+
+| Method | Why |
+|---|---|
+| a model's `generate_content_async`, a tool's `run_async`, an executor's `execute_code` | to gate and record the call |
+| a tool's `check_require_confirmation` | the gate must come before ADK's confirmation |
+| `FunctionNode`'s body | to record it |
+| `Context.run_node` | a call that runs nodes cannot be answered whole; a task is handed over here |
+| `Runner.run_async` | `AgentTool` makes a runner of its own, perhaps with no plugins; a governed run begins here |
+"""
+
+import contextlib
+import copy
+import functools
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, TypeVar
+
+from google.adk.agents.context import Context
+from google.adk.events.event import Event
+from google.adk.models.base_llm import BaseLlm
+from google.adk.plugins.base_plugin import BasePlugin
+from google.adk.runners import Runner
+from google.adk.tools.agent_tool import AgentTool
+from google.adk.workflow import FunctionNode
+
+from kitaru_adk.adk import internals, usage
+from kitaru_adk.adk.calls.code import run_code
+from kitaru_adk.adk.calls.model import generate_responses
+from kitaru_adk.adk.calls.node import run_function_node
+from kitaru_adk.adk.calls.tool import RUNS_OTHER_NODES, ToolCall, run_tool
+from kitaru_adk.adk.gates import gated_calls, tracekit
+from kitaru_adk.adk.gates.base import Usher, active_gates, approaching, gated_run, is_governed, new_gates
+from kitaru_adk.adk.sessions.recording_service import PrivateSessions, transcript_of
+from kitaru_adk.adk.sessions.transcript import Transcript
+from kitaru_adk.adk.turn_context import ModelSite, enclosing_turn, model_site
+from kitaru_adk.runtime.engine.scope import Scope, current_scope
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_covering: set[Any] = set()
+
+
+def covers(method: F) -> F:
+    """Mark a method as one that already leads to the recording functions."""
+    _covering.add(method)
+    return method
+
+
+def _patch(cls: type, name: str, around: Callable[[Any], Any]) -> None:
+    if getattr(cls, name) not in _covering:
+        owner = next(base for base in cls.__mro__ if name in vars(base))
+        original = vars(owner)[name]
+        setattr(owner, name, covers(functools.wraps(original)(around(original))))
+
+
+def _around_model(original: Any) -> Any:
+    def generate_content_async(self: Any, llm_request: Any, *args: Any, **kwargs: Any) -> Any:
+        stream = bool(args[0] if args else kwargs.get("stream"))
+        return generate_responses(self.model, llm_request, stream, lambda: original(self, llm_request, *args, **kwargs))
+
+    return generate_content_async
+
+
+def _around_tool(original: Any) -> Any:
+    async def run_async(self: Any, *positional: Any, **named: Any) -> Any:
+        def invoke(args: dict[str, Any]) -> Any:
+            return original(self, *positional, **named | ({"args": args} if "args" in named else {}))
+
+        return await run_tool(self, named.get("args", {}), named.get("tool_context"), invoke)
+
+    return run_async
+
+
+def _around_confirmation(original: Any) -> Any:
+    async def check_require_confirmation(self: Any, args: Any, tool_context: Any) -> Any:
+        if approaching.get() is tool_context and tool_context.tool_confirmation is None:
+            return False  # it is asked again behind the gate
+        return await original(self, args, tool_context)
+
+    return check_require_confirmation
+
+
+def cover_tool(cls: type) -> None:
+    _patch(cls, "run_async", _around_tool)
+    if active_gates() and hasattr(cls, "check_require_confirmation"):
+        _patch(cls, "check_require_confirmation", _around_confirmation)
+
+
+def _around_executor(original: Any) -> Any:
+    def execute_code(self: Any, invocation_context: Any, code_execution_input: Any) -> Any:
+        invoke = functools.partial(original, self, invocation_context)
+        return run_code(self, invocation_context, code_execution_input, invoke)
+
+    return execute_code
+
+
+def _around_node(original: Any) -> Any:
+    def body(self: Any, *, ctx: Any, node_input: Any) -> Any:
+        run = functools.partial(original, self, ctx=ctx, node_input=node_input)
+        return run() if enclosing_turn() is None else run_function_node(self, ctx, node_input, run)
+
+    return body
+
+
+def _around_run_node(original: Any) -> Any:
+    async def run_node(self: Any, node: Any, node_input: Any = None, **options: Any) -> Any:
+        scope = current_scope()
+        for outer in scope.lineage() if scope else ():
+            if isinstance(outer.call, ToolCall) and outer.call.context is self and outer.record is not None:
+                outer.call.repeatable, outer.record.reason = False, RUNS_OTHER_NODES
+        invoke = functools.partial(original, self, node, **options)
+        if active_gates() and (call_id := internals.task_call_id(node, options)):
+            return await gated_calls.task_result(self, node.name, call_id, node_input, invoke)
+        return await invoke(node_input)
+
+    return run_node
+
+
+def _around_runner(original: Any) -> Any:
+    async def nested(runner: Any, scope: Scope, arguments: dict[str, Any]) -> AsyncGenerator[Event]:
+        runner, call = watched(runner), scope.call
+        transcript = None
+        if isinstance(call, ToolCall) and isinstance(call.tool, AgentTool):
+            place = {name: arguments[name] for name in ("user_id", "session_id")}
+            session = await runner.session_service.get_session(app_name=runner.app_name, **place)
+            transcript = await Transcript.begin(
+                scope, call.batch.state, history_rules=True, ignored_keys=call.ignored_keys, warn=call.coverage.warn
+            )
+            runner.session_service = PrivateSessions(runner.session_service, session, transcript)
+        try:
+            async with contextlib.aclosing(original(runner, **arguments)) as events:
+                async for event in events:
+                    yield event
+        except Exception:
+            if transcript is not None:
+                transcript.fail()
+            raise
+
+    def run(runner: Any, arguments: dict[str, Any]) -> Any:
+        scope = current_scope()
+        if scope is None or isinstance(runner.session_service, PrivateSessions) or enclosing_turn(scope) is None:
+            return original(runner, **arguments)
+        return nested(runner, scope, arguments)
+
+    async def governed(runner: Any, arguments: dict[str, Any]) -> AsyncGenerator[Event]:
+        arguments["new_message"] = copy.deepcopy(arguments.get("new_message"))  # a gate may mask a result in it
+        runner = tracekit.adapted(watched(runner, _USHER))
+        gated = gated_run(run(runner, arguments), new_gates(runner))
+        async with contextlib.aclosing(gated) as events:
+            async for event in events:
+                yield event
+
+    def run_async(self: Any, **arguments: Any) -> Any:
+        return (governed if is_governed(self) else run)(self, arguments)
+
+    return run_async
+
+
+def _patch_models(cls: Any = BaseLlm) -> None:
+    for subclass in cls.__subclasses__():
+        _patch(subclass, "generate_content_async", _around_model)
+        _patch_models(subclass)
+
+
+class _Watcher(BasePlugin):
+    """Goes before the user's plugins. It only looks: a plugin that answers would skip their callbacks."""
+
+    async def on_user_message_callback(self, *, invocation_context: Any, user_message: Any) -> None:
+        transcript = transcript_of(invocation_context)
+        if transcript is not None and (recorded := transcript.script.invocation_id):
+            taken = {event.invocation_id for event in invocation_context.session.events}
+            if taken.isdisjoint((recorded, invocation_context.invocation_id)):
+                invocation_context.invocation_id = recorded
+
+    async def on_event_callback(self, *, invocation_context: Any, event: Event) -> None:
+        if not event.partial and (transcript := transcript_of(invocation_context)):
+            transcript.script.restore_call_ids(event)
+
+    async def before_model_callback(self, *, callback_context: Any, llm_request: Any) -> None:
+        invocation = internals.invocation(callback_context)
+        agent = invocation and invocation.agent
+        model = getattr(agent, "model", None)
+        # The class of a model that is given by name may be imported only now.
+        model = getattr(agent, "canonical_model", None) if isinstance(model, str) else model
+        if isinstance(model, BaseLlm):
+            _patch(type(model), "generate_content_async", _around_model)
+        if executor := getattr(agent, "code_executor", None):
+            _patch(type(executor), "execute_code", _around_executor)
+        model_site.set(ModelSite(llm_request, callback_context))
+
+    async def after_model_callback(self, *, callback_context: Any, llm_response: Any) -> None:
+        site = model_site.get()
+        if site is None or site.is_recorded or not (count := usage.of_responses([llm_response], site.request.model)):
+            return
+        if site.usage is None and (turn := enclosing_turn()):
+            turn.unrecorded_sites.append(site)
+        site.usage = count
+
+    async def before_tool_callback(self, *, tool: Any, tool_args: Any, tool_context: Any) -> None:
+        if not internals.is_missing_tool(tool):
+            cover_tool(type(tool))
+        elif scope := current_scope():
+            _refuse_if_recorded(scope, tool.name, tool_context.function_call_id)
+
+
+def _refuse_if_recorded(scope: Scope, name: str, call_id: str) -> None:
+    """Told that the tool does not exist, the model would do the same again under its new name."""
+    records = scope.attempt.recording.children.get(scope.slot, ())
+    if any(record.name == name and record.task == call_id for record in records):
+        what = f"the unfinished turn called tool {name!r}, which its agent no longer has"
+        raise scope.attempt.diverge(what, "Give the tool its name back and retry")
+
+
+_WATCHER, _USHER = _Watcher(name="kitaru_adk"), Usher(name="kitaru_adk_usher")
+
+
+def install() -> None:
+    _patch(FunctionNode, internals.NODE_BODY, _around_node)
+    _patch(Context, "run_node", _around_run_node)
+    _patch(Runner, "run_async", _around_runner)
+
+
+def watched(runner: Any, *plugins: BasePlugin) -> Any:
+    """A shallow copy of a runner, whose calls reach the recording functions. These plugins go before its own."""
+    install()
+    _patch_models()
+    runner = copy.copy(runner)
+    runner.plugin_manager = manager = copy.copy(runner.plugin_manager)
+    first = [_WATCHER, *plugins]
+    manager.plugins = first + [plugin for plugin in manager.plugins if plugin not in first]
+    return runner

@@ -1,0 +1,169 @@
+"""Artifacts. A save goes straight to the real service and is recorded with its bytes, so that it can be made again."""
+
+import contextvars
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Final, NamedTuple
+
+from google.adk.artifacts.base_artifact_service import ArtifactVersion, BaseArtifactService
+from google.adk.events.event import Event
+from google.genai import types
+
+from kitaru_adk.adk.sessions.publisher import RealSession
+from kitaru_adk.runtime.sync_async import LOOPING
+from kitaru_adk.store import Store
+from kitaru_adk.store.records import EntryRecord
+
+ARTIFACT: Final = "artifact"
+
+
+class Saved(NamedTuple):
+    filename: str
+    part: types.Part
+    metadata: dict[str, Any] | None
+    version: int
+
+
+collectors: contextvars.ContextVar[tuple[list[Saved], ...]] = contextvars.ContextVar("kitaru_adk.saves", default=())
+"""A list for each enclosing tool call, to gather what it saves."""
+
+
+def read(store: Store, entries: Iterable[EntryRecord]) -> list[Saved]:
+    return [Saved(**store.load(entry.data)) for entry in entries if entry.kind == ARTIFACT]
+
+
+class TurnArtifacts(BaseArtifactService):
+    """The artifact service that one turn sees. Versions that it has not yet come to are hidden from it."""
+
+    def __init__(
+        self,
+        real: BaseArtifactService,
+        session: RealSession,
+        slot: str,
+        recorded: list[Saved],
+        *,
+        earlier_turns: list[Event] | None = None,
+        before_change: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """With `earlier_turns`, an earlier attempt may have died between a save and its record."""
+        self._real, self._session, self._slot = real, session, slot
+        self._earlier_turns, self._before_change = earlier_turns, before_change
+        self._ahead = session.artifacts_ahead
+        self._recorded = {(saved.filename, saved.version) for saved in recorded}
+        for saved in recorded:
+            if saved.version not in self._ahead[saved.filename]:
+                self._ahead[saved.filename].append(saved.version)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    async def save_artifact(self, **arguments: Any) -> int:
+        if not self._is_own(arguments):
+            return await self._real.save_artifact(**arguments)
+        part = types.Part.model_validate(arguments["artifact"]).model_copy(deep=True)
+        filename, metadata = arguments["filename"], arguments.get("custom_metadata")
+        saved = Saved(filename, part, metadata, await self.put(filename, part, metadata))
+        if (filename, saved.version) not in self._recorded:
+            self._recorded.add((filename, saved.version))
+            attempt = self._session.attempt
+            with attempt.guarded():
+                data = attempt.journal.pack(saved._asdict(), f"The artifact {filename!r}")
+            attempt.journal.add_entry(self._slot, ARTIFACT, data)
+            await attempt.commit(LOOPING, durable=False)  # so that a crash leaves at most one save unexplained
+        for collector in collectors.get():
+            collector.append(saved)
+        return saved.version
+
+    async def put(self, filename: str, part: types.Part, metadata: dict[str, Any] | None) -> int:
+        """Save an artifact, unless this very save is already there."""
+        may_exist = self._ahead[filename] or self._earlier_turns is not None
+        versions = await self._real.list_versions(**self._place(filename)) if may_exist else []
+        candidates = [version for version in self._ahead[filename] if version in versions]
+        if versions and self._is_unexplained(filename, versions[-1]):
+            candidates.append(versions[-1])
+        for version in candidates:
+            if _payload(await self._real.load_artifact(**self._place(filename), version=version)) == _payload(part):
+                break
+        else:
+            if self._session.attempt.is_dry_run:
+                return len(versions)
+            await self._about_to_change()
+            version = await self._real.save_artifact(**self._place(filename), artifact=part, custom_metadata=metadata)
+        self._ahead[filename] = [ahead for ahead in self._ahead[filename] if ahead != version]
+        return version
+
+    async def load_artifact(self, **arguments: Any) -> types.Part | None:
+        pinned = await self._pinned(arguments)
+        return pinned and await self._real.load_artifact(**pinned)
+
+    async def get_artifact_version(self, **arguments: Any) -> ArtifactVersion | None:
+        pinned = await self._pinned(arguments)
+        return pinned and await self._real.get_artifact_version(**pinned)
+
+    async def list_versions(self, **arguments: Any) -> list[int]:
+        hidden = self._hidden(arguments)
+        return [v for v in await self._real.list_versions(**self._redirected(arguments)) if v not in hidden]
+
+    async def list_artifact_versions(self, **arguments: Any) -> list[ArtifactVersion]:
+        hidden = self._hidden(arguments)
+        listed = await self._real.list_artifact_versions(**self._redirected(arguments))
+        return [found for found in listed if found.version not in hidden]
+
+    async def list_artifact_keys(self, **arguments: Any) -> list[str]:
+        names = await self._real.list_artifact_keys(**self._redirected(arguments))
+        return [name for name in names if await self._pinned(arguments | {"filename": name})]
+
+    async def delete_artifact(self, **arguments: Any) -> None:
+        if not self._session.attempt.is_dry_run:
+            await self._about_to_change()
+            await self._real.delete_artifact(**self._redirected(arguments))
+
+    async def _about_to_change(self) -> None:
+        if self._before_change is not None:
+            await self._before_change()
+
+    def _is_unexplained(self, filename: str, version: int) -> bool:
+        if self._earlier_turns is None or (filename, version) in self._recorded:
+            return False
+        return all(event.actions.artifact_delta.get(filename) != version for event in self._earlier_turns)
+
+    def _place(self, filename: str) -> dict[str, Any]:
+        session = self._session
+        return {"app_name": session.app, "user_id": session.user, "session_id": session.id, "filename": filename}
+
+    def _is_own(self, arguments: dict[str, Any]) -> bool:
+        session, place = self._session, (arguments["app_name"], arguments["user_id"], arguments.get("session_id"))
+        return place == (session.app, session.user, session.requested_id)
+
+    def _redirected(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return arguments | {"session_id": self._session.id} if self._is_own(arguments) else arguments
+
+    def _hidden(self, arguments: dict[str, Any]) -> list[int]:
+        return self._ahead.get(arguments["filename"], []) if self._is_own(arguments) else []
+
+    async def _pinned(self, arguments: dict[str, Any]) -> Any:
+        """The arguments, with "the latest version" made the latest that is not hidden. None if there is none."""
+        if arguments.get("version") is not None or not self._hidden(arguments):
+            return self._redirected(arguments)
+        versions = await self.list_versions(**{name: value for name, value in arguments.items() if name != "version"})
+        return self._redirected(arguments) | {"version": versions[-1]} if versions else None
+
+
+async def copy_session(session: RealSession, service: BaseArtifactService, fork_id: str) -> None:
+    """Give a fork the session's artifacts, as far as the replay has come. After a crash it adds only the rest."""
+    owner: dict[str, Any] = {"app_name": session.app, "user_id": session.user}
+    for filename in await service.list_artifact_keys(**owner, session_id=session.id):
+        if filename.startswith("user:"):
+            continue
+        old, new = (owner | {"filename": filename, "session_id": place} for place in (session.id, fork_id))
+        listed = await service.list_artifact_versions(**old)
+        reached = [found for found in listed if found.version not in session.artifacts_ahead[filename]]
+        for found in reached[len(await service.list_versions(**new)) :]:
+            if part := await service.load_artifact(**old, version=found.version):
+                await service.save_artifact(**new, artifact=part, custom_metadata=found.custom_metadata or None)
+
+
+def _payload(part: types.Part | None) -> Any:
+    """What survives every service: some give text back as bytes."""
+    if part is None or part.file_data:
+        return part and part.file_data
+    return part.inline_data.data if part.inline_data else (part.text or "").encode(errors="surrogatepass")

@@ -1,0 +1,92 @@
+"""The events of one run of a runner, written down as ADK appends them."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from google.adk.events.event import Event
+from google.adk.sessions.state import State
+
+from kitaru_adk.adk.sessions import events
+from kitaru_adk.adk.sessions.event_order import Script
+from kitaru_adk.adk.sessions.events import StoredEvent
+from kitaru_adk.adk.sessions.state import CommittedState, Frozen
+from kitaru_adk.runtime.engine.scope import Scope
+from kitaru_adk.runtime.sync_async import LOOPING
+
+
+class Transcript:
+    def __init__(self, scope: Scope, script: Script, state: CommittedState) -> None:
+        assert scope.slot is not None
+        self.script, self.state = script, state
+        self.events: list[StoredEvent] = []
+        """Copies as they were when appended: the live ones share objects with state that tools go on changing."""
+        self._attempt, self._slot = scope.attempt, scope.slot
+        self._by_id: dict[str, StoredEvent] = {}
+
+    @classmethod
+    async def begin(
+        cls,
+        scope: Scope,
+        start: Frozen,
+        *,
+        history_rules: bool,
+        ignored_keys: Collection[str],
+        warn: Callable[[str], None],
+    ) -> "Transcript":
+        """For the checkpoint that is running in this scope."""
+        attempt, record = scope.attempt, scope.record
+        assert record is not None
+        own_entries = attempt.recording.entries.get(record.slot, [])
+        source_entries = attempt.source.recording.entries.get(record.origin or "", []) if attempt.source else []
+        own = await attempt.ask_store(LOOPING, events.read, attempt.store, own_entries)
+        borrowed = await attempt.ask_store(LOOPING, events.read, attempt.store, source_entries)
+        script = Script(own, borrowed, history_rules=history_rules, ignored_keys=ignored_keys, warn=warn)
+        return cls(scope, script, CommittedState(start, attempt.store.sealer, warn))
+
+    def adopt(self, event: Event) -> StoredEvent | None:
+        """If the event was appended before, make it that event again, whatever the clock and the dice now say."""
+        earlier = self.script.take(event)
+        if earlier is not None:
+            recorded, actions = earlier.event, event.actions
+            event.id, event.timestamp, event.custom_metadata = recorded.id, recorded.timestamp, recorded.custom_metadata
+            actions.agent_state = recorded.actions.agent_state
+            actions.state_delta = recorded.actions.state_delta | {
+                key: value
+                for key, value in actions.state_delta.items()
+                if key.startswith(State.TEMP_PREFIX) or key in earlier.loose_keys
+            }
+        return earlier
+
+    def write(self, event: Event, earlier: StoredEvent | None, live_state: dict[str, Any]) -> None:
+        journal, store = self._attempt.journal, self._attempt.store
+        with self._attempt.guarded():
+            packed, loose_keys = events.pack(event, store.sealer)
+            data = journal.pack({"event": packed, "loose": loose_keys} if loose_keys else {"event": packed})
+            copy: Event = store.peek(packed)
+        copy.actions.state_delta.update({key: event.actions.state_delta[key] for key in loose_keys})
+        if earlier is not None and earlier in self.script.own:
+            self.script.own.remove(earlier)
+            entry = earlier.entry
+            if entry.data != data:
+                entry.data = data
+                journal.put_entry(entry)
+        else:
+            entry = journal.add_entry(self._slot, events.EVENT, data)
+        self._by_id[event.id] = stored = StoredEvent(copy, entry, loose_keys)
+        self.events.append(stored)
+        self.state.commit(event, live_state)
+
+    def show(self, event: Event) -> None:
+        """The runner has yielded the event, so readers of the execution get it too."""
+        if (stored := self._by_id.get(event.id)) and not stored.is_shown:
+            stored.entry.event_id = event.id
+            self._attempt.journal.put_entry(stored.entry)
+
+    def complete(self) -> None:
+        for stored in self.script.own:
+            stored.withdraw(self._attempt.journal)
+
+    def fail(self) -> None:
+        """Take back what ADK says of the error, so that a retry leaves the session of a run that never failed."""
+        while self.events and events.is_error(self.events[-1].event):
+            self.events.pop().withdraw(self._attempt.journal)

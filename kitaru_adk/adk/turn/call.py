@@ -1,0 +1,278 @@
+"""A turn as a checkpoint: a copy of the user's runner runs on a private session, and what it appends is recorded."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from google.adk.events.event import Event
+from google.adk.sessions.session import Session
+from google.genai import types
+
+from kitaru_adk import values
+from kitaru_adk.adk import patches, usage
+from kitaru_adk.adk.gates import tracekit
+from kitaru_adk.adk.handoffs import reapproval
+from kitaru_adk.adk.handoffs.pending import Pending
+from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult
+from kitaru_adk.adk.serialization import (
+    as_message,
+    chosen_settings,
+    frozen_arguments,
+    json_form,
+    keyed_form,
+    without_drawn_ids,
+)
+from kitaru_adk.adk.sessions import artifacts, state
+from kitaru_adk.adk.sessions.artifacts import TurnArtifacts
+from kitaru_adk.adk.sessions.publisher import RealSession
+from kitaru_adk.adk.sessions.recording_service import PrivateSessions
+from kitaru_adk.adk.sessions.snapshot import START, Start
+from kitaru_adk.adk.sessions.transcript import Transcript
+from kitaru_adk.adk.turn import agent_tree
+from kitaru_adk.adk.turn_context import CoveringCall
+from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk.runtime.engine.scope import Scope, current_scope, log
+from kitaru_adk.runtime.sync_async import LOOPING
+from kitaru_adk.store.records import Value
+from kitaru_adk.values import Digest
+
+_ABORTED: Final = "INVOCATION_ABORTED"
+
+
+@dataclass(kw_only=True, eq=False)
+class Turn(CoveringCall):
+    """Its result is a dict: the ids of its events in order, its warnings, its untracked calls and its tokens."""
+
+    kind = "turn"
+    has_idempotency_key = False
+
+    scope: Scope
+    runner: Any
+    request: ADKRunRequest
+    message: types.Content | None
+    real: RealSession
+    listener: Callable[[Event], None] | None
+    lock: contextlib.AsyncExitStack
+    start: Start | None = None
+    transcript: Transcript | None = None
+    """Set if the turn has run in this attempt."""
+    _session: Session | None = field(default=None, init=False)
+    _unwritten_start: Value | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        arguments = {"user_id": self.request.user_id, "message": without_drawn_ids(self.message)}
+        self.arguments = frozen_arguments(arguments, self.scope.attempt.store.sealer, self.label)
+        self.cache_scope = self.request.session_id
+        self.is_container = self.coverage.records_calls
+        self.keeps_inputs = self.coverage.rules().keeps_inputs
+
+    @functools.cached_property
+    def tree(self) -> list[Any]:
+        return agent_tree.members(self.runner.agent)
+
+    @property
+    def answered_ids(self) -> list[str | None]:
+        parts = (self.message and self.message.parts) or ()
+        return [part.function_response.id for part in parts if part.function_response]
+
+    async def hold_session(self) -> None:
+        assert self.record is not None
+        holders = {scope.slot for scope in self.scope.lineage()} | {self.record.slot}
+        if self.real.is_persistent and (self.real.lock_holder or "") not in holders:
+            await self.lock.enter_async_context(self.real.locked(self.record.slot))
+
+    async def inputs(self) -> dict[str, Any]:
+        session = await self._open()
+        inputs = {"app": self.real.app, "arguments": self.arguments}
+        if self.is_container:
+            return inputs
+        ignored = self.coverage.rules().ignored_keys
+        answered = [
+            [call.name, call.args and call.args.get("originalFunctionCall", {}).get("args")]
+            for _, call in self._answered(session)
+        ]
+        run_arguments = {name: chosen_settings(value) for name, value in self.request.run_kwargs.items()}
+        return inputs | {
+            "run arguments": Digest(values.fingerprint(run_arguments)),
+            "history": self.real.snapshots.digest(session.events, ignored),
+            "answered calls": Digest(values.fingerprint(keyed_form(answered))),
+            "state": {key: value for key, value in self._frozen(session).items() if key not in ignored},
+            **agent_tree.description(self.tree),
+        }
+
+    async def _open(self) -> Session:
+        """The session to run on: as the turn first found it, on whichever attempt that was."""
+        if self._session is not None:
+            return self._session
+        assert self.record is not None
+        attempt, names = self.scope.attempt, sorted({member.name for member in self.tree})
+        await self.hold_session()
+        entries = attempt.recording.entries.get(self.record.slot, ())
+        self.start = self.start or await attempt.ask_store(LOOPING, Start.read, attempt.store, entries)
+        if self.start is None:
+            self._session, created = await self.real.open(self.request.initial_state)
+            self.start, self._unwritten_start = self.real.snapshots.take(self._session, created=created, agents=names)
+        else:
+            self._session = await self.real.reopen(self.start)
+        self.real.known_agents.update(self.start.agents)
+        return self._session
+
+    async def _begin(self) -> tuple[Session, Transcript]:
+        scope, session = current_scope(), await self._open()
+        assert scope is not None and scope.slot is not None
+        self._session = None  # a retry needs it as it was
+        if self._unwritten_start is not None:
+            scope.attempt.journal.add_entry(scope.slot, START, self._unwritten_start)
+            self._unwritten_start = None
+        if self.request.metadata:
+            log(**self.request.metadata)
+        self.transcript = await Transcript.begin(
+            scope,
+            self._frozen(session),
+            history_rules=self.is_container,
+            ignored_keys=self.coverage.rules().ignored_keys,
+            warn=self.coverage.warn,
+        )
+        return session, self.transcript
+
+    async def run(self) -> dict[str, Any]:
+        session, transcript = await self._begin()
+        self._refuse_renamed_agents(session, transcript)
+        if self.is_container:
+            self.coverage.warnings.update(
+                dict.fromkeys(agent_tree.blind_spots(self.tree, self.request.run_kwargs.get("run_config")))
+            )
+            configured = self.coverage.policy.tool_checkpoint_config_by_name if self.coverage.policy else ()
+            for warning in agent_tree.misspelt_tools(self.tree, configured):
+                self.coverage.warn(warning)
+        runner = tracekit.adapted(patches.watched(self.runner))
+        runner.session_service = PrivateSessions(runner.session_service, session, transcript)
+        runner.artifact_service = await self._artifacts(session.events)
+        message = self.message and self.message.model_copy(deep=True)  # plugins may edit it
+        events = runner.run_async(
+            user_id=session.user_id, session_id=session.id, new_message=message, **self.request.run_kwargs
+        )
+        try:
+            async with contextlib.aclosing(events):
+                async for event in events:
+                    await self._show(transcript, event)
+        except BaseException as error:
+            self._withdraw_abort(transcript)
+            if isinstance(error, Exception):
+                transcript.fail()
+            raise
+        return self._outcome(transcript)
+
+    def _withdraw_abort(self, transcript: Transcript) -> None:
+        """ADK answers the open calls of a cancelled run with errors. A retry would give them a second answer."""
+        while transcript.events and transcript.events[-1].event.error_code == _ABORTED:
+            transcript.events.pop().withdraw(self.scope.attempt.journal)
+
+    async def _show(self, transcript: Transcript, event: Event) -> None:
+        if not event.partial:
+            transcript.show(event)
+        if self.listener is not None:
+            if not event.partial:  # a reader may come back with its id as a cursor
+                await self.scope.attempt.commit(LOOPING, durable=False)
+            self.listener(event)
+
+    async def _artifacts(self, history: list[Event]) -> TurnArtifacts | None:
+        record, attempt, start = self.record, self.scope.attempt, self.start
+        assert record is not None and start is not None
+        if self.runner.artifact_service is None:
+            return None
+
+        async def before_change() -> None:
+            made = self.transcript.events if self.transcript else ()
+            await self.real.before_change(start, [stored.event.id for stored in made])
+
+        entries = attempt.recording.entries.get(record.slot, ())
+        recorded = await attempt.ask_store(LOOPING, artifacts.read, attempt.store, entries)
+        return TurnArtifacts(
+            self.runner.artifact_service,
+            self.real,
+            record.slot,
+            recorded,
+            earlier_turns=list(history) if record.attempts > 1 else None,
+            before_change=before_change,
+        )
+
+    def _outcome(self, transcript: Transcript) -> dict[str, Any]:
+        assert self.record is not None
+        transcript.complete()
+        attempt = self.scope.attempt
+        calls = attempt.recording.descendants(self.record.slot)
+        counts = [attempt.store.load(call.usage) for call in calls if call.kind == "model" and call.usage]
+        counts += [site.usage for site in self.coverage.unrecorded_sites]
+        return {
+            "events": [stored.event.id for stored in transcript.events],
+            "warnings": list(self.coverage.warnings),
+            "untracked": self.coverage.untracked,
+            "usage": usage.by_model(counts),
+        }
+
+    def usage(self, result: Any) -> dict[str, Any] | None:
+        """All its tokens, and the cost of the model calls that have no checkpoint to hold theirs."""
+        unrecorded = [site.usage for site in self.coverage.unrecorded_sites if site.usage]
+        cost = usage.price(unrecorded, self.coverage.cost_calculator)
+        return usage.total(result["usage"]) | cost if result["usage"] else None
+
+    def check_substitute(self, value: Any) -> Any:
+        value = value.final_output if isinstance(value, ADKRunResult) else value
+        if not isinstance(value, str | types.Content) and not (isinstance(value, dict) and "parts" in value):
+            raise KitaruUsageError(f"The output given for {self.label} must be text or a Content; got {value!r}.")
+        return value
+
+    async def substitute(self, value: Any) -> Any:
+        """A turn in which the root agent said just this."""
+        session, transcript = await self._begin()
+        sessions = PrivateSessions(self.runner.session_service, session, transcript)
+        said, invocation_id = as_message(value), transcript.script.invocation_id or f"e-{Event.new_id()}"
+        assert said is not None
+        reply = Event(
+            invocation_id=invocation_id,
+            author=self.runner.agent.name,
+            content=said.model_copy(update={"role": "model"}),
+        )
+        await sessions.append_event(session, Event(invocation_id=invocation_id, author="user", content=self.message))
+        await self._show(transcript, await sessions.append_event(session, reply))
+        return self._outcome(transcript)
+
+    async def before_repeating(self) -> None:
+        """The whole turn runs again, and with it each call that its message approves."""
+        if self.message is None:
+            return
+        self.message = self.message.model_copy(deep=True)
+        requests = [json_form(event) for event, _ in self._answered(await self._open())]
+        handoffs = {handoff.request_function_call_id: handoff for handoff in Pending().after((), requests)}
+        for part in self.message.parts or ():
+            answer = part.function_response
+            if (
+                answer
+                and answer.id
+                and answer.id in handoffs
+                and answer.response
+                and answer.response.get("confirmed") is True
+            ):
+                handoff = handoffs[answer.id]
+                answer.response["confirmed"] = await reapproval.still_stands(
+                    self.scope, answer.id, handoff.tool_name, handoff.tool_args
+                )
+
+    def _answered(self, session: Session) -> list[tuple[Event, types.FunctionCall]]:
+        """The calls that the message answers."""
+        history = session.events if (ids := self.answered_ids) else ()
+        return [(event, call) for event in history for call in event.get_function_calls() if call.id in ids]
+
+    def _refuse_renamed_agents(self, session: Session, transcript: Transcript) -> None:
+        """ADK would hand the work to another agent, which would start it afresh."""
+        unfinished = [stored.event for stored in transcript.script.own] if self.is_container else []
+        authors = {event.author for event in (*unfinished, *(event for event, _ in self._answered(session)))}
+        if gone := (authors & self.real.known_agents) - {member.name for member in self.tree}:
+            what = f"{self.label} continues the work of agent {min(gone)!r}, which is no longer in the tree"
+            raise self.scope.attempt.diverge(what, "Give the agent its name back and retry")
+
+    def _frozen(self, session: Session) -> state.Frozen:
+        return state.updated({}, session.state, self.scope.attempt.store.sealer, self.coverage.warn)

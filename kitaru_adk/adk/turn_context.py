@@ -1,0 +1,100 @@
+"""What a model call or a tool call needs to know of the turn around it."""
+
+import contextvars
+import logging
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from kitaru_adk.adk.policy import ADKCallCheckpointPolicy, Rules
+from kitaru_adk.adk.usage import CostCalculator, Count
+from kitaru_adk.runtime.engine.call import Call
+from kitaru_adk.runtime.engine.scope import Scope, current_scope
+from kitaru_adk.runtime.interruptions import DryRunOver
+from kitaru_adk.runtime.options import CheckpointConfig
+
+logger = logging.getLogger("kitaru_adk")
+
+
+@dataclass(slots=True, eq=False)
+class ModelSite:
+    """A model call that an agent is about to make. The model itself is told nothing of who is asking."""
+
+    request: Any
+    context: Any
+    is_handled: bool = False
+    is_recorded: bool = False
+    usage: Count | None = None
+
+
+model_site: contextvars.ContextVar[ModelSite | None] = contextvars.ContextVar("kitaru_adk.model_site", default=None)
+
+
+@dataclass(kw_only=True)
+class Coverage:
+    records_calls: bool = True
+    auto_wrap: bool = False
+    policy: ADKCallCheckpointPolicy | None = None
+    defaults: CheckpointConfig = field(default_factory=CheckpointConfig)
+    cost_calculator: CostCalculator | None = None
+    warnings: dict[str, None] = field(default_factory=dict)
+    untracked: list[dict[str, Any]] = field(default_factory=list)
+    unrecorded_sites: list[ModelSite] = field(default_factory=list)
+
+    def rules(self, wrapping: "Wrapping | None" = None) -> Rules:
+        policies = (wrapping.policy if wrapping else None, self.policy)
+        return Rules(tuple(policy for policy in policies if policy), self.defaults)
+
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings[text] = None
+            logger.warning("%s", text)
+
+    def config_for(
+        self, kind: Literal["model", "tool"], name: str, wrapping: "Wrapping | None" = None
+    ) -> CheckpointConfig | None:
+        """How to record a call that is about to be made. None, which is noted, if it is not to be recorded."""
+        rules = self.rules(wrapping)
+        config = rules.for_model() if kind == "model" else rules.for_tool(name)
+        if config is not None and (wrapping or self.auto_wrap):
+            return config
+        self._note_untracked(kind, name, by_choice=config is None)
+        return None
+
+    def _note_untracked(self, kind: str, name: str, *, by_choice: bool) -> None:
+        reason = "its checkpoint config is False" if by_choice else "it is not wrapped, and auto_wrap is off"
+        if (scope := current_scope()) and scope.attempt.is_dry_run:
+            raise scope.attempt.interrupt(DryRunOver(f"{kind} {name!r} would run: {reason}"))
+        self.untracked.append({"kind": kind, "name": name, "status": "untracked", "reason": reason})
+        if not by_choice:
+            self.warn(f"The {kind} {name!r} is not recorded, and runs again after a crash: {reason}.")
+
+
+@dataclass(kw_only=True, eq=False)
+class CoveringCall(Call):
+    """A checkpoint that decides how the calls inside it are recorded."""
+
+    coverage: Coverage
+
+
+def enclosing_turn(scope: Scope | None = None) -> Coverage | None:
+    """The coverage of the nearest turn."""
+    scope = scope or current_scope()
+    for outer in scope.lineage() if scope else ():
+        if isinstance(outer.call, CoveringCall):
+            return outer.call.coverage
+    return None
+
+
+@dataclass(frozen=True)
+class Wrapping:
+    """A call came through an explicit wrapper."""
+
+    name: str
+    policy: ADKCallCheckpointPolicy | None
+
+
+def recording_place(wrapping: Wrapping | None) -> tuple[Scope, Coverage] | None:
+    """Where a call would be recorded. A wrapper works in any flow; a bare model or tool only in a turn."""
+    scope = current_scope()
+    coverage = scope and (enclosing_turn(scope) or (wrapping and Coverage()))
+    return (scope, coverage) if scope and coverage and coverage.records_calls else None

@@ -1,0 +1,1 @@
+"""Looking at executions and steering them from any process: `KitaruClient`, comparing, exports and retention."""

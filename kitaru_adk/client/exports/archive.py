@@ -1,0 +1,184 @@
+"""The file: gzipped JSON Lines. A header, then the execution, its checkpoints, entries and waits, and its blobs.
+
+Files outlive releases, as tests' fixtures, so the fields are listed here and do not follow the store's tables.
+"""
+
+import dataclasses
+import gzip
+import hashlib
+import os
+import typing
+import zlib
+from pathlib import Path
+from typing import Any, Final
+
+import orjson
+
+from kitaru_adk.client import files
+from kitaru_adk.store.records import CheckpointRecord, EntryRecord, ExecutionRecord, WaitRecord
+from kitaru_adk.store.schema import columns_of
+from kitaru_adk.store.transfer import Contents
+from kitaru_adk.values import limits
+
+FORMAT: Final = "kitaru-adk-execution"
+VERSION: Final = 1
+MAX_FILE_BYTES: Final = 128 * 2**20
+MAX_UNPACKED_BYTES: Final = 256 * 2**20
+MAX_ROWS: Final = 500_000
+
+_MAX_HEADER_BYTES: Final = 1024
+_MAX_BRACKETS: Final = 10_000  # a row has two; the slack spares most lines a second look
+_LARGEST: Final = {int: 2**31, float: 1e300}
+_KINDS: Final[dict[str, tuple[type, str]]] = {
+    "execution": (
+        ExecutionRecord,
+        "exec_id chosen flow status started_at ended_at source_id tags inputs metadata failure result",
+    ),
+    "checkpoint": (
+        CheckpointRecord,
+        "slot parent kind name signature branch task key status rerun asks attempts idempotency_key reused origin "
+        "reason started_at ended_at usage metadata inputs effects failure result",
+    ),
+    "entry": (EntryRecord, "slot kind event_id data"),
+    "wait": (
+        WaitRecord,
+        "wait_id name key task status timer secret carried opened_at expires_at settled_at question answer",
+    ),
+}
+"""What is left out says who runs an execution, when, and from which file, or would offer its results to a cache."""
+_TYPES: Final = {
+    kind: {name: columns_of(record)[name] for name in names.split()} for kind, (record, names) in _KINDS.items()
+}
+_OPTIONAL: Final = {
+    kind: {field.name for field in dataclasses.fields(record) if typing.get_args(field.type)}
+    for kind, (record, _) in _KINDS.items()
+}
+_NO_ORIGIN: Final = {
+    "reference": '{"module":null,"file":null}',
+    "options": '{"cache":null,"retries":null,"plan":null}',
+}
+
+
+class Invalid(Exception):
+    """What is wrong with an export, as a clause."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Export:
+    contents: Contents
+    digest: str
+
+
+def lines(contents: Contents) -> list[bytes]:
+    """All but the header."""
+    groups: list[list[Any]] = [[contents.execution], contents.checkpoints, contents.entries, contents.waits]
+    rows = [{kind: _fields(kind, record)} for kind, group in zip(_KINDS, groups, strict=True) for record in group]
+    rows += [{"blob": {"address": address, "data": data.decode()}} for address, data in contents.blobs.items()]
+    return [orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in rows]
+
+
+def digest(body: list[bytes]) -> str:
+    hashed = hashlib.sha256()
+    for line in body:
+        hashed.update(line)
+    return hashed.hexdigest()
+
+
+def compressed(body: list[bytes]) -> bytes:
+    size = sum(map(len, body))
+    refuse_past_limits(rows=len(body), unpacked=size)
+    header = {"format": FORMAT, "version": VERSION, "rows": len(body), "bytes": size, "sha256": digest(body)}
+    data = gzip.compress(b"".join([orjson.dumps(header), b"\n", *body]), compresslevel=6, mtime=0)
+    refuse_past_limits(file=len(data))
+    return data
+
+
+def refuse_past_limits(*, rows: int = 0, unpacked: int = 0, file: int = 0) -> None:
+    if rows > MAX_ROWS:
+        raise Invalid(f"it has more than the limit of {MAX_ROWS:,} rows")
+    if unpacked > MAX_UNPACKED_BYTES:
+        raise Invalid(f"unpacked, it is larger than the limit of {MAX_UNPACKED_BYTES // 2**20} MiB")
+    if file > MAX_FILE_BYTES:
+        raise Invalid(f"the file is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
+
+
+def is_export(path: Path) -> bool:
+    try:
+        with gzip.open(path) as file:
+            return FORMAT.encode() in file.readline(_MAX_HEADER_BYTES)
+    except (OSError, EOFError, zlib.error):
+        return False
+
+
+def read(path: Path) -> Export:
+    with files.reading(path, "export") as raw, gzip.open(raw) as file:
+        refuse_past_limits(file=os.fstat(raw.fileno()).st_size)
+        try:
+            header = _header(file.readline(_MAX_HEADER_BYTES))
+            body = file.read(header["bytes"] + 1)  # no more than it admits to
+        except (OSError, EOFError, zlib.error) as error:
+            raise Invalid(f"it is not a whole gzip file, as `executions export` writes ({error})") from None
+    if (len(body), body.count(b"\n"), digest([body])) != (header["bytes"], header["rows"], header["sha256"]):
+        raise Invalid("its contents do not match the size and hash in its header. Export it again")
+    return Export(_contents(body.removesuffix(b"\n").split(b"\n")), header["sha256"])
+
+
+def _header(line: bytes) -> dict[str, Any]:
+    header = _object(line)
+    if header.get("format") != FORMAT:
+        raise Invalid("it is not a file that `executions export` wrote")
+    version, rows, size = (header.get(name) for name in ("version", "rows", "bytes"))
+    if type(version) is int and version > VERSION:
+        raise Invalid(f"it has format {version}, and this release reads format {VERSION}. Upgrade kitaru-adk")
+    if not (version == VERSION and type(rows) is int and type(size) is int and size > 0 and "sha256" in header):
+        raise Invalid("its header is malformed")
+    refuse_past_limits(rows=rows, unpacked=size)
+    return header
+
+
+def _object(line: bytes) -> dict[str, Any]:
+    if limits.opens_more_than(line, _MAX_BRACKETS):
+        return {}
+    try:
+        found = orjson.loads(line)
+    except ValueError:
+        return {}
+    return found if type(found) is dict else {}
+
+
+def _contents(body: list[bytes]) -> Contents:
+    records: dict[str, list[Any]] = {kind: [] for kind in _KINDS}
+    blobs: dict[str, bytes] = {}
+    for number, line in enumerate(body, 2):
+        match list(_object(line).items()):
+            case [("blob", {"address": str(address), "data": str(text)})]:
+                if digest([data := text.encode()]) != address:
+                    raise Invalid(f"the value on line {number} does not match its hash")
+                blobs[address] = data
+            case [(kind, dict(fields))] if kind in _KINDS and fields.keys() == _TYPES[kind].keys():
+                if wrong := [name for name, value in fields.items() if not _is_fit(kind, name, value)]:
+                    raise Invalid(f"the {kind} on line {number} has an unfit {wrong[0]}")
+                rest = _NO_ORIGIN if kind == "execution" else {"position": len(records[kind])}
+                records[kind].append(_KINDS[kind][0](**fields, **rest))
+            case _:
+                raise Invalid(f"line {number} is not a row of format {VERSION}")
+    if len(records["execution"]) != 1:
+        raise Invalid(f"it holds {len(records['execution'])} executions, and must hold one")
+    return Contents(records["execution"][0], records["checkpoint"], records["entry"], records["wait"], blobs)
+
+
+def _fields(kind: str, record: Any) -> dict[str, Any]:
+    """In their declared types: SQLite gives a boolean back as a number."""
+    cells = ((name, declared, getattr(record, name)) for name, declared in _TYPES[kind].items())
+    return {name: None if value is None else declared(value) for name, declared, value in cells}
+
+
+def _is_fit(kind: str, name: str, value: Any) -> bool:
+    if value is None:
+        return name in _OPTIONAL[kind]
+    declared: Any = _TYPES[kind][name]
+    if type(value) is not declared:
+        return False
+    if declared is str:
+        return "\0" not in value  # PostgreSQL cannot hold one
+    return declared is bool or bool(0 <= value < _LARGEST[declared])

@@ -1,0 +1,129 @@
+"""Deleting executions, with the values that nothing else uses."""
+
+import collections
+import shlex
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+from kitaru_adk import hints
+from kitaru_adk.errors import KitaruBackendError, KitaruStateError
+from kitaru_adk.runtime.execution import lookup
+from kitaru_adk.store import Store
+from kitaru_adk.store.cleanup import removal, sweep, tombstones, walk
+from kitaru_adk.store.cleanup.janitor import Janitor
+from kitaru_adk.store.cleanup.removal import Verdicts
+from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
+
+
+@dataclass
+class Deletion:
+    """What was deleted or, in a dry run, would be."""
+
+    exec_ids: list[str] = field(default_factory=list, repr=False)
+    """Newest first."""
+    by_flow: dict[str, dict[str, int]] = field(default_factory=dict)
+    """How many, by flow and status."""
+    spared: list[str] = field(default_factory=list)
+    """Executions that are old enough, but in use or needed by a replay."""
+    vaults: list[str] = field(default_factory=list, repr=False)
+    """Deleted executions whose contents the evidence vault still holds."""
+    freed_values: int = 0
+    freed_bytes: int = 0
+    deferred: int = 0
+    """How many deleted executions keep their contents until a later deletion, since a running flow may be reusing
+    their cached results."""
+
+
+class Cleanup:
+    def __init__(self, store: Store, progress: walk.Progress = walk.silently) -> None:
+        self._store, self._database, self._progress = store, store.database, progress
+
+    def delete(self, exec_id: str) -> Deletion:
+        deletion, execution = Deletion(), lookup.execution(self._store, exec_id)
+        if execution.exec_id != exec_id:  # or deleting "17" a second time could hit "17c0ffee..."
+            raise KitaruStateError(
+                f"There is no execution {exec_id!r}, and deleting takes no prefix. "
+                f"If you mean {execution.exec_id}, give its whole id."
+            )
+        self._refuse_if_spared(self._judge([execution], set()))  # at once, also while a long prune is on duty
+        with Janitor(self._database, self._progress).on_duty() as janitor:
+            if not (verdicts := removal.remove(janitor, [execution])).going:
+                raise KitaruStateError(
+                    f"Another process has just deleted, continued or replayed execution {exec_id}, so this one deleted "
+                    f"nothing. See `{hints.command(self._store, 'get', exec_id)}`."
+                )
+            self._note(deletion, verdicts)
+            self._free(janitor, deletion)
+        self._vacuum()
+        return deletion
+
+    def preview(self, cutoff: float) -> Deletion:
+        deletion, gone = Deletion(), set[int]()
+        total = removal.count_ended_before(self._database, cutoff)
+        for page in removal.ended_before(self._database, cutoff):
+            self._note(deletion, self._judge(page, gone))
+            self._progress("Finding old executions", len(deletion.exec_ids) + len(deletion.spared), total)
+        return deletion
+
+    def prune(self, cutoff: float, only: Container[str] | None = None) -> Deletion:
+        """Delete what ended before this time, and whatever an earlier deletion has left.
+
+        `only` are the ids that a person has agreed to. Others may have been imported or let go by a replay since.
+        """
+        deletion = Deletion()
+        with Janitor(self._database, self._progress).on_duty() as janitor:
+            total = removal.count_ended_before(self._database, cutoff)
+            for page in removal.ended_before(self._database, cutoff):
+                agreed = [each for each in page if only is None or each.exec_id in only]
+                self._note(deletion, removal.remove(janitor, agreed))
+                self._progress("Deleting executions", len(deletion.exec_ids) + len(deletion.spared), total)
+            removal.remove_strays(janitor)
+            self._free(janitor, deletion)
+        self._vacuum()
+        return deletion
+
+    def _judge(self, candidates: list[ExecutionRecord], gone: set[int]) -> Verdicts:
+        return self._database.read(lambda db: removal.judge(db, self._database, candidates, gone))
+
+    def _note(self, deletion: Deletion, verdicts: Verdicts) -> None:
+        for (flow, status), count in collections.Counter((each.flow, each.status) for each in verdicts.going).items():
+            counts = deletion.by_flow.setdefault(flow, {})
+            counts[status] = counts.get(status, 0) + count
+        deletion.exec_ids += [each.exec_id for each in verdicts.going]
+        deletion.spared += [each.exec_id for each in verdicts.busy] + [each.exec_id for each, _ in verdicts.needed]
+        deletion.vaults += self._database.read(lambda db: removal.with_vaults(db, verdicts.going))
+
+    def _free(self, janitor: Janitor, deletion: Deletion) -> None:
+        deletion.deferred = tombstones.clear(janitor)
+        deletion.freed_values, deletion.freed_bytes = sweep.sweep(janitor)
+
+    def _vacuum(self) -> None:
+        self._progress("Vacuuming", 0, None)
+        try:
+            self._database.vacuum()
+        except KitaruBackendError as error:
+            raise KitaruBackendError(
+                f"The deletion is done, but the store's files may hold a copy until `{tidy_command(self._store)}` "
+                f"succeeds. {error}"
+            ) from error
+
+    def _refuse_if_spared(self, verdicts: Verdicts) -> None:
+        for execution in verdicts.busy:
+            why = "its process is still finishing the calls in flight. Try again when it has"
+            if execution.status not in removal.FINISHED:  # in a damaged store it may be no status at all
+                cancel = hints.command(self._store, "cancel", execution.exec_id)
+                why = f"it is {execution.status}. Let it finish, or stop it first with `{cancel}`"
+            raise KitaruStateError(f"Cannot delete execution {execution.exec_id}: {why}.")
+        for execution, replay in verdicts.needed:
+            verb = "delete" if replay.status == ExecutionStatus.CANCELLED else "cancel"
+            raise KitaruStateError(
+                f"Cannot delete execution {execution.exec_id}: its replay {replay.exec_id} is {replay.status} and "
+                f"needs it to go on. Finish the replay, or use `{hints.command(self._store, verb, replay.exec_id)}`."
+            )
+
+
+def tidy_command(store: Store) -> str:
+    """The command that frees leftovers, and finds no execution old enough to delete."""
+    return shlex.join(
+        ["kitaru-adk", "executions", "prune", "--older-than", "100y", "--yes", *hints.store_options(store)]
+    )

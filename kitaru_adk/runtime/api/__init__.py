@@ -1,0 +1,1 @@
+"""What flows call: `@flow`, `@checkpoint`, `wait`, `log`, and the handle of an execution."""

@@ -1,0 +1,119 @@
+"""`@checkpoint`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar, overload
+
+from kitaru_adk.runtime.engine.call import Call
+from kitaru_adk.runtime.engine.ordering import FinishOrder
+from kitaru_adk.runtime.engine.resolve import perform
+from kitaru_adk.runtime.engine.scope import Scope, current_scope
+from kitaru_adk.runtime.execution.signature import Signature
+from kitaru_adk.runtime.options import Cache, Retries, checked_config
+from kitaru_adk.runtime.sync_async import BLOCKING, LOOPING, complete
+from kitaru_adk.settings import checked_name
+from kitaru_adk.values import Packed
+from kitaru_adk.values.classes import module_name
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@overload
+def checkpoint(function: F, /) -> F: ...
+@overload
+def checkpoint(
+    function: None = None,
+    /,
+    *,
+    name: str | None = None,
+    retries: Retries = 0,
+    cache: Cache | None = None,
+    version: str | int | None = None,
+    on_interrupt: Literal["retry", "ask"] = "retry",
+    timeout: float | None = None,
+) -> Callable[[F], F]: ...
+def checkpoint(
+    function: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    retries: Retries = 0,
+    cache: Cache | None = None,
+    version: str | int | None = None,
+    on_interrupt: Literal["retry", "ask"] = "retry",
+    timeout: float | None = None,
+) -> Any:
+    """Record a function's calls, so that in a flow a finished one never runs again. Elsewhere it is a plain call."""
+    options = {"retries": retries, "cache": cache, "version": version, "on_interrupt": on_interrupt, "timeout": timeout}
+
+    def decorate(function: Any) -> Any:
+        own_name = getattr(function, "__name__", type(function).__name__)
+        call_name = checked_name(own_name if name is None else name, "A checkpoint's name")
+        signature = Signature(function, f"checkpoint {call_name}()")
+        config = checked_config(options, f"Checkpoint {call_name}()")
+        # Two functions may share a name. Between executions, nothing else would tell them apart.
+        origin = "" if name else f"{module_name(function.__module__)}:{getattr(function, '__qualname__', '')}"
+        is_async = inspect.iscoroutinefunction(function)
+
+        def describe(scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+            sealer = scope.attempt.store.sealer
+            passed = signature.freeze(signature.bind(args, kwargs), sealer)
+            return _FunctionCall(
+                name=call_name,
+                config=config,
+                arguments=passed,  # without defaults, so that gaining an optional parameter orphans no record
+                cache_scope=origin,
+                bound=signature.with_defaults(passed, sealer),
+                invoke=functools.partial(function, *args, **kwargs),
+                is_async=is_async,
+                function_signature=signature,
+                finish_order=scope.finish_order,
+            )
+
+        @functools.wraps(function)
+        def blocking(*args: Any, **kwargs: Any) -> Any:
+            if (scope := current_scope()) is None:
+                return function(*args, **kwargs)
+            return complete(perform(scope, describe(scope, args, kwargs), BLOCKING))
+
+        @functools.wraps(function)
+        async def looping(*args: Any, **kwargs: Any) -> Any:
+            if (scope := current_scope()) is None:
+                return await function(*args, **kwargs)
+            return await perform(scope, describe(scope, args, kwargs), LOOPING)
+
+        return looping if is_async else blocking
+
+    return decorate if function is None else decorate(function)
+
+
+@dataclass(kw_only=True, eq=False)
+class _FunctionCall(Call):
+    kind = "function"
+
+    bound: dict[str, Packed]
+    invoke: Callable[[], Any]
+    is_async: bool
+    function_signature: Signature
+    finish_order: FinishOrder
+
+    @property
+    def label(self) -> str:
+        return f"checkpoint {self.name}()"
+
+    async def inputs(self) -> dict[str, Any]:
+        return {"arguments": self.bound}
+
+    async def run(self) -> Any:
+        return await self.invoke() if self.is_async else self.invoke()
+
+    async def line_up(self, effects: Any, *, recorded: bool) -> None:
+        if recorded and self.record is not None:
+            if self.is_async:  # a sync call that waited could block the very loop that it waits for
+                await self.finish_order.await_turn(self.record)
+            self.finish_order.note_returned(self.record)
+
+    def check_substitute(self, value: Any) -> Any:
+        return self.function_signature.typed("return", value)

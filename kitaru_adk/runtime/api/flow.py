@@ -1,0 +1,178 @@
+"""`@flow` and `recover`."""
+
+import asyncio
+import dataclasses
+import functools
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from typing import Any, Generic, NoReturn, ParamSpec, overload
+
+from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk.runtime.api.handle import FlowHandle, handle_or_raise
+from kitaru_adk.runtime.execution import lookup, recovery
+from kitaru_adk.runtime.execution.driver import Outcome
+from kitaru_adk.runtime.execution.launcher import Launcher
+from kitaru_adk.runtime.execution.registry import Definition, Options
+from kitaru_adk.runtime.options import Cache, Retries, checked_config
+from kitaru_adk.runtime.sync_async import complete
+from kitaru_adk.settings import StoreLocation, checked_name, checked_names
+from kitaru_adk.store import open_store
+from kitaru_adk.store.records import ExecutionStatus
+
+P = ParamSpec("P")
+
+MAX_ID_LENGTH = 200
+_streamed: set[asyncio.Task[Any]] = set()  # a loop holds its tasks only weakly, and the reader may leave
+
+
+class Flow(Generic[P]):
+    """A function whose runs are durable. Made by `@flow`."""
+
+    def __init__(self, definition: Definition, options: Options) -> None:
+        functools.update_wrapper(self, definition.function, updated=())
+        self._definition, self._options = definition, options
+        self.name = definition.name
+
+    def __repr__(self) -> str:
+        return f"<{self._definition.label}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise KitaruUsageError(
+            f"{self._definition.label} was called directly, which would record nothing. "
+            f"Use {self.name}.run(...), or await {self.name}.run_async(...)."
+        )
+
+    def with_options(
+        self,
+        *,
+        exec_id: str | None = None,
+        store: StoreLocation | None = None,
+        cache: Cache | None = None,
+        retries: Retries | None = None,
+        tags: Iterable[str] | None = None,
+    ) -> "Flow[P]":
+        """The same flow with other options. A chosen `exec_id` makes starting it idempotent."""
+        checked_config({"cache": cache, "retries": 0 if retries is None else retries}, "with_options()")
+        if exec_id is not None and len(checked_name(exec_id, "exec_id")) > MAX_ID_LENGTH:
+            raise KitaruUsageError(f"exec_id has {len(exec_id)} characters; the limit is {MAX_ID_LENGTH}.")
+        labels = None if tags is None else tuple(checked_name(tag, "A tag") for tag in checked_names(tags, "tags"))
+        chosen = Options(exec_id=exec_id, store=store, cache=cache, retries=retries, tags=labels)
+        return Flow(self._definition, chosen.over(self._options))
+
+    def run(self, /, *args: P.args, **kwargs: P.kwargs) -> FlowHandle:
+        """Run until the flow completes or parks. A failure raises `KitaruExecutionError`."""
+        launcher = self._launcher()
+        return handle_or_raise(launcher, self._definition.run(launcher.start(args, kwargs)))
+
+    async def run_async(self, /, *args: P.args, **kwargs: P.kwargs) -> FlowHandle:
+        """`run`, inside a running event loop. A sync flow gets a thread."""
+        launcher = self._launcher()
+        return handle_or_raise(launcher, await self._definition.run_async(launcher.start(args, kwargs)))
+
+    def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> FlowHandle:
+        """Queue the flow for a worker. From an event loop, call it through `asyncio.to_thread`."""
+        if not isinstance(self._options.retries, int | None):
+            raise KitaruUsageError(
+                f"{self._definition.label} cannot be submitted with a retry policy in with_options(), which is code "
+                "that no worker has. Give a count there, or the policy to @flow."
+            )
+        launcher = self._launcher()
+        outcome = complete(dataclasses.replace(launcher, queues=True).start(args, kwargs))
+        return FlowHandle(launcher, outcome, is_submitted=True)
+
+    async def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[Any]:
+        """Start the flow and yield its turns' ADK events, partials too. The flow goes on if the reader leaves."""
+        loop, launcher = asyncio.get_running_loop(), self._launcher()
+        items: asyncio.Queue[Any] = asyncio.Queue()
+
+        def listen(event: Any) -> None:
+            if launcher.listener is not None and not loop.is_closed():
+                loop.call_soon_threadsafe(items.put_nowait, event)
+
+        launcher.listener = listen
+        task = _in_background(self._definition.run_async(launcher.start(args, kwargs)))
+        task.add_done_callback(listen)
+        seen = set()  # a flow that retries passes through its finished turns again
+        try:
+            while (event := await items.get()) is not task:
+                if event.partial or event.id not in seen:
+                    yield event
+                if not event.partial:
+                    seen.add(event.id)
+        finally:
+            launcher.listener = None
+        handle = handle_or_raise(launcher, task.result())
+        if not seen:  # it had finished, or runs in another process
+            async for event in handle.events():
+                yield event
+            if handle.status == ExecutionStatus.FAILED:
+                handle.get()
+
+    def replay(
+        self,
+        exec_id: str,
+        *,
+        at: str | None = None,
+        flow_overrides: dict[str, Any] | None = None,
+        outputs: dict[str, Any] | None = None,
+        dry_run: bool = False,
+    ) -> FlowHandle:
+        """Start a new execution that reuses each result of an old one whose inputs have not changed."""
+        launcher = self._launcher()
+        source = lookup.execution(launcher.store, exec_id)
+        outcome = self._definition.run(launcher.replay(source, at, flow_overrides, outputs, dry_run))
+        return handle_or_raise(launcher, outcome)
+
+    def _launcher(self) -> Launcher:
+        return Launcher(self._definition, open_store(self._options.store), self._options)
+
+
+def _in_background(work: Coroutine[Any, Any, Outcome]) -> asyncio.Task[Outcome]:
+    task = asyncio.create_task(work)
+    _streamed.add(task)
+    task.add_done_callback(_streamed.discard)
+    return task
+
+
+@overload
+def flow(function: Callable[P, Any], /) -> Flow[P]: ...
+@overload
+def flow(
+    function: None = None,
+    /,
+    *,
+    name: str | None = None,
+    aliases: Iterable[str] = (),
+    retries: Retries = 0,
+    cache: Cache = False,
+) -> Callable[[Callable[P, Any]], Flow[P]]: ...
+def flow(
+    function: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    aliases: Iterable[str] = (),
+    retries: Retries = 0,
+    cache: Cache = False,
+) -> Any:
+    """Make a function, sync or async, durable. `aliases` are former names that old executions may carry."""
+
+    def decorate(function: Any) -> Flow[Any]:
+        own_name = getattr(function, "__name__", type(function).__name__)
+        flow_name = checked_name(own_name if name is None else name, "A flow's name")
+        checked_config({"cache": cache, "retries": retries}, f"Flow {flow_name}()")
+        defaults = Options(cache=cache, retries=retries)
+        return Flow(Definition(function, flow_name, checked_names(aliases, "aliases"), defaults), Options())
+
+    return decorate if function is None else decorate(function)
+
+
+def recover(*flows: Flow[Any]) -> list[FlowHandle]:
+    """Continue these flows' executions whose owner died or whose wait is over. One that fails stops no other."""
+    if not flows or not all(isinstance(given, Flow) for given in flows):
+        raise KitaruUsageError(f"recover() takes the flows to continue, as in recover(refund); got {flows!r}.")
+    return [handle for given in flows for handle in _recovered(given._launcher())]
+
+
+def _recovered(launcher: Launcher) -> list[FlowHandle]:
+    outcomes = recovery.continue_all(launcher.store, launcher.definition.names, lambda _: launcher)
+    return [FlowHandle(launcher, outcome) for outcome in outcomes]

@@ -1,0 +1,115 @@
+"""`FlowHandle`: one execution, as its starter sees it."""
+
+import time
+from typing import Any, Final
+
+from kitaru_adk import hints
+from kitaru_adk.errors import (
+    KitaruDivergenceError,
+    KitaruExecutionError,
+    KitaruStateError,
+    KitaruTimeoutError,
+)
+from kitaru_adk.runtime.api import terminal
+from kitaru_adk.runtime.execution import lookup
+from kitaru_adk.runtime.execution.driver import Outcome
+from kitaru_adk.runtime.execution.events import EventFeed
+from kitaru_adk.runtime.execution.launcher import Launcher
+from kitaru_adk.runtime.sync_async import BLOCKING, LOOPING, Pace, complete
+from kitaru_adk.settings import checked_seconds
+from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
+from kitaru_adk.values import View
+
+_POLL_SECONDS: Final = 0.05
+
+
+class FlowHandle:
+    def __init__(self, launcher: Launcher, outcome: Outcome, *, is_submitted: bool = False) -> None:
+        self._is_submitted = is_submitted
+        self._launcher, self._store, self._outcome = launcher, launcher.store, outcome
+        self.exec_id = outcome.execution.exec_id
+
+    def __repr__(self) -> str:
+        return f"FlowHandle(exec_id={self.exec_id!r}, status={self.status.value!r})"
+
+    @property
+    def status(self) -> ExecutionStatus:
+        """The status now, read from the store."""
+        return ExecutionStatus(self._read().status)
+
+    def get(self) -> Any:
+        """What the flow returned. Raises if the execution failed, was cancelled or has not finished."""
+        return self._result(self._read())
+
+    def wait(self, timeout: float | None = None) -> Any:
+        """Block until there is something to `get`, continuing the execution here once its answer has arrived.
+
+        A submitted one is left to the workers. On a terminal, and with no timeout, it asks the pending questions there.
+        """
+        return complete(self._wait(BLOCKING, timeout))
+
+    async def wait_async(self, timeout: float | None = None) -> Any:
+        """`wait`, inside a running event loop. It never reads from the terminal."""
+        return await self._wait(LOOPING, timeout)
+
+    def events(self, after: str | None = None) -> EventFeed:
+        """The recorded ADK events after the one with this id, for `for` or `async for`.
+
+        It follows a running execution, from any process, and ends when the execution finishes, parks or crashes.
+        """
+        return EventFeed(self._store, self.exec_id, after)
+
+    def _read(self) -> ExecutionRecord:
+        return lookup.exactly(self._store, self.exec_id)
+
+    def _result(self, execution: ExecutionRecord) -> Any:
+        if execution.status == ExecutionStatus.COMPLETED:
+            return self._launcher.definition.load(self._store, execution.result)
+        if ExecutionStatus(execution.status).is_finished:
+            raise self._error(execution)
+        raise KitaruStateError(
+            f"Execution {self.exec_id} is {execution.status}, so it has no result yet. "
+            f"Call wait() on its handle, or see `{hints.command(self._store, 'get', self.exec_id)}`."
+        )
+
+    def _error(self, execution: ExecutionRecord) -> KitaruExecutionError:
+        failure = self._store.load(execution.failure, View.JSON)
+        if execution.status == ExecutionStatus.CANCELLED:
+            detail = f" {failure['message']}" if failure and failure["type"] == KitaruExecutionError.__name__ else ""
+            return KitaruExecutionError(f"Execution {self.exec_id} was cancelled.{detail}", exec_id=self.exec_id)
+        if failure["type"] == KitaruDivergenceError.__name__:
+            return KitaruDivergenceError(failure["message"], exec_id=self.exec_id)
+        message = f"Execution {self.exec_id} failed: {failure['type']}: {failure['message']}"
+        error = KitaruExecutionError(message, exec_id=self.exec_id)
+        if execution.epoch == self._outcome.execution.epoch:
+            error.__cause__ = self._outcome.error
+        return error
+
+    async def _wait(self, pace: Pace, timeout: float | None) -> Any:
+        checked_seconds(timeout, "timeout", zero=True)
+        deadline = None if timeout is None else time.monotonic() + timeout
+        can_prompt = pace.blocking and timeout is None and terminal.is_present()
+        definition = self._launcher.definition
+        while True:
+            execution = await pace.run(self._store.database, self._read)
+            if ExecutionStatus(execution.status).is_finished:
+                return await pace.run(self._store.database, self._result, execution)
+            if not self._is_submitted and self._store.executions.can_continue(execution):
+                work = self._launcher.carry_on(execution)
+                if outcome := definition.run(work) if pace.blocking else await definition.run_async(work):
+                    self._outcome = outcome
+                    continue
+            if deadline is not None and time.monotonic() >= deadline:
+                raise KitaruTimeoutError(
+                    f"Execution {self.exec_id} is still {execution.status} after {timeout:g} s. It was not stopped."
+                )
+            if can_prompt and execution.status == ExecutionStatus.WAITING:
+                can_prompt = terminal.ask(self._store, execution)
+            await pace.sleep(_POLL_SECONDS)
+
+
+def handle_or_raise(launcher: Launcher, outcome: Outcome) -> FlowHandle:
+    handle = FlowHandle(launcher, outcome)
+    if outcome.execution.status == ExecutionStatus.FAILED:
+        raise handle._error(outcome.execution)
+    return handle

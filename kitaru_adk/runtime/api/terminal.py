@@ -1,0 +1,52 @@
+"""Asking an execution's pending questions on the terminal."""
+
+import getpass
+import json
+import sys
+from typing import Any
+
+from kitaru_adk import hints
+from kitaru_adk.errors import KitaruStateError, KitaruWaitValidationError
+from kitaru_adk.runtime.execution import answers, views
+from kitaru_adk.store import Store
+from kitaru_adk.store.records import ExecutionRecord
+
+
+def is_present() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def ask(store: Store, execution: ExecutionRecord) -> bool:
+    """Ask the oldest pending question on the terminal. False once there is no one there."""
+    for pending in views.pending_waits(store, execution)[:1]:
+        kind = (pending.schema or {}).get("type")
+        form = {"boolean": "y/n", "string": "text"}.get(str(kind), "JSON")
+        prompt = f"{hints.printable(pending.question or pending.name)} [{form}] "
+        try:
+            typed = _read_line(prompt, secret=pending.secret)
+            if pending.secret and not typed.lstrip().startswith("{"):
+                kind = "string"  # a key of digits is no number
+            answers.give(store, execution, pending.wait_id, _as_typed(typed, kind), by="terminal")
+        except EOFError:
+            return False
+        except (KitaruWaitValidationError, KitaruStateError) as error:
+            print(hints.printable(str(error)), file=sys.stderr)
+    return True
+
+
+def _read_line(prompt: str, *, secret: bool) -> str:
+    if secret:
+        return getpass.getpass(prompt)
+    print(prompt, end="", file=sys.stderr, flush=True)  # standard output may be a program's input
+    return input()
+
+
+def _as_typed(text: str, kind: Any) -> Any:
+    if kind == "string":
+        return text
+    if kind == "boolean":
+        return {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}.get(text.strip().lower())
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text

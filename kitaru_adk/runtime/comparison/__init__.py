@@ -1,7 +1,0 @@
-"""Comparing two executions. Nothing here runs or writes."""
-
-from kitaru_adk.runtime.comparison.changes import Change
-from kitaru_adk.runtime.comparison.comparer import Comparison, Match, Parting, Row, compare
-from kitaru_adk.runtime.comparison.spending import Spending, Tally
-
-__all__ = ["Change", "Comparison", "Match", "Parting", "Row", "Spending", "Tally", "compare"]

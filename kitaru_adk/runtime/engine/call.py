@@ -1,0 +1,108 @@
+"""What the engine needs to know about a call. Functions, turns, model calls and tool calls each subclass `Call`."""
+
+import abc
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from kitaru_adk import values
+from kitaru_adk.runtime.options import CheckpointConfig
+from kitaru_adk.runtime.sync_async import Pace
+from kitaru_adk.store.records import CheckpointRecord
+from kitaru_adk.values import Packed, Sealer
+
+if TYPE_CHECKING:
+    from kitaru_adk.runtime.engine.scope import Scope
+
+
+@dataclass(frozen=True, slots=True)
+class Given:
+    """A result that a person or a replay supplied, so that the call need not run."""
+
+    value: Any
+    reason: str
+
+
+@dataclass(kw_only=True, eq=False)
+class Call(abc.ABC):
+    kind: ClassVar[str]
+    has_idempotency_key: ClassVar[bool] = True
+
+    name: str
+    config: CheckpointConfig
+    arguments: dict[str, Packed] = field(default_factory=dict)
+    """Part of the slot."""
+    branch: str = ""
+    """Part of the slot."""
+    task: str | None = None
+    """Who makes the call, if not the running asyncio task."""
+    cache_scope: str = ""
+    """What a cached result must share with this call besides its key."""
+    keeps_inputs: bool = True
+    is_container: bool = False
+    """It only holds other calls: no other execution may answer it whole, and running it again repeats nothing."""
+    repeatable: bool = True
+    """Turns False while it runs if what it did cannot be applied again."""
+    record: CheckpointRecord | None = None
+    """Set by the engine."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind} {self.name!r}"
+
+    def signature(self) -> str:
+        arguments = (f"{name}={packed.digest}" for name, packed in sorted(self.arguments.items()))
+        return values.hash_of(self.kind, self.name, *arguments)[:16]
+
+    @abc.abstractmethod
+    async def inputs(self) -> dict[str, Any]:
+        """All that the key covers, by names that read well in "... changed"."""
+
+    async def keyed_inputs(self) -> tuple[str, dict[str, Any]]:
+        """The key, and the inputs with their `version`."""
+        inputs = await self.inputs()
+        if (version := self.config.get("version")) is not None:
+            inputs["version"] = version
+        return values.fingerprint([self.kind, self.name, inputs]), inputs
+
+    async def admit(self, scope: "Scope", pace: Pace) -> None:  # noqa: B027
+        """Before each try is recorded as started. It may park the execution, which leaves nothing in doubt."""
+
+    @abc.abstractmethod
+    async def run(self) -> Any:
+        """Really make the call."""
+
+    def check_substitute(self, value: Any) -> Any:
+        """A value that a person gave for its result, as the right type. `KitaruUsageError` if it cannot be one."""
+        return value
+
+    async def substitute(self, value: Any) -> Any:
+        """The result that a `Given` value stands for."""
+        return value
+
+    def pack(self, result: Any, sealer: Sealer) -> tuple[Packed, Any]:
+        """The result as it is stored, and as the caller gets it."""
+        return values.pack(result, sealer, f"The result of {self.label}"), result
+
+    def effects(self) -> Any:
+        """What else it did, to be stored with its result or its error."""
+        return None
+
+    def usage(self, result: Any) -> dict[str, Any] | None:
+        return None
+
+    async def line_up(self, effects: Any, *, recorded: bool) -> None:  # noqa: B027
+        """Wait for its place in the recorded order. If it is `recorded`, it will not run."""
+
+    async def review(self, effects: Any) -> None:  # noqa: B027
+        """On resuming, before the record in its slot is used: warn, or refuse, if the inputs have changed."""
+
+    def obstacle(self, effects: Any) -> str | None:
+        """Why another execution's result may not be reused, although its key is equal."""
+        return None
+
+    async def before_repeating(self) -> Given | None:
+        """In a replay, before a call that finished in the source runs again."""
+        return None
+
+    async def apply(self, effects: Any) -> None:  # noqa: B027
+        """Do again what `effects` recorded."""

@@ -1,0 +1,193 @@
+"""Really running a call: its start, its retries and timeout, and the commit of its result or error."""
+
+import asyncio
+import concurrent.futures
+import logging
+from typing import Any, NoReturn
+
+from kitaru_adk import probes
+from kitaru_adk.errors import KitaruTimeoutError
+from kitaru_adk.runtime import failures
+from kitaru_adk.runtime.engine.attempt import Attempt
+from kitaru_adk.runtime.engine.call import Call, Given
+from kitaru_adk.runtime.engine.retries import with_retries
+from kitaru_adk.runtime.engine.scope import Scope
+from kitaru_adk.runtime.interruptions import Parked
+from kitaru_adk.runtime.sync_async import Pace, complete, in_thread
+from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
+from kitaru_adk.values import UnstorableError
+
+logger = logging.getLogger("kitaru_adk")
+
+
+class Flight:
+    def __init__(
+        self, outer: Scope, call: Call, record: CheckpointRecord, pace: Pace, cache_key: str | None = None
+    ) -> None:
+        self.outer, self.call, self.record, self.pace, self.cache_key = outer, call, record, pace, cache_key
+        self.attempt = outer.attempt
+        self.scope = Scope(self.attempt, outer, call, record)
+        self._last_try = record.attempts
+
+    async def run(self) -> Any:
+        in_flight = self.attempt.in_flight
+        in_flight.add(self.scope)  # first, or another thread could end the attempt just after the call is admitted
+        if not self.outer.admits_calls:
+            in_flight.discard(self.scope)
+            raise await self.outer.park_after_others(self.pace)
+        if self.pace.blocking or self.outer.parent is not None:
+            return await self._run()
+        task = _FlightTask(self._run())
+        task.attempt = self.attempt
+        task.add_done_callback(lambda _: in_flight.discard(self.scope))  # it may be cancelled before it begins
+        return await _shielded(task)
+
+    async def finish_with(self, given: Given) -> Any:
+        with self.scope.entered():
+            result = await self.call.substitute(given.value)
+        self.record.reused, self.record.reason, self.cache_key = True, given.reason, None
+        return await self._finish(result)
+
+    async def _run(self) -> Any:
+        try:
+            try:
+                result = await with_retries(self._try, self.call.config.get("retries", 0), self.pace, self._may_repeat)
+            except Exception as error:
+                self._refuse_if_interrupted()
+                await self._fail(error, CheckpointStatus.IN_DOUBT if self.scope.timed_out else CheckpointStatus.FAILED)
+            self._refuse_if_interrupted()
+            return await self._finish(result)
+        finally:
+            self.attempt.in_flight.discard(self.scope)
+
+    def _refuse_if_interrupted(self) -> None:
+        """A call that swallowed an interruption did only part of its work, so its outcome is not recorded."""
+        if self.scope.was_interrupted and self.attempt.interruption is not None:
+            raise self.attempt.interruption from None
+        if self.record.attempts != self._last_try:
+            raise Parked  # a timeout left it behind, and its record has passed to a later try
+
+    def _may_repeat(self) -> bool:
+        in_doubt = self.scope.timed_out and self.record.asks
+        return not (in_doubt or self.scope.was_interrupted or self.outer.is_left_behind)
+
+    async def _try(self) -> Any:
+        attempt, record = self.attempt, self.record
+        if self.scope.was_entered:  # the calls that the last try finished are history to this one
+            last, self.scope = self.scope, Scope(attempt, self.outer, self.call, record)
+            attempt.in_flight.add(self.scope)
+            attempt.in_flight.discard(last)
+        attempt.check()
+        await self.call.admit(self.scope, self.pace)
+        await self._start()
+        try:
+            with self.scope.entered():
+                timeout = self.call.config.get("timeout")
+                return await (self.call.run() if timeout is None else self._within(timeout))
+        except Exception as error:
+            self.scope.blame.has_failed = True
+            if not self.scope.timed_out:
+                await self.scope.land(self.pace)  # or the next try would run them a second time
+            self.scope.fail(error)
+            raise
+
+    async def _start(self) -> None:
+        attempt, record = self.attempt, self.record
+        # The epoch is checked after the sync, which may be slow, so that the check is as fresh as it can be.
+        await attempt.sync(self.pace)
+        attempt.check()
+        record.status, record.rerun, record.attempts = CheckpointStatus.RUNNING, False, record.attempts + 1
+        record.failure = record.result = record.effects = record.ended_at = None
+        self._last_try = record.attempts
+        await attempt.commit(self.pace, starting=record, durable=bool(record.asks))
+        attempt.ran.add(record.slot)
+        if record.asks:
+            await attempt.sync(self.pace)
+        if not self.call.is_container:
+            probes.reach(f"start of {self.call.label}")
+
+    async def _within(self, seconds: float) -> Any:
+        if self.pace.blocking:
+            # A thread cannot be stopped. It is left to finish, and may start no further call.
+            running = in_thread(lambda: complete(self.call.run()))
+            if concurrent.futures.wait([running], seconds).done:
+                return running.result()
+        else:
+            try:
+                async with asyncio.timeout(seconds) as timer:
+                    result = await self.call.run()
+                if asyncio.get_running_loop().time() > (timer.when() or 0):
+                    logger.warning(
+                        "%s outlasted its timeout of %g s by blocking the event loop, where no timeout can stop it. "
+                        "Its result is kept. Make it async, with its blocking part in asyncio.to_thread.",
+                        self.call.label,
+                        seconds,
+                    )
+                return result
+            except TimeoutError:
+                if not timer.expired():
+                    raise
+        self.scope.timed_out = True
+        for scope in list(self.attempt.in_flight):
+            if scope is not self.scope and self.scope in scope.lineage():
+                self.attempt.in_flight.discard(scope)  # a nested call may be what hangs
+        raise KitaruTimeoutError(
+            f"{self.call.label} did not finish within its timeout of {seconds:g} s, and may yet have taken effect. "
+            "Raise its timeout, or retry the execution."
+        )
+
+    async def _finish(self, result: Any) -> Any:
+        attempt, record, call = self.attempt, self.record, self.call
+        try:
+            with attempt.guarded():
+                packed, result = call.pack(result, attempt.store.sealer)
+            self._note_effects()
+        except UnstorableError as error:
+            await self._fail(error, CheckpointStatus.IN_DOUBT)
+        record.result, record.failure = attempt.journal.keep(packed), None
+        record.status = CheckpointStatus.COMPLETED if call.repeatable else CheckpointStatus.UNTRACKED
+        record.cache_key = self.cache_key if call.repeatable else None
+        if usage := call.usage(result):
+            record.usage = attempt.journal.pack(usage)
+        await self._commit()
+        return result
+
+    async def _fail(self, error: Exception, status: CheckpointStatus) -> NoReturn:
+        record = self.record
+        record.status, record.rerun = status, not self.call.repeatable
+        with self.attempt.guarded():
+            record.failure = self.attempt.journal.pack(failures.describe(error))
+        if not isinstance(error, UnstorableError):
+            self._note_effects()
+        await self._commit()
+        raise error
+
+    def _note_effects(self) -> None:
+        with self.attempt.guarded():
+            effects = self.call.effects()
+            self.record.effects = None if effects is None else self.attempt.journal.pack(effects)
+
+    async def _commit(self) -> None:
+        await self.attempt.commit(self.pace, ending=self.record)
+
+
+async def _shielded(task: "_FlightTask") -> Any:
+    """Let a call outlive the cancellation that a `TaskGroup` or `asyncio.run` sends it when the flow is interrupted."""
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        if not task.attempt.unwinding:
+            task.cancel()
+            await asyncio.wait([task])
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # it is recorded, so do not log it
+        raise
+
+
+class _FlightTask(asyncio.Task[Any]):
+    attempt: Attempt
+
+    def cancel(self, msg: Any = None) -> bool:
+        # On its way out, asyncio.run() stops the loop, cancels every task and then runs the loop until they end.
+        if self.attempt.unwinding and not self.get_loop().is_running():
+            return False
+        return super().cancel(msg)

@@ -1,0 +1,150 @@
+"""An attempt's pen: it gathers what there is to write, and commits it under the attempt's lease."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from kitaru_adk import values
+from kitaru_adk.runtime.engine.history import Recording
+from kitaru_adk.store import Store
+from kitaru_adk.store.database import Busy, this_thread
+from kitaru_adk.store.records import (
+    Batch,
+    CheckpointRecord,
+    CheckpointStatus,
+    Ending,
+    EntryRecord,
+    ExecutionRecord,
+    Lease,
+    Value,
+    WaitRecord,
+)
+from kitaru_adk.values import Packed, hash_of
+
+T = TypeVar("T")
+
+
+class Journal:
+    def __init__(self, store: Store, recording: Recording) -> None:
+        execution = recording.execution
+        self.lease = Lease(execution.number, execution.exec_id, execution.epoch)
+        self._store, self._recording = store, recording
+        self._batch = Batch()
+        self._stored: set[str] = set()
+        """The blobs that it need not write again: they are pinned for as long as the execution has an owner."""
+        self._has_crashed = execution.crashes > 0
+        self._lock, self._writing = threading.RLock(), threading.Lock()
+
+    def keep(self, packed: Packed) -> Value:
+        """The text to put in a row. Its blobs go out with the next commit."""
+        self.keep_blobs(packed.blobs)
+        return packed.text
+
+    def keep_blobs(self, blobs: dict[str, bytes]) -> None:
+        if blobs:
+            with self._lock:
+                self._batch.blobs.update({name: data for name, data in blobs.items() if name not in self._stored})
+
+    def pack(self, envelope: Any, what: str = "A record") -> Value:
+        return self.keep(values.pack(envelope, self._store.sealer, what, envelope=True))
+
+    def next_position(self) -> int:
+        with self._lock:
+            self._recording.next_checkpoint += 1
+            return self._recording.next_checkpoint - 1
+
+    def put(self, checkpoint: CheckpointRecord) -> None:
+        with self._lock:
+            self._recording.add(checkpoint)
+            self._batch.checkpoints[checkpoint.position] = checkpoint
+
+    def add_entry(self, slot: str, kind: str, data: Value, event_id: str | None = None) -> EntryRecord:
+        with self._lock:
+            entry = EntryRecord(position=self._recording.next_entry, slot=slot, kind=kind, event_id=event_id, data=data)
+            self._recording.add_entry(entry)
+            self.put_entry(entry)
+            return entry
+
+    def put_entry(self, entry: EntryRecord) -> None:
+        with self._lock:
+            self._batch.entries[entry.position] = entry
+
+    def put_wait(self, wait: WaitRecord) -> None:
+        with self._lock:
+            self._batch.waits[wait.position] = wait
+
+    def put_metadata(self, metadata: Value) -> None:
+        with self._lock:
+            self._batch.metadata = metadata
+
+    def put_copy(self, source: Recording, original: CheckpointRecord, copy: CheckpointRecord) -> None:
+        """Put a reused checkpoint, with the nested checkpoints and the entries of its original."""
+        slots = {original.slot: copy.slot}
+        nested = sorted(source.descendants(original.slot), key=lambda checkpoint: checkpoint.position)
+        with self._lock:
+            self.put(copy)
+            for checkpoint in nested:
+                assert checkpoint.parent is not None
+                slot = checkpoint.slot if copy.slot == original.slot else hash_of(copy.slot, checkpoint.slot)[:16]
+                slots[checkpoint.slot] = slot
+                self.put(
+                    dataclasses.replace(
+                        checkpoint,
+                        position=self.next_position(),
+                        slot=slot,
+                        parent=slots[checkpoint.parent],
+                        idempotency_key=source.idempotency_key(checkpoint),
+                        origin=checkpoint.slot if copy.origin else None,
+                        reused=True,
+                        reason=f"part of {copy.name}",
+                        attempts=0,
+                        cache_key=None,
+                        started_at=copy.started_at,
+                        ended_at=copy.started_at,
+                    )
+                )
+            entries = [entry for slot in slots for entry in source.entries.get(slot, ())]
+            for entry in sorted(entries, key=lambda entry: entry.position):
+                self.add_entry(slots[entry.slot], entry.kind, entry.data, entry.event_id)
+
+    def commit(self, starting: CheckpointRecord | None = None, ending: CheckpointRecord | None = None) -> None:
+        def write(batch: Batch) -> None:
+            if ending is not None:
+                ending.ended_at = time.time()  # at each try, because other calls may end while the store is busy
+                batch.checkpoints[ending.position] = ending
+                if self._has_crashed and ending.status == CheckpointStatus.COMPLETED:  # others may run at each attempt
+                    batch.ends_crashes, self._has_crashed = True, False
+            self._store.attempts.write(self.lease, batch, starting)
+
+        self._write(write)
+        with self._lock:
+            for record in filter(None, (starting, ending)):
+                self._recording.add(record)
+
+    def end(self, ending: Ending) -> ExecutionRecord:
+        def write(batch: Batch) -> ExecutionRecord:
+            return self._store.attempts.end(self.lease, batch, ending, has_pins=bool(self._stored or batch.blobs))
+
+        return self._write(write)
+
+    def _write(self, write: Callable[[Batch], T]) -> T:
+        """One batch at a time and in order. The next is gathered meanwhile, so a slow store holds up no event loop."""
+        is_slow, must_not_wait = self._store.database.threads is not None, this_thread.must_not_wait
+        if (is_slow and must_not_wait) or not self._writing.acquire(blocking=not must_not_wait):
+            raise Busy
+        with self._lock:
+            batch, self._batch = self._batch, Batch()
+            if is_slow:  # a call may end meanwhile, and its row would name blobs that are only in the next batch
+                batch.checkpoints = {at: dataclasses.replace(record) for at, record in batch.checkpoints.items()}
+        try:
+            written = write(batch)
+            self._stored.update(batch.blobs)
+            return written
+        except BaseException:
+            with self._lock:
+                self._batch = batch.under(self._batch)
+            raise
+        finally:
+            self._writing.release()

@@ -1,0 +1,235 @@
+"""The decision at every call: answer it from its own record, from a replay's source or from the cache, or run it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, Final
+
+from kitaru_adk import values
+from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk.runtime import failures
+from kitaru_adk.runtime.engine import doubt, task_names, tracing
+from kitaru_adk.runtime.engine.attempt import POLL_SECONDS
+from kitaru_adk.runtime.engine.call import Call, Given
+from kitaru_adk.runtime.engine.history import Recording
+from kitaru_adk.runtime.engine.input_diff import as_digests, changed_names, contrast, describe_changes
+from kitaru_adk.runtime.engine.invoke import Flight
+from kitaru_adk.runtime.engine.replay import Source
+from kitaru_adk.runtime.engine.scope import Scope
+from kitaru_adk.runtime.interruptions import DryRunOver, Interruption
+from kitaru_adk.runtime.sync_async import Pace
+from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
+
+_GRACE_SECONDS: Final = 1.0
+_UNFINISHED: Final = (CheckpointStatus.RUNNING, CheckpointStatus.IN_DOUBT)
+
+
+async def perform(scope: Scope, call: Call, pace: Pace) -> Any:
+    """The call's result, or its error."""
+    attempt = scope.attempt
+    scope.pending.add(call)
+    try:
+        try:
+            attempt.check()
+            with tracing.of_call(attempt, call):
+                call.record = await _find_record(scope, call, pace)
+                scope.blame.note_call(call.record)
+                return await _Decision(scope, call, call.record, pace).result()
+        finally:
+            if scope.parent is None and not attempt.abandoned:
+                await attempt.sync_in_turn(pace)  # the flow body may act on what it gets
+    except Interruption:
+        scope.was_interrupted |= attempt.interruption is not None
+        raise
+    except asyncio.CancelledError:
+        if call.record is not None and call.record.failure is not None and call.record.slot in attempt.ran:
+            call.record.rerun = True  # its caller never saw the error, so cannot have handled it
+            attempt.journal.put(call.record)
+        raise
+    except Exception as error:
+        if call.record is not None and call.record.failure is not None:
+            scope.blame.note_error(error, call.record)
+        raise
+    finally:
+        scope.pending.discard(call)
+
+
+async def _find_record(scope: Scope, call: Call, pace: Pace) -> CheckpointRecord:
+    """The record in the call's slot, or a new one that is not yet written."""
+    claims, signature = scope.claims, call.signature()
+    task = task_names.task_name() if call.task is None else call.task
+    await _grace(pace, lambda: claims.contested(call.branch, signature, task))
+    if record := claims.claim(call.branch, signature, task):
+        return record
+    await _grace(pace, lambda: claims.passed_over(call.name, task) is not None)
+    if passed_over := claims.passed_over(call.name, task):
+        raise await _divergence(scope, call, passed_over, pace)
+    return CheckpointRecord(
+        position=scope.attempt.journal.next_position(),
+        slot=claims.new_slot(call.branch, signature),
+        parent=scope.slot,
+        kind=call.kind,
+        name=call.name,
+        signature=signature,
+        branch=call.branch,
+        task=task,
+        started_at=time.time(),
+    )
+
+
+async def _grace(pace: Pace, unclaimed: Callable[[], bool]) -> None:
+    """Give other tasks a moment to come for a record."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while unclaimed() and time.monotonic() < deadline:
+        await pace.sleep(POLL_SECONDS)
+
+
+async def _divergence(scope: Scope, call: Call, record: CheckpointRecord, pace: Pace) -> Interruption:
+    attempt = scope.attempt
+    old = (await attempt.load(pace, record.inputs)).get("arguments", {})
+    changed = changed_names(old, call.arguments)
+    changed = [name for name in changed if name in call.arguments] or changed  # the rest may be defaults
+    what = f"{call.label} finished in another branch or with other arguments"
+    if changed:
+        before, now = contrast(attempt.store, record.inputs, "arguments", call.arguments, changed[0])
+        what = f"{call.label} finished with {changed[0]}={before} and is now called with {changed[0]}={now}"
+    return attempt.diverge(what, "Compute changing values inside a @checkpoint and retry")
+
+
+class _Decision:
+    def __init__(self, scope: Scope, call: Call, record: CheckpointRecord, pace: Pace) -> None:
+        self.scope, self.call, self.record, self.pace = scope, call, record, pace
+        self.attempt = scope.attempt
+        self.inputs: dict[str, Any] = {}
+
+    async def result(self) -> Any:
+        record, call, source = self.record, self.call, self.attempt.source
+        if record.status == CheckpointStatus.COMPLETED or (record.failure is not None and not record.rerun):
+            return await self.restore()
+        is_new = record.slot not in self.attempt.recording.checkpoints
+        await self.take_inputs()
+        if not is_new:
+            await call.line_up(None, recorded=False)
+            self.explain_rerun()
+            return await self.run(in_doubt=record.status in (*_UNFINISHED, CheckpointStatus.UNTRACKED))
+        if source is not None:
+            return await self.replay(source)
+        return await self.from_cache_or_run()
+
+    def explain_rerun(self) -> None:
+        if self.record.attempts and self.record.status != CheckpointStatus.UNTRACKED:
+            failed = self.record.status == CheckpointStatus.FAILED
+            again = "continued" if self.call.is_container else "run again"
+            self.record.reason = f"{again} after {'an error' if failed else 'an interruption'}"
+
+    async def take_inputs(self) -> None:
+        call, record = self.call, self.record
+        record.key, self.inputs = await call.keyed_inputs()
+        with self.attempt.guarded():
+            record.inputs = self.attempt.journal.pack(self.inputs if call.keeps_inputs else as_digests(self.inputs))
+        record.asks = not call.is_container and (record.asks or call.config.get("on_interrupt") == "ask")
+
+    async def restore(self) -> Any:
+        """History rules: the call ends as it did before."""
+        record, attempt = self.record, self.attempt
+        effects = await attempt.load(self.pace, record.effects)
+        await self.call.line_up(effects, recorded=True)
+        await self.call.review(effects)
+        await self.call.apply(effects)
+        attempt.note_reuse(record)
+        if record.failure is not None:
+            raise failures.rebuild(await attempt.load(self.pace, record.failure))
+        return await attempt.load(self.pace, record.result)
+
+    async def replay(self, source: Source) -> Any:
+        """Content rules: the call runs only if something that it depends on has changed."""
+        record, call = self.record, self.call
+        original = source.pair(record)
+        is_replaced, output = source.output_for(record)
+        if is_replaced:
+            with self.attempt.guarded(KitaruUsageError):
+                output = call.check_substitute(output)
+            await call.line_up(None, recorded=True)
+            return await Flight(self.scope, call, record, self.pace).finish_with(Given(output, "output was replaced"))
+        if call.is_container:
+            return await self.run()
+        if original is not None and original.key == record.key:
+            record.reason = source.reason_to_run(original)
+            if record.reason is None:
+                effects = await self.attempt.load(self.pace, original.effects)
+                await call.line_up(effects, recorded=True)
+                record.reason = call.obstacle(effects)
+                if record.reason is None:
+                    source.use_up_contents(original)
+                    return await self.reuse(source.recording, original, effects, "unchanged")
+        return await self.run_in_replay(source, original)
+
+    async def run_in_replay(self, source: Source, original: CheckpointRecord | None) -> Any:
+        record = self.record
+        before = original or source.namesake(record)
+        if before is None or before.key == record.key:
+            record.reason = record.reason or "not in the source"
+        else:
+            record.reason = await self.attempt.ask_store(
+                self.pace, describe_changes, self.attempt.store, before.inputs, self.inputs
+            )
+        finished = before is not None and before.status in (CheckpointStatus.COMPLETED, CheckpointStatus.UNTRACKED)
+        if original is not None and not finished:
+            record.idempotency_key = source.recording.idempotency_key(original)
+        in_doubt = before is not None and (finished or before.status in _UNFINISHED)
+        record.asks = record.asks or (before is not None and bool(before.asks))
+        return await self.from_cache_or_run(in_doubt=in_doubt, repeats=finished)
+
+    async def from_cache_or_run(self, *, in_doubt: bool = False, repeats: bool = False) -> Any:
+        record, call, attempt = self.record, self.call, self.attempt
+        lifetime = self.cache_lifetime()
+        if lifetime and (attempt.source is None or attempt.source.allows_cache):
+            since = time.time() - lifetime.total_seconds() if isinstance(lifetime, timedelta) else 0.0
+            if found := await attempt.ask_store(self.pace, attempt.find_cached, self.cache_key(), since):
+                recording, original = found
+                effects = await attempt.load(self.pace, original.effects)
+                if call.obstacle(effects) is None:
+                    record.origin = None
+                    await call.line_up(None, recorded=True)
+                    return await self.reuse(recording, original, effects, f"cached by {recording.execution.exec_id}")
+        await call.line_up(None, recorded=False)
+        return await self.run(in_doubt=in_doubt, repeats=repeats)
+
+    def cache_lifetime(self) -> bool | timedelta:
+        own = self.call.config.get("cache")
+        return not self.call.is_container and (self.attempt.cache if own is None else own)
+
+    def cache_key(self) -> str:
+        """Equal calls in one execution are separate calls, so each occurrence has a cache entry of its own."""
+        key = self.record.key
+        occurrences = self.attempt.cache_occurrences[key]
+        return values.hash_of(key, self.call.cache_scope, occurrences.setdefault(self.record.slot, len(occurrences)))
+
+    async def reuse(self, recording: Recording, original: CheckpointRecord, effects: Any, reason: str) -> Any:
+        record, attempt = self.record, self.attempt
+        result = await attempt.load(self.pace, original.result)
+        record.status, record.reused, record.reason = original.status, True, reason
+        record.result, record.effects, record.usage = original.result, original.effects, original.usage
+        record.metadata, record.failure, record.ended_at = original.metadata, original.failure, time.time()
+        record.asks = record.asks or bool(original.asks)
+        attempt.journal.put_copy(recording, original, record)
+        await attempt.commit(self.pace)
+        await self.call.apply(effects)
+        attempt.note_reuse(record)
+        if record.failure is not None:
+            raise failures.rebuild(await attempt.load(self.pace, record.failure))
+        return result
+
+    async def run(self, *, in_doubt: bool = False, repeats: bool = False) -> Any:
+        """`in_doubt`: it may already have taken effect. `repeats`: it finished in the source of this replay."""
+        record, call, attempt = self.record, self.call, self.attempt
+        if attempt.is_dry_run and not call.is_container:
+            record.status = CheckpointStatus.WOULD_RUN
+            attempt.journal.put(record)
+            raise attempt.interrupt(DryRunOver(f"{call.label} would run: {record.reason}"))
+        given = await call.before_repeating() if repeats else None
+        if given is None and in_doubt and record.asks:
+            given = await doubt.ask(self.scope, call, record, self.pace)
+        flight = Flight(self.scope, call, record, self.pace, self.cache_key() if self.cache_lifetime() else None)
+        return await (flight.run() if given is None else flight.finish_with(given))

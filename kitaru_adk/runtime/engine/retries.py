@@ -1,0 +1,57 @@
+"""Trying again, with tenacity."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import tenacity
+
+from kitaru_adk.runtime import failures
+from kitaru_adk.runtime.options import Retries
+from kitaru_adk.runtime.sync_async import Pace
+from kitaru_adk.values import UnstorableError
+
+T = TypeVar("T")
+
+
+async def with_retries(
+    once: Callable[[], Awaitable[T]], retries: Retries, pace: Pace, may_repeat: Callable[[], bool] = lambda: True
+) -> T:
+    if not retries:
+        return await once()
+    policy = _backoff(retries) if isinstance(retries, int) else retries
+
+    def should_retry(state: tenacity.RetryCallState) -> bool:
+        error = state.outcome.exception() if state.outcome else None
+        if error is not None and not (isinstance(error, Exception) and _could_go_better(error) and may_repeat()):
+            return False
+        return policy.retry(state)
+
+    retrying = tenacity.AsyncRetrying(
+        sleep=pace.sleep,
+        stop=policy.stop,
+        wait=policy.wait,
+        retry=should_retry,
+        before=policy.before,
+        after=policy.after,
+        before_sleep=policy.before_sleep,
+        retry_error_callback=policy.retry_error_callback,
+        reraise=True,
+    )
+
+    async def call() -> T:  # tenacity awaits only a coroutine function, and `once` may be a lambda
+        return await once()
+
+    result: T = await retrying(call)
+    return result
+
+
+def _backoff(count: int) -> tenacity.BaseRetrying:
+    return tenacity.Retrying(
+        stop=tenacity.stop_after_attempt(count + 1),
+        wait=tenacity.wait_exponential(multiplier=0.2, max=30) + tenacity.wait_random(0, 0.2),
+    )
+
+
+def _could_go_better(error: BaseException) -> bool:
+    # The call took effect, and running it again would only end the same way.
+    return not any(isinstance(cause, UnstorableError) for cause in failures.cause_chain(error).values())

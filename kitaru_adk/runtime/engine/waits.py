@@ -1,0 +1,175 @@
+"""Matching an attempt's questions with the waits that the execution has recorded.
+
+Nothing here touches the database: new waits are written when the attempt ends, and expiry was settled when it began.
+"""
+
+import collections
+import json
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from kitaru_adk import settings, values
+from kitaru_adk.runtime import failures
+from kitaru_adk.runtime.engine import task_names
+from kitaru_adk.runtime.engine.history import Recording
+from kitaru_adk.runtime.engine.journal import Journal
+from kitaru_adk.runtime.engine.replay import Source
+from kitaru_adk.store import Store
+from kitaru_adk.store.records import WaitRecord, WaitStatus
+
+logger = logging.getLogger("kitaru_adk")
+
+_SETTLED = (WaitStatus.ANSWERED, WaitStatus.EXPIRED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    name: str
+    text: str | None = None
+    json_schema: dict[str, Any] | None = None
+    metadata: Any = None
+    expires_in: float | None = None
+    parse: Callable[[Any], Any] | None = None
+    """From the stored answer to the value. A `ValueError` rejects the answer, and the question is asked again."""
+    about: str | None = None
+    """For a question of the runtime's own: what identifies it, in place of its content. No replay inherits it."""
+    wait_id: str | None = None
+    """Its id, if it stands for something that has one."""
+    command: str | None = None
+    """What a person must type to answer it, if `executions input` will not do."""
+    recheck_in: float | None = None
+    """Its answer is kept elsewhere: wake the execution after this many seconds, to look."""
+    timer: bool = False
+    secret: bool = False
+
+
+@dataclass(frozen=True)
+class Answer:
+    value: Any
+    expired: bool
+    carried: bool
+    wait_id: str
+
+
+class Waits:
+    def __init__(self, store: Store, recording: Recording, journal: Journal, source: Source | None) -> None:
+        self._store, self._recording, self._journal = store, recording, journal
+        self._lock = threading.Lock()
+        self._unclaimed = _grouped(recording.waits, lambda wait: wait.key)
+        self._counts = collections.Counter(wait.key for wait in recording.waits)
+        is_of_import = source is not None and source.recording.execution.imported is not None
+        self._lineage: Callable[[WaitRecord], str] = key_after_export if is_of_import else lambda wait: wait.key
+        self._inheritance = _grouped(source.recording.waits if source else [], self._lineage)
+        for wait in recording.waits:  # each has had its turn at the source's answers
+            _take(self._inheritance[self._lineage(wait)], wait.task)
+        self.open: dict[str, WaitRecord] = {}
+        """The waits that this attempt has reached and found unanswered."""
+        self.rechecks: list[float] = []
+        self.any_carried = False
+        self._expiries: list[tuple[BaseException, str]] = []
+
+    def ask(self, question: Question) -> Answer | None:
+        """The answer, or None if there is none yet."""
+        content = {"question": question.text, "schema": question.json_schema, "metadata": question.metadata}
+        what = f"The question or metadata of wait {question.name!r}"
+        key = values.fingerprint([question.name, question.about or content], what)
+        task = task_names.task_name()
+        with self._lock:
+            wait = _take(self._unclaimed[key], task) or self._open(question, key, task, content)
+        if wait.status == WaitStatus.WITHDRAWN:
+            wait.expires_at = None if question.expires_in is None else self._store.database.now() + question.expires_in
+            self._reopen(wait)
+        answer = self._answer(wait, question) if wait.status in _SETTLED else None
+        if answer is None:
+            self.open[wait.wait_id] = wait
+            self.rechecks += [] if question.recheck_in is None else [question.recheck_in]
+        else:
+            self.any_carried |= answer.carried and not wait.timer
+        return answer
+
+    def keep_open(self, waits: list[WaitRecord], *, recheck_in: float) -> None:
+        """For waits that this attempt cannot ask again, and that it must not withdraw."""
+        self.open.update((wait.wait_id, wait) for wait in waits)
+        self.rechecks.append(recheck_in)
+
+    def note_expiry(self, error: BaseException, answer: Answer) -> None:
+        self._expiries.append((error, answer.wait_id))
+
+    def ask_again_if_cause_of(self, failure: BaseException) -> None:
+        """Withdraw the waits whose expiry failed the execution: otherwise no retry or replay could ever pass them."""
+        causes = failures.cause_chain(failure)
+        expired = {wait_id for error, wait_id in self._expiries if id(error) in causes}
+        for wait in self._recording.waits:
+            if wait.wait_id in expired:
+                wait.status = WaitStatus.WITHDRAWN
+                self._journal.put_wait(wait)
+
+    def _open(self, question: Question, key: str, task: str, content: dict[str, Any]) -> WaitRecord:
+        now, waits = self._store.database.now(), self._recording.waits
+        self._counts[key] += 1
+        wait = WaitRecord(
+            position=len(waits),
+            wait_id=question.wait_id or values.hash_of(self._recording.execution.exec_id, key, self._counts[key])[:12],
+            name=question.name,
+            key=key,
+            task=task,
+            timer=question.timer,
+            secret=question.secret,
+            opened_at=now,
+            expires_at=None if question.expires_in is None else now + question.expires_in,
+            question=self._journal.pack(_as_stored(content) | {"command": question.command}),
+        )
+        inherited = _take(self._inheritance[self._lineage(wait)], task)
+        if inherited and inherited.status in _SETTLED and (question.timer or not question.about):
+            wait.status, wait.answer, wait.settled_at, wait.carried = inherited.status, inherited.answer, now, True
+        waits.append(wait)
+        self._journal.put_wait(wait)
+        return wait
+
+    def _answer(self, wait: WaitRecord, question: Question) -> Answer | None:
+        if wait.status == WaitStatus.EXPIRED:
+            return Answer(None, expired=True, carried=bool(wait.carried), wait_id=wait.wait_id)
+        value = self._store.load(wait.answer)["value"]
+        try:
+            return Answer(question.parse(value) if question.parse else value, False, bool(wait.carried), wait.wait_id)
+        except ValueError as error:
+            # Only the flow's own process has the schema's validators, so this is the first chance to run them.
+            logger.warning("The answer to wait %r was rejected, and it is asked again: %s", wait.name, error)
+            wait.answer = self._journal.pack({"rejection": str(error)})
+            self._reopen(wait)
+            return None
+
+    def _reopen(self, wait: WaitRecord) -> None:
+        wait.status, wait.settled_at, wait.carried, wait.announced = WaitStatus.PENDING, None, False, False
+        self._journal.put_wait(wait)
+
+
+def _as_stored(content: dict[str, Any]) -> dict[str, Any]:
+    # The schema is text, or a property with a secret's name would be sealed. Whoever answers may not know those names.
+    return content | {"schema": json.dumps(content["schema"]), "secret_names": sorted(settings.secret_state_keys())}
+
+
+def read_question(store: Store, wait: WaitRecord, view: values.View) -> dict[str, Any]:
+    """Its "question", "schema", "metadata", "secret_names" and "command"."""
+    content: dict[str, Any] = store.load(wait.question, view)
+    return content | {"schema": json.loads(content["schema"])}
+
+
+def key_after_export(wait: WaitRecord) -> str:
+    """A sign-in's question quotes an address from a sealed credential, so without secrets it is worded otherwise."""
+    return wait.name if wait.secret else wait.key
+
+
+def _grouped(waits: list[WaitRecord], key: Callable[[WaitRecord], str]) -> dict[str, list[WaitRecord]]:
+    grouped = collections.defaultdict(list)
+    for wait in waits:
+        grouped[key(wait)].append(wait)
+    return grouped
+
+
+def _take(equal: list[WaitRecord], task: str) -> WaitRecord | None:
+    """Among equal waits, the next that this task opened, else the next of all."""
+    return equal.pop(next((index for index, wait in enumerate(equal) if wait.task == task), 0)) if equal else None

@@ -1,0 +1,233 @@
+"""Running a flow body for an execution that this process owns, and leaving the execution in the right state."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from kitaru_adk import hints, values
+from kitaru_adk.errors import KitaruBackendError, KitaruExecutionError, KitaruStateError
+from kitaru_adk.runtime import failures
+from kitaru_adk.runtime.engine import task_names, tracing
+from kitaru_adk.runtime.engine.attempt import POLL_SECONDS, Attempt, superseded
+from kitaru_adk.runtime.engine.history import Recording
+from kitaru_adk.runtime.engine.replay import Plan, Source
+from kitaru_adk.runtime.engine.retries import with_retries
+from kitaru_adk.runtime.engine.scope import Scope
+from kitaru_adk.runtime.engine.waits import read_question
+from kitaru_adk.runtime.execution import announcements, heartbeat, views
+from kitaru_adk.runtime.execution.registry import Definition, Options
+from kitaru_adk.runtime.interruptions import Abandoned, Cancelled, DryRunOver, Interruption, Parked, Refused
+from kitaru_adk.runtime.sync_async import Pace, current_task
+from kitaru_adk.store import Store
+from kitaru_adk.store.attempts import Superseded
+from kitaru_adk.store.records import Batch, Ending, ExecutionRecord, ExecutionStatus, Lease, Value
+
+logger = logging.getLogger("kitaru_adk")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    execution: ExecutionRecord
+    error: BaseException | None = None
+    """What failed the execution, if that happened in this process."""
+
+
+class Driver:
+    def __init__(
+        self,
+        definition: Definition,
+        options: Options,
+        store: Store,
+        execution: ExecutionRecord,
+        listener: Callable[[Any], None] | None,
+        leaving: threading.Event | None,
+    ) -> None:
+        self._definition, self._options, self._store, self._execution = definition, options, store, execution
+        self._listener, self._leaving = listener, leaving
+        self._pace: Pace = definition.pace
+        self._lease = Lease(execution.number, execution.exec_id, execution.epoch)
+        self._attempt: Attempt | None = None
+        self._plan: Plan | None = None
+
+    async def drive(self) -> Outcome:
+        if not self._pace.blocking:
+            task_names.watch(asyncio.get_running_loop())
+        with heartbeat.renewed(self._store, self._lease), tracing.of_attempt(self._execution) as span:
+            try:
+                ending, error = await self._conclusion()
+                execution = await self._end(ending)
+            except BaseException:
+                # A full disk, Ctrl-C, a cancelled task: as after a crash, but the next owner need not wait.
+                with contextlib.suppress(KitaruBackendError, KitaruStateError):
+                    await self._end(Ending(ExecutionStatus.RUNNING))
+                raise
+            tracing.note_ending(span, execution, error)
+        if self._leaving is None:  # a worker keeps a log of its own
+            self._say_what_next(execution, error)
+        return Outcome(execution, error)
+
+    async def _conclusion(self) -> tuple[Ending, BaseException | None]:
+        error: BaseException
+        try:
+            stored = await self._pace.run(self._store.database, self._store.load, self._execution.options)
+            self._options = self._options.over(Options(cache=stored["cache"], retries=stored["retries"]))
+            self._options = self._options.over(self._definition.options)
+            self._plan = Plan(**stored["plan"]) if stored["plan"] else None
+            result = await self._result()
+            return Ending(ExecutionStatus.COMPLETED, result=self._stored(result)), None
+        except Parked:
+            assert self._attempt is not None
+            if self._attempt.was_handed_back:
+                return Ending(ExecutionStatus.QUEUED), None
+            waits = self._attempt.waits
+            recheck_in = min(waits.rechecks, default=None)
+            return Ending(ExecutionStatus.WAITING, open_waits=frozenset(waits.open), recheck_in=recheck_in), None
+        except Cancelled:
+            return Ending(ExecutionStatus.CANCELLED), None
+        except DryRunOver as over:
+            stop = KitaruExecutionError(f"The dry run stopped where {over}.")
+            return Ending(ExecutionStatus.CANCELLED, failure=self._described(stop)), None
+        except Abandoned as abandoned:
+            raise abandoned.error from None
+        except Refused as refused:
+            error = refused.error
+        except Exception as raised:
+            if self._attempt is None:  # the body never began
+                raise
+            error = raised
+            self._attempt.waits.ask_again_if_cause_of(error)
+        return Ending(ExecutionStatus.FAILED, failure=self._described(error)), error
+
+    async def _result(self) -> Any:
+        try:
+            return await with_retries(self._make_attempt, self._options.retries or 0, self._pace)
+        except Parked:
+            if self._attempt is not None and not self._attempt.was_handed_back:
+                await announcements.announce(self._attempt, self._pace)
+            raise
+
+    def _stored(self, result: Any) -> Value:
+        assert self._attempt is not None
+        with self._attempt.guarded():
+            packed = values.pack(result, self._store.sealer, f"The result of {self._definition.label}")
+        return self._attempt.journal.keep(packed)
+
+    def _described(self, error: BaseException) -> Value:
+        assert self._attempt is not None
+        return self._attempt.journal.pack(failures.describe(error))
+
+    async def _make_attempt(self) -> Any:
+        pace, store = self._pace, self._store
+        if last := self._attempt:
+            await last.commit(pace)
+            last.closed = True
+        with last.guarded() if last else contextlib.nullcontext():
+            attempt = await pace.run(store.database, self._read_attempt, last is None)
+            inputs = await pace.run(store.database, self._definition.load, store, self._execution.inputs)
+        args, kwargs = self._definition.signature.unbind(inputs)
+        self._attempt, scope = attempt, Scope(attempt)
+        await attempt.sync(pace)
+        try:
+            with scope.entered(), self._exit_as_failure():
+                result = self._definition.function(*args, **kwargs)
+                if not pace.blocking:
+                    result = await result
+        except (Exception, Interruption, BaseExceptionGroup) as error:
+            scope.blame.has_failed = attempt.interruption is None
+            await self._land(scope)
+            scope.fail(error)
+            raise
+        await self._land(scope)
+        return result
+
+    @contextlib.contextmanager
+    def _exit_as_failure(self) -> Iterator[None]:
+        """In a script these end the program. A worker goes on, and would meet them again at every attempt."""
+        try:
+            yield
+        except (SystemExit, KeyboardInterrupt, asyncio.CancelledError) as stop:
+            if self._leaving is None or ((task := current_task()) and task.cancelling()):
+                raise
+            what = f"called sys.exit({stop.code!r})" if isinstance(stop, SystemExit) else f"raised {stop!r}"
+            raise KitaruExecutionError(f"The flow {what}. Have it return, or raise an Exception.") from stop
+
+    def _read_attempt(self, is_first_try: bool) -> Attempt:
+        store, execution = self._store, self._execution
+        is_new = is_first_try and execution.epoch == 1
+        recording = Recording(execution) if is_new else Recording.read(store, execution)
+        source = None
+        if self._plan is not None and execution.source_id is not None:
+            original = store.executions.get(execution.source_id)
+            if original is None:
+                raise KitaruStateError(
+                    f"Execution {execution.exec_id} is a replay of {execution.source_id}, which has been deleted, "
+                    "so it cannot tell which calls have already run. Start a new execution."
+                )
+            source = Source(Recording.read(store, original), self._plan, recording)
+        attempt = Attempt(store, recording, source, self._options.cache or False)
+        attempt.listener, attempt.leaving = self._listener, self._leaving
+        if not is_new or source is not None:
+            attempt.distrust_disk()
+        return attempt
+
+    async def _land(self, scope: Scope) -> None:
+        """Let the calls in flight finish and be recorded. Then raise what interrupted the body, caught or not."""
+        attempt = scope.attempt
+        attempt.over = not attempt.parking  # while parking, other branches may still come to their own waits
+        while attempt.in_flight and not attempt.abandoned:
+            await self._pace.sleep(POLL_SECONDS)
+        await scope.land(self._pace)
+        attempt.over = True
+        if attempt.interruption is not None:
+            raise attempt.interruption
+
+    async def _end(self, ending: Ending) -> ExecutionRecord:
+        database = self._store.database
+        try:
+            if self._attempt is None:
+                execution = await self._pace.run(database, self._store.attempts.end, self._lease, Batch(), ending)
+            else:
+                self._attempt.closed = True
+                execution = await self._pace.run(database, self._attempt.journal.end, ending)
+        except Superseded:
+            raise superseded(self._execution.exec_id) from None
+        await self._pace.sync(database, database.commits)
+        return execution
+
+    def _say_what_next(self, execution: ExecutionRecord, error: BaseException | None) -> None:
+        exec_id, store = execution.exec_id, self._store
+        if execution.status == ExecutionStatus.FAILED and error is not None:
+            cause = hints.printable(f"{type(error).__name__}: {failures.message_of(error)}")
+            logger.warning("Execution %s failed: %s\n%s", exec_id, cause, self._way_on())
+        if execution.status != ExecutionStatus.WAITING or self._attempt is None:
+            return
+        if store.executions.can_continue(execution):  # it is about to be, as after sleep(0)
+            return
+        for wait in self._attempt.waits.open.values():
+            if wait.timer and wait.expires_at is not None:
+                until = views.moment(wait.expires_at).isoformat(" ", "seconds")
+                resume = hints.command(store, "resume", exec_id)
+                logger.warning("Execution %s sleeps until %s. After that: %s", exec_id, until, resume)
+            else:
+                content = read_question(store, wait, values.View.JSON)
+                example = "true" if (content["schema"] or {}).get("type") == "boolean" else "JSON"
+                answer = hints.command(store, "input", exec_id, "--wait", wait.wait_id, "--value", example, "--resume")
+                answer = content["command"] or answer
+                question = hints.printable(content["question"] or wait.name)
+                logger.warning("Execution %s is waiting: %s\nTo answer: %s", exec_id, question, answer)
+
+    def _way_on(self) -> str:
+        assert self._attempt is not None
+        retry, replay = (hints.command(self._store, verb, self._execution.exec_id) for verb in ("retry", "replay"))
+        advice = f"Once that is put right: {retry}"
+        failed = [call for call in self._attempt.recording.children.get(None, ()) if call.failure is not None]
+        if failed and not any(call.rerun for call in failed):
+            advice += (
+                f"\nA retry runs none of its failed calls again ({len(failed)}), since the flow handled their errors. "
+                f"To run those: {replay}"
+            )
+        return advice

@@ -1,0 +1,66 @@
+"""Following an execution's recorded events."""
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any, ClassVar, Final
+
+from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk.runtime.execution import lookup
+from kitaru_adk.runtime.sync_async import BLOCKING, LOOPING, Pace, complete
+from kitaru_adk.store import Store
+from kitaru_adk.store.records import ExecutionStatus
+
+_POLL_SECONDS: Final = 0.05
+WITHDRAWN: Final = "withdrawn"
+"""The kind of an entry whose event is no part of its turn as that finally went."""
+
+
+class EventFeed:
+    """Iterable with `for` and with `async for`. Iterating again carries on after the last event given."""
+
+    load_event_classes: ClassVar[Callable[[], object]]
+    """Set by the package, which knows where they come from."""
+
+    def __init__(self, store: Store, exec_id: str, after: str | None) -> None:
+        self._store, self._exec_id, self._after = store, exec_id, after
+        self._position = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        while batch := complete(self._next_batch(BLOCKING)):
+            for self._position, event in batch:
+                yield event
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        while batch := await self._next_batch(LOOPING):
+            for self._position, event in batch:
+                yield event
+
+    async def _next_batch(self, pace: Pace) -> list[tuple[int, Any]]:
+        """Each new event with the position after it. Empty once no more can come."""
+        while True:
+            is_live, batch = await pace.run(self._store.database, self._read)
+            if batch or not is_live:
+                return batch
+            await pace.sleep(_POLL_SECONDS)
+
+    def _read(self) -> tuple[bool, list[tuple[int, Any]]]:
+        execution = lookup.exactly(self._store, self._exec_id)
+        # First, so that its last events are not missed.
+        is_live = execution.status == ExecutionStatus.QUEUED or self._store.executions.has_live_owner(execution)
+        if self._after is not None:
+            self._position, self._after = self._position_of(execution.number, self._after) + 1, None
+        entries = self._store.executions.events(execution.number, self._position)
+        if entries:
+            EventFeed.load_event_classes()
+        return is_live, [(entry.position + 1, self._store.load(entry.data)["event"]) for entry in entries]
+
+    def _position_of(self, number: int, event_id: str) -> int:
+        if (position := self._store.executions.position_of(number, event_id)) is not None:
+            return position
+        EventFeed.load_event_classes()
+        for entry in self._store.executions.entries(number):  # the reader may have got it before it was taken back
+            if entry.kind == WITHDRAWN and self._store.load(entry.data)["event"].id == event_id:
+                return entry.position
+        raise KitaruUsageError(
+            f"Execution {self._exec_id} has recorded no event {event_id!r}. "
+            "Pass the id of the last complete event that you received: partial ones are not recorded."
+        )

@@ -1,0 +1,173 @@
+"""Starting, continuing and replaying executions of one flow in one store."""
+
+import dataclasses
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from kitaru_adk import hints, settings, values
+from kitaru_adk.errors import KitaruExecutionError, KitaruStateError, KitaruUsageError
+from kitaru_adk.runtime import failures
+from kitaru_adk.runtime.engine.history import Recording
+from kitaru_adk.runtime.engine.journal import Journal
+from kitaru_adk.runtime.engine.replay import Plan
+from kitaru_adk.runtime.execution import creation, dispatch, lookup
+from kitaru_adk.runtime.execution.driver import Driver, Outcome
+from kitaru_adk.runtime.execution.importing import stop_if_importing
+from kitaru_adk.runtime.execution.registry import Definition, Options
+from kitaru_adk.runtime.sync_async import BLOCKING, Pace
+from kitaru_adk.store import Store
+from kitaru_adk.store.records import Ending, ExecutionRecord, ExecutionStatus
+from kitaru_adk.values import Packed
+
+
+@dataclasses.dataclass
+class Launcher:
+    """Its coroutines go at the flow's pace: run them through `Definition.run` or `run_async`."""
+
+    definition: Definition
+    store: Store
+    options: Options = dataclasses.field(default_factory=Options)
+    listener: Callable[[Any], None] | None = None
+    queues: bool = False
+    """What it starts is left to a worker. Its coroutines then never suspend."""
+    leaving: threading.Event | None = None
+    """Once this is set, the calls in flight finish and the execution goes back into the queue."""
+    crash_limit: int | None = None
+    """An execution fails, and is not run, once this many owners in a row have died without finishing a call."""
+
+    async def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
+        try:
+            arguments = self.definition.signature.bind(args, kwargs)
+        except TypeError as error:
+            raise KitaruUsageError(f"{self.definition.label} cannot take these arguments: {error}.") from None
+        return await self._launch(self._frozen(arguments))
+
+    async def replay(
+        self,
+        source: ExecutionRecord,
+        at: str | None,
+        flow_overrides: dict[str, Any] | None,
+        outputs: dict[str, Any] | None,
+        dry_run: bool,
+        offline: bool = False,
+    ) -> Outcome:
+        for name, given in (("flow_overrides", flow_overrides), ("outputs", outputs)):
+            if not isinstance(given, dict | None):
+                raise KitaruUsageError(f"{name} must map names to values; got {given!r}.")
+        if source.flow not in self.definition.names:
+            raise KitaruUsageError(
+                f"Execution {source.exec_id} ran flow {source.flow!r}, not {self.definition.name!r}. "
+                f"If the flow was renamed, add @flow(aliases=[{source.flow!r}])."
+            )
+        creation.refuse_if_running(self.store, source)
+        signature = self.definition.signature
+        overrides = {name: signature.typed(name, value) for name, value in (flow_overrides or {}).items()}
+        arguments = await self._ask(self._inputs_of, source) | overrides
+        signature.unbind(arguments)
+        plan = Plan.make(await self._ask(Recording.read, self.store, source), at, outputs or {}, dry_run, offline)
+        return await self._launch(self._frozen(arguments), source.exec_id, plan)
+
+    async def carry_on(self, execution: ExecutionRecord) -> Outcome | None:
+        """Make a new attempt. None if someone else has the execution, or has moved it on since it was read."""
+        stop_if_importing()
+        # Before the claim, so that an execution whose inputs no longer fit the flow is left as it is.
+        self.definition.signature.unbind(await self._ask(self._inputs_of, execution))
+        outcome = None
+        while owned := await self._ask(self.store.attempts.claim, execution, settings.lease_seconds()):
+            outcome = await self._drive(owned)
+            execution = outcome.execution
+            if not self._is_ready_again(execution) or (self.leaving and self.leaving.is_set()):
+                break
+        return outcome
+
+    async def _launch(
+        self, inputs: dict[str, Packed], source_id: str | None = None, plan: Plan | None = None
+    ) -> Outcome:
+        stop_if_importing()
+        options, definition = self.options, self.definition
+        execution, blobs = creation.new_execution(
+            self.store, definition.name, definition.reference, inputs, options, source_id, plan, is_queued=self.queues
+        )
+        create, seconds = self.store.attempts.create, settings.lease_seconds()
+        while True:
+            if owned := await self._ask(create, execution, blobs, options.tags or (), seconds):
+                if self.queues:
+                    return await self._queued(owned)
+                outcome = await self._drive(owned)
+                again = await self.carry_on(outcome.execution) if self._is_ready_again(outcome.execution) else None
+                return again or outcome
+            if existing := await self._ask(self.store.executions.get, execution.exec_id):
+                await self._ask(self._refuse_other_inputs, existing, source_id, plan, inputs)
+                is_over = existing.status in (ExecutionStatus.COMPLETED, ExecutionStatus.CANCELLED)
+                if is_over or self.store.executions.has_live_owner(existing):
+                    return Outcome(existing)
+                if self.queues:
+                    await self._ask(self.store.attempts.requeue, existing)
+                    return await self._queued(await self._ask(lookup.execution, self.store, existing.exec_id))
+                if continued := await self.carry_on(existing):
+                    return continued
+
+    async def _queued(self, execution: ExecutionRecord) -> Outcome:
+        await self._pace.sync(self.store.database, self.store.database.commits)
+        dispatch.wake(self.store, execution)
+        return Outcome(execution)
+
+    def _refuse_other_inputs(
+        self, existing: ExecutionRecord, source_id: str | None, plan: Plan | None, inputs: dict[str, Packed]
+    ) -> None:
+        if existing.imported:
+            raise KitaruStateError(
+                f"Execution {existing.exec_id} was imported, so it does not stand for this call. "
+                "Delete it, or choose another exec_id."
+            )
+        if existing.flow not in self.definition.names:
+            difference = f"belongs to flow {existing.flow!r}"
+        elif existing.source_id != source_id:
+            difference = f"is {f'a replay of {existing.source_id}' if existing.source_id else 'not a replay'}"
+        elif plan and values.fingerprint(self.store.load(existing.options)["plan"]) != values.fingerprint(vars(plan)):
+            difference = "is a replay with other options"
+        else:
+            old = self._frozen(self._inputs_of(existing))
+            changed = [n for n in old | inputs if n not in old or n not in inputs or old[n].digest != inputs[n].digest]
+            if not changed:
+                return
+            difference = f"was started with another value for {changed[0]!r}"
+        raise KitaruStateError(
+            f"Execution {existing.exec_id} already exists and {difference}. "
+            "Repeat the original call to continue it, or choose another exec_id."
+        )
+
+    def _inputs_of(self, execution: ExecutionRecord) -> dict[str, Any]:
+        inputs: dict[str, Any] = self.definition.load(self.store, execution.inputs)
+        return inputs
+
+    def _frozen(self, arguments: dict[str, Any]) -> dict[str, Packed]:
+        signature, sealer = self.definition.signature, self.store.sealer
+        return signature.with_defaults(signature.freeze(arguments, sealer), sealer)
+
+    def _is_ready_again(self, execution: ExecutionRecord) -> bool:
+        """Whether it parked on a wait that was settled while the attempt ran."""
+        return execution.status == ExecutionStatus.WAITING and self.store.executions.can_continue(execution)
+
+    async def _drive(self, owned: ExecutionRecord) -> Outcome:
+        if self.crash_limit is not None and owned.crashes >= self.crash_limit:
+            return await self._give_up(owned)
+        return await Driver(self.definition, self.options, self.store, owned, self.listener, self.leaving).drive()
+
+    async def _give_up(self, owned: ExecutionRecord) -> Outcome:
+        error = KitaruExecutionError(
+            f"Its worker died {owned.crashes} times in a row without finishing a call. Look for a call that runs out "
+            f"of memory or ends the process, then use `{hints.command(self.store, 'retry', owned.exec_id)}`.",
+            exec_id=owned.exec_id,
+        )
+        journal = Journal(self.store, Recording(owned))
+        ending = Ending(ExecutionStatus.FAILED, failure=journal.pack(failures.describe(error)))
+        return Outcome(await self._ask(journal.end, ending), error)
+
+    @property
+    def _pace(self) -> Pace:
+        return BLOCKING if self.queues else self.definition.pace
+
+    async def _ask(self, operation: Callable[..., Any], *arguments: Any) -> Any:
+        return await self._pace.run(self.store.database, operation, *arguments)

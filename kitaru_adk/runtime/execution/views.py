@@ -1,0 +1,219 @@
+"""Executions, checkpoints and waits as users see them. What is large loads only when it is asked for."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Final, Literal, cast
+
+from kitaru_adk.runtime.engine.waits import read_question
+from kitaru_adk.store import Store
+from kitaru_adk.store.records import (
+    CheckpointRecord,
+    CheckpointStatus,
+    ExecutionRecord,
+    ExecutionStatus,
+    Value,
+    WaitStatus,
+)
+from kitaru_adk.values import View
+
+TOKEN_COUNTS: Final = ("input_tokens", "output_tokens", "total_tokens", "cached_input_tokens", "reasoning_tokens")
+_LAST_MOMENT: Final = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
+
+
+@dataclass(frozen=True)
+class FailureInfo:
+    message: str
+    exception_type: str
+    traceback: str
+
+
+@dataclass(frozen=True)
+class Usage:
+    input_tokens: int = 0
+    output_tokens: int = 0
+    total_tokens: int = 0
+    cached_input_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class PendingWait:
+    exec_id: str
+    wait_id: str
+    name: str
+    question: str | None
+    schema: dict[str, Any] | None
+    """The JSON Schema that an answer must fit."""
+    metadata: dict[str, Any]
+    entered_waiting_at: datetime
+    expires_at: datetime | None
+    secret: bool = False
+    """The answer is stored sealed."""
+    rejection: str | None = None
+    """Why the flow's own validators refused the last answer."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    checkpoint_id: str
+    name: str
+    kind: Literal["function", "turn", "model", "tool"]
+    status: CheckpointStatus
+    reused: bool
+    """Its result came from another execution or from a person, so it never ran in this one."""
+    reason: str | None
+    attempts: int
+    started_at: datetime
+    ended_at: datetime | None
+    parent_id: str | None
+    failure: FailureInfo | None
+    usage: Usage | None
+    metadata: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Execution:
+    exec_id: str
+    flow_name: str
+    status: ExecutionStatus
+    started_at: datetime
+    ended_at: datetime | None
+    original_exec_id: str | None
+    tags: list[str]
+    wake_at: datetime | None
+    """When a waiting execution can go on without a further answer."""
+    crashed: bool
+    """It is `running`, and no live process has it."""
+    imported: bool
+    """It came from an export, and cannot be resumed or retried."""
+    _store: Store = field(repr=False, compare=False)
+    _record: ExecutionRecord = field(repr=False, compare=False)
+
+    @functools.cached_property
+    def result(self) -> Any:
+        """What the flow returned. An object whose class is not loaded is given as its fields; secrets are hidden."""
+        return self._store.load(self._record.result, View.LENIENT)
+
+    @functools.cached_property
+    def result_json(self) -> Any:
+        """The result as JSON would hold it."""
+        return self._store.load(self._record.result, View.JSON)
+
+    @functools.cached_property
+    def failure(self) -> FailureInfo | None:
+        # One that is queued for a retry still has its last failure in its row.
+        return None if self.status is ExecutionStatus.QUEUED else _failure(self._store, self._record.failure)
+
+    @functools.cached_property
+    def metadata(self) -> dict[str, Any]:
+        return self._store.load(self._record.metadata, View.LENIENT) or {}
+
+    @functools.cached_property
+    def pending_wait(self) -> PendingWait | None:
+        """The oldest of the pending waits."""
+        return next(iter(pending_waits(self._store, self._record)), None)
+
+    @functools.cached_property
+    def checkpoints(self) -> list[Checkpoint]:
+        """In the order in which they started."""
+        is_live = self._store.executions.has_live_owner(self._record)
+        records = self._store.executions.checkpoints(self._record.number)
+        return [checkpoint(self._store, record, is_live) for record in records]
+
+    @functools.cached_property
+    def usage(self) -> Usage:
+        """The tokens of all its model calls, reused or not."""
+        return total_usage(self._store, self._store.executions.checkpoints(self._record.number))
+
+
+def execution(store: Store, record: ExecutionRecord) -> Execution:
+    return Execution(
+        exec_id=record.exec_id,
+        flow_name=record.flow,
+        status=ExecutionStatus(record.status),
+        started_at=moment(record.started_at),
+        ended_at=_moment_if_any(record.ended_at),
+        original_exec_id=record.source_id,
+        tags=store.load(record.tags),
+        wake_at=_moment_if_any(record.wake_at),
+        crashed=record.status == ExecutionStatus.RUNNING and not store.executions.has_live_owner(record),
+        imported=record.imported is not None,
+        _store=store,
+        _record=record,
+    )
+
+
+def pending_waits(store: Store, record: ExecutionRecord) -> list[PendingWait]:
+    now, pending = store.database.now(), []
+    for wait in store.executions.waits(record.number):
+        if wait.status == WaitStatus.PENDING and not wait.timer and (wait.expires_at is None or wait.expires_at > now):
+            content = read_question(store, wait, View.LENIENT)
+            pending.append(
+                PendingWait(
+                    exec_id=record.exec_id,
+                    wait_id=wait.wait_id,
+                    name=wait.name,
+                    question=content["question"],
+                    schema=content["schema"],
+                    metadata=content["metadata"] or {},
+                    entered_waiting_at=moment(wait.opened_at),
+                    expires_at=_moment_if_any(wait.expires_at),
+                    secret=bool(wait.secret),
+                    rejection=(store.load(wait.answer, View.JSON) or {}).get("rejection"),
+                )
+            )
+    return pending
+
+
+def checkpoint(store: Store, record: CheckpointRecord, is_live: bool) -> Checkpoint:
+    return Checkpoint(
+        checkpoint_id=record.slot,
+        name=record.name,
+        kind=cast(Any, record.kind),
+        status=status_of(record, is_live),
+        reused=bool(record.reused),
+        reason=record.reason,
+        attempts=record.attempts,
+        started_at=moment(record.started_at),
+        ended_at=_moment_if_any(record.ended_at),
+        parent_id=record.parent,
+        failure=_failure(store, record.failure),
+        usage=_usage([store.load(record.usage)]) if record.usage else None,
+        metadata=store.load(record.metadata, View.LENIENT) or {},
+    )
+
+
+def status_of(record: CheckpointRecord, is_live: bool) -> CheckpointStatus:
+    status = CheckpointStatus(record.status)
+    return CheckpointStatus.IN_DOUBT if status is CheckpointStatus.RUNNING and not is_live else status
+
+
+def total_usage(store: Store, records: Iterable[CheckpointRecord]) -> Usage:
+    """`records` are in the order in which they started."""
+    counted, usages = set[str | None](), []
+    for record in records:  # a finished turn's count includes the calls inside it
+        if record.usage and record.parent not in counted:
+            usages.append(store.load(record.usage))
+        if record.usage or record.parent in counted:
+            counted.add(record.slot)
+    return _usage(usages)
+
+
+def _failure(store: Store, stored: Value | None) -> FailureInfo | None:
+    failure = store.load(stored, View.JSON)
+    return FailureInfo(failure["message"], failure["type"], failure["traceback"]) if failure else None
+
+
+def _usage(parts: Iterable[dict[str, Any]]) -> Usage:
+    listed = list(parts)
+    return Usage(**{count: sum(part.get(count) or 0 for part in listed) for count in TOKEN_COUNTS})
+
+
+def moment(timestamp: float) -> datetime:
+    return datetime.fromtimestamp(min(timestamp, _LAST_MOMENT), UTC)
+
+
+def _moment_if_any(timestamp: float | None) -> datetime | None:
+    return None if timestamp is None else moment(timestamp)
