@@ -15,9 +15,9 @@ from kitaru_adk.adk.results import (
     ADKRunRequest,
     ADKRunResult,
     ADKUsageSummary,
+    final_output_preview,
 )
 from kitaru_adk.adk.runner import KitaruADKRunner
-from kitaru_adk.adk.text import final_output_preview
 from kitaru_adk.adk.wrappers import KitaruADKModel, KitaruADKTool
 
 __all__ = [

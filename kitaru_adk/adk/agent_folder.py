@@ -19,9 +19,8 @@ from google.adk.runners import Runner
 
 from kitaru_adk import hints
 from kitaru_adk.adk.handoffs import waits
-from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult
+from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult, text_of
 from kitaru_adk.adk.runner import KitaruADKRunner
-from kitaru_adk.adk.text import text_of
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError
 from kitaru_adk.runtime.api.checkpoint import checkpoint
 from kitaru_adk.runtime.api.flow import flow

@@ -18,8 +18,8 @@ from kitaru_adk.adk.turn.run import Sessions, run_turn
 from kitaru_adk.adk.turn_context import Coverage
 from kitaru_adk.adk.usage import CostCalculator
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime.engine import task_names
 from kitaru_adk.runtime.engine.scope import Scope, current_scope
+from kitaru_adk.runtime.engine.task_names import name_tasks_on
 from kitaru_adk.runtime.options import CheckpointConfig, checked_config
 from kitaru_adk.runtime.sync_async import on_new_loop
 from kitaru_adk.settings import checked_name
@@ -106,7 +106,7 @@ class KitaruADKRunner:
                 f"Runner {self.name!r} is a {type(self.runner).__name__}. Inside a flow it must be a "
                 "google.adk Runner, whose session can be recorded."
             )
-        task_names.watch(asyncio.get_running_loop())
+        name_tasks_on(asyncio.get_running_loop())
         listeners = [listener for listener in (reader, scope.attempt.listener) if listener is not None]
 
         def tell_all(event: Event) -> None:

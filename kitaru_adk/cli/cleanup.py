@@ -13,10 +13,9 @@ from kitaru_adk.cli import layout, progress
 from kitaru_adk.cli.commands import Command, pass_output
 from kitaru_adk.cli.layout import counted, some_of
 from kitaru_adk.cli.output import Line, Output, Span, one_line
-from kitaru_adk.client import ages
-from kitaru_adk.client.retention import Cleanup, Deletion, tidy_command
+from kitaru_adk.client.retention import Cleanup, Deletion, age_in_seconds, tidy_command
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime.api import terminal
+from kitaru_adk.runtime.api.terminal import has_terminal
 from kitaru_adk.store import Store, open_existing_store
 
 
@@ -41,7 +40,7 @@ def delete(output: Output, exec_id: str) -> None:
 @pass_output
 def prune(output: Output, older_than: str, yes: bool) -> None:
     """Delete old finished executions for good. It shows which, and asks."""
-    age, store = ages.seconds(older_than, "--older-than"), open_existing_store()
+    age, store = age_in_seconds(older_than, "--older-than"), open_existing_store()
     cutoff = store.database.now() - age  # once, so that nothing grows old while the person thinks
     which = f"ended more than {older_than.strip()} ago"
     planned = Deletion()
@@ -67,7 +66,7 @@ def prune(output: Output, older_than: str, yes: bool) -> None:
 
 
 def _is_confirmed(planned: Deletion) -> bool:
-    if not terminal.is_present():
+    if not has_terminal():
         raise KitaruUsageError(
             "Nothing was deleted: there is no terminal to ask on. "
             f"Add --yes to delete {counted(len(planned.exec_ids), 'execution')}."

@@ -13,9 +13,9 @@ from kitaru_adk.cli.output import Line, Output, Span
 from kitaru_adk.cli.reports import Report, unless_well
 from kitaru_adk.client.executions import Executions
 from kitaru_adk.errors import KitaruExecutionError, KitaruTimeoutError, KitaruUsageError
-from kitaru_adk.runtime.api import terminal
 from kitaru_adk.runtime.api.handle import FlowHandle
-from kitaru_adk.runtime.execution import lookup
+from kitaru_adk.runtime.api.terminal import ask_on_terminal, has_terminal
+from kitaru_adk.runtime.execution.views import find_execution
 from kitaru_adk.store import Store, open_store
 from kitaru_adk.store.records import ExecutionStatus
 
@@ -79,9 +79,9 @@ def _is_no_call_for_an_answer(record: logging.LogRecord) -> bool:
 
 def _ask_on_terminal(store: Store, handle: FlowHandle) -> None:
     """Unlike `handle.wait()`, this gives up at the end of input and leaves the execution waiting."""
-    if not terminal.is_present():
+    if not has_terminal():
         return
-    while handle.status is ExecutionStatus.WAITING and terminal.ask(store, lookup.execution(store, handle.exec_id)):
+    while handle.status is ExecutionStatus.WAITING and ask_on_terminal(store, find_execution(store, handle.exec_id)):
         with contextlib.suppress(KitaruTimeoutError):  # it has parked again
             handle.wait(timeout=0)
 

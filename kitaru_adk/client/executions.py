@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from kitaru_adk import hints
-from kitaru_adk.client import ages, comparison, exports
+from kitaru_adk.client import comparison, exports
 from kitaru_adk.client.comparison import Comparison
-from kitaru_adk.client.retention import Cleanup, Deletion
+from kitaru_adk.client.retention import Cleanup, Deletion, age_in_seconds
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError
 from kitaru_adk.runtime.api.handle import handle_or_raise
-from kitaru_adk.runtime.execution import answers, dispatch, lookup, recovery, views
-from kitaru_adk.runtime.execution.launcher import Launcher
+from kitaru_adk.runtime.execution import dispatch
+from kitaru_adk.runtime.execution.answers import give_answer
+from kitaru_adk.runtime.execution.launcher import Launcher, resume_all
 from kitaru_adk.runtime.execution.registry import find_flow, is_flow_loaded
-from kitaru_adk.runtime.execution.views import Execution, PendingWait
+from kitaru_adk.runtime.execution.views import Execution, PendingWait, execution_view, find_execution, pending_waits
 from kitaru_adk.settings import StoreLocation, checked_names
 from kitaru_adk.store import Store, open_store
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
@@ -37,7 +38,7 @@ class Executions:
 
     def get(self, exec_id: str) -> Execution:
         """A unique prefix will do for a generated id, never for a chosen one."""
-        return views.execution(self._store, lookup.execution(self._store, exec_id))
+        return execution_view(self._store, find_execution(self._store, exec_id))
 
     def list(
         self,
@@ -57,10 +58,10 @@ class Executions:
             flow=getattr(flow, "name", flow),
             status=status,
             tags=checked_names(tags, "tags"),
-            before=None if after is None else lookup.execution(self._store, after).number,
+            before=None if after is None else find_execution(self._store, after).number,
             limit=limit and min(limit, 2**32),
         )
-        return [views.execution(self._store, record) for record in records]
+        return [execution_view(self._store, record) for record in records]
 
     def latest(self, *, flow: str | None = None, status: str | None = None) -> Execution:
         for execution in self.list(flow=flow, status=status, limit=1):
@@ -70,11 +71,11 @@ class Executions:
 
     def pending_waits(self, exec_id: str) -> builtins.list[PendingWait]:
         """Oldest first."""
-        return views.pending_waits(self._store, lookup.execution(self._store, exec_id))
+        return pending_waits(self._store, find_execution(self._store, exec_id))
 
     def diff(self, a: str, b: str) -> Comparison:
         """Two executions side by side, such as a source and its replay."""
-        return comparison.compare(self._store, lookup.execution(self._store, a), lookup.execution(self._store, b))
+        return comparison.compare(self._store, find_execution(self._store, a), find_execution(self._store, b))
 
     def export(self, exec_id: str, *, to: str | os.PathLike[str]) -> Execution:
         """Write it to one file, without its secrets."""
@@ -92,8 +93,8 @@ class Executions:
         self, exec_id: str, *, wait: str, value: Any, by: str | None = None, comment: str | None = None
     ) -> Execution:
         """Answer the wait with this id or name. Nothing runs until the execution is resumed."""
-        execution = lookup.execution(self._store, exec_id)
-        answers.give(self._store, execution, wait, value, by, comment)
+        execution = find_execution(self._store, exec_id)
+        give_answer(self._store, execution, wait, value, by, comment)
         dispatch.wake(self._store, execution)
         return self.get(execution.exec_id)
 
@@ -115,14 +116,14 @@ class Executions:
         dry_run: bool = False,
     ) -> Execution:
         """Start a new execution from this one, as `Flow.replay` does."""
-        source = lookup.execution(self._store, exec_id)
+        source = find_execution(self._store, exec_id)
         launcher = self._launcher(source)
         outcome = launcher.definition.run(launcher.replay(source, at, flow_overrides, outputs, dry_run))
         return self.get(handle_or_raise(launcher, outcome).exec_id)
 
     def cancel(self, exec_id: str) -> Execution:
         """Stop an execution for good. If it is running, its calls in flight finish and no other starts."""
-        record = lookup.execution(self._store, exec_id)
+        record = find_execution(self._store, exec_id)
         self._store.attempts.cancel(record)
         execution = self.get(record.exec_id)
         if execution.status is not ExecutionStatus.CANCELLED:
@@ -136,7 +137,7 @@ class Executions:
         One that fails, or whose flow cannot be loaded, is logged and stops no other.
         """
         flows = None if flow is None else [getattr(flow, "name", flow)]
-        outcomes = recovery.continue_all(self._store, flows, self._launcher)
+        outcomes = resume_all(self._store, flows, self._launcher)
         return [self.get(outcome.execution.exec_id) for outcome in outcomes]
 
     def delete(self, exec_id: str) -> Deletion:
@@ -145,12 +146,12 @@ class Executions:
 
     def prune(self, *, older_than: str | timedelta, dry_run: bool = False) -> Deletion:
         """`delete` every execution that ended longer ago than this, such as "30d", unless it is still needed."""
-        cleanup, cutoff = Cleanup(self._store), self._store.database.now() - ages.seconds(older_than, "older_than")
+        cleanup, cutoff = Cleanup(self._store), self._store.database.now() - age_in_seconds(older_than, "older_than")
         return cleanup.preview(cutoff) if dry_run else cleanup.prune(cutoff)
 
     def _carry_on(self, exec_id: str, verb: str, statuses: tuple[ExecutionStatus, ...]) -> Execution:
         while True:
-            execution = lookup.execution(self._store, exec_id)
+            execution = find_execution(self._store, exec_id)
             if (
                 execution.imported
                 or execution.status not in statuses

@@ -1,13 +1,16 @@
-"""Deleting executions, with the values that nothing else uses."""
+"""Deleting executions, one by one or by age, with the values that nothing else uses."""
 
 import collections
+import re
 import shlex
 from collections.abc import Container
 from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Final
 
 from kitaru_adk import hints
-from kitaru_adk.errors import KitaruBackendError, KitaruStateError
-from kitaru_adk.runtime.execution import lookup
+from kitaru_adk.errors import KitaruBackendError, KitaruStateError, KitaruUsageError
+from kitaru_adk.runtime.execution.views import find_execution
 from kitaru_adk.store import Store
 from kitaru_adk.store.cleanup import removal, sweep, tombstones, walk
 from kitaru_adk.store.cleanup.janitor import Janitor
@@ -39,7 +42,7 @@ class Cleanup:
         self._store, self._database, self._progress = store, store.database, progress
 
     def delete(self, exec_id: str) -> Deletion:
-        deletion, execution = Deletion(), lookup.execution(self._store, exec_id)
+        deletion, execution = Deletion(), find_execution(self._store, exec_id)
         if execution.exec_id != exec_id:  # or deleting "17" a second time could hit "17c0ffee..."
             raise KitaruStateError(
                 f"There is no execution {exec_id!r}, and deleting takes no prefix. "
@@ -127,3 +130,39 @@ def tidy_command(store: Store) -> str:
     return shlex.join(
         ["kitaru-adk", "executions", "prune", "--older-than", "100y", "--yes", *hints.store_options(store)]
     )
+
+
+_UNITS: Final = {
+    1: "s sec secs second seconds",
+    60: "min mins minute minutes",
+    3600: "h hr hrs hour hours",
+    86400: "d day days",
+    7 * 86400: "w wk wks week weeks",
+    365 * 86400: "y yr yrs year years",
+}
+_SECONDS: Final = {word: seconds for seconds, words in _UNITS.items() for word in words.split()}
+_PART: Final = re.compile(r"\s*([0-9]{1,12}(?:\.[0-9]+)?)\s*([a-z]+)")
+_EXAMPLES: Final = "Write it like 30d, 12h, 2w or 90min."
+
+
+def age_in_seconds(age: str | timedelta, what: str) -> float:
+    if isinstance(age, timedelta):
+        if age < timedelta(0):
+            raise KitaruUsageError(f"{what} cannot be negative; got {age!r}.")
+        return age.total_seconds()
+    if not isinstance(age, str):
+        raise KitaruUsageError(f"{what} must be a timedelta or text such as '30d'; got {age!r}.")
+    text = age.strip().lower()
+    parts = _PART.findall(text)
+    units = {unit for _, unit in parts}
+    if text.startswith("-"):
+        problem = "is negative"
+    elif re.fullmatch(r"[0-9.]+", text):
+        problem = "has no unit"
+    elif "m" in units:  # whoever means months would lose nearly everything
+        problem = "could mean minutes or months"
+    elif not parts or _PART.sub("", text) or not units <= _SECONDS.keys():
+        problem = "is not an age"
+    else:
+        return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+    raise KitaruUsageError(f"{what} {age[:40]!r} {problem}. {_EXAMPLES}")

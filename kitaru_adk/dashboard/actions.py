@@ -12,7 +12,7 @@ from kitaru_adk.dashboard.guard import checked_form
 from kitaru_adk.dashboard.pages import TheStore, found
 from kitaru_adk.errors import KitaruError, KitaruStateError
 from kitaru_adk.runtime.execution import dispatch
-from kitaru_adk.runtime.execution.creation import queue_replay
+from kitaru_adk.runtime.execution.launcher import queue_replay
 from kitaru_adk.store.records import ExecutionStatus
 
 router: Final = APIRouter()

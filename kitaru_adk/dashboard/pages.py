@@ -11,7 +11,7 @@ from kitaru_adk.dashboard import panel, questions, rendering, standing
 from kitaru_adk.dashboard.paging import page_of
 from kitaru_adk.dashboard.timeline import STATES, Timeline
 from kitaru_adk.errors import KitaruStateError
-from kitaru_adk.runtime.execution import lookup, views
+from kitaru_adk.runtime.execution.views import execution_view, find_execution
 from kitaru_adk.store import Store, open_existing_store
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 
@@ -34,7 +34,7 @@ PageNumber = Annotated[int | None, Query(ge=1, le=10**6)]
 
 def found(store: Store, exec_id: str) -> ExecutionRecord:
     try:
-        return lookup.execution(store, exec_id)
+        return find_execution(store, exec_id)
     except KitaruStateError as error:
         raise HTTPException(404, str(error)) from None
 
@@ -80,7 +80,7 @@ def execution(
     panel_version: Annotated[str | None, Header()] = None,
 ) -> Response:
     record = found(store, exec_id or request.query_params.get("id", ""))
-    view, timeline = views.execution(store, record), Timeline(store, record)
+    view, timeline = execution_view(store, record), Timeline(store, record)
     if call is not None and call not in timeline.records:
         raise HTTPException(404, f"Execution {record.exec_id} has no checkpoint {call!r}.")
     waits, now = store.executions.waits(record.number), store.database.now()

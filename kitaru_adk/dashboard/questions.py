@@ -9,7 +9,7 @@ from kitaru_adk.errors import KitaruStateError
 from kitaru_adk.governance.approvals import Approval, Approvals
 from kitaru_adk.governance.signer import users
 from kitaru_adk.runtime.engine.waits import read_question
-from kitaru_adk.runtime.execution import lookup
+from kitaru_adk.runtime.execution.views import find_execution
 from kitaru_adk.store import Store, approvals, inbox
 from kitaru_adk.store.records import ExecutionRecord, WaitRecord, WaitStatus
 from kitaru_adk.values import View
@@ -62,7 +62,7 @@ def find(store: Store, exec_id: str | None, question_id: str) -> Question:
     """Also one that is settled: answering it says how."""
     if not exec_id:
         return _of_approval(Approvals(store).get(question_id), None)
-    execution = lookup.execution(store, exec_id)
+    execution = find_execution(store, exec_id)
     for wait in store.executions.waits(execution.number):
         if wait.wait_id == question_id and not wait.timer:
             return of_wait(store, execution, wait)

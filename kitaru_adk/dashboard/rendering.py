@@ -11,7 +11,7 @@ from fastapi import Request, Response
 from kitaru_adk import hints
 from kitaru_adk.dashboard import excerpts, standing
 from kitaru_adk.errors import KitaruBackendError, KitaruError, KitaruUsageError
-from kitaru_adk.runtime.execution import views
+from kitaru_adk.runtime.execution.views import moment
 from kitaru_adk.store import Store, inbox
 
 _MOST_COUNTED: Final = 99
@@ -73,4 +73,4 @@ _templates: Final = jinja2.Environment(
 )
 _templates.globals.update(link=link, execution_link=execution_link, duration=_duration, state_of=standing.state)
 _templates.globals.update(excerpt=excerpts.of, contrast=excerpts.contrast)
-_templates.filters.update(printable=hints.printable, moment=views.moment, clip=excerpts.clip, thousands="{:,}".format)
+_templates.filters.update(printable=hints.printable, moment=moment, clip=excerpts.clip, thousands="{:,}".format)

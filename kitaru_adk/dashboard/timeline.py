@@ -8,7 +8,7 @@ from typing import Final
 
 from kitaru_adk.dashboard.paging import Page, page_of
 from kitaru_adk.dashboard.verdicts import Verdicts
-from kitaru_adk.runtime.execution import views
+from kitaru_adk.runtime.execution.views import status_of, total_usage
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus, ExecutionRecord, ExecutionStatus
 
@@ -39,7 +39,7 @@ class Timeline:
             self._children[record.parent if record.parent in self.records else None].append(record)
         self.states = {slot: self._state(record) for slot, record in self.records.items()}
         self.counts = collections.Counter(self.states.values())
-        self.usage = views.total_usage(store, self.records.values())
+        self.usage = total_usage(store, self.records.values())
         self.verdicts = Verdicts(store, execution)
 
     def page(self, number: int | None, *, only: str | None, showing: str | None) -> Page[Row]:
@@ -54,7 +54,7 @@ class Timeline:
                 depth=0 if only else depth,
                 state=self.states[record.slot],
                 remark=self.verdicts.remark_on(record),
-                tokens=views.total_usage(self._store, [record]).total_tokens,
+                tokens=total_usage(self._store, [record]).total_tokens,
                 bar=bars[record.slot],
             )
             for record, depth in shown.rows
@@ -72,7 +72,7 @@ class Timeline:
         is_parked = self._execution.status in (ExecutionStatus.WAITING, ExecutionStatus.QUEUED)
         if record.status == CheckpointStatus.RUNNING and is_parked and self._holds_calls(record):
             return "paused"  # a call inside it has parked the execution
-        status = views.status_of(record, self.is_live)
+        status = status_of(record, self.is_live)
         return ("reused" if record.reused else "ran") if status is CheckpointStatus.COMPLETED else str(status)
 
     def _holds_calls(self, record: CheckpointRecord) -> bool:

@@ -9,7 +9,7 @@ from kitaru_adk import values
 from kitaru_adk.values.classes import class_name, find_class
 
 
-def describe(error: BaseException) -> dict[str, Any]:
+def describe_error(error: BaseException) -> dict[str, Any]:
     """An exception as a storable value."""
     cls = type(error)
     description: dict[str, Any] = {
@@ -21,7 +21,7 @@ def describe(error: BaseException) -> dict[str, Any]:
     }
     if isinstance(error, BaseExceptionGroup):
         description["arguments"] = [error.message]
-        description["members"] = [describe(member) for member in error.exceptions]
+        description["members"] = [describe_error(member) for member in error.exceptions]
     elif cls.__module__.startswith("pydantic_core") and hasattr(error, "errors") and hasattr(error, "title"):
         description["arguments"] = [error.title]
         description["problems"] = [
@@ -43,13 +43,13 @@ def message_of(error: BaseException) -> str:
     return str(error) if first is error else f"{error}; first {type(first).__name__}: {first}"
 
 
-def rebuild(description: dict[str, Any]) -> Exception:
+def rebuild_error(description: dict[str, Any]) -> Exception:
     """The exception again. If its class is gone, a namesake of its nearest base that can be built."""
     arguments = description["arguments"]
     if "problems" in description:
         return _validation_error(arguments[0], description["problems"])
     if "members" in description:
-        arguments = [*arguments, [rebuild(member) for member in description["members"]]]
+        arguments = [*arguments, [rebuild_error(member) for member in description["members"]]]
     for depth, name in enumerate(description["classes"]):
         cls = find_class(name)
         if cls is None or not issubclass(cls, Exception):

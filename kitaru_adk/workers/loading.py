@@ -11,8 +11,7 @@ from types import ModuleType
 
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime.api.flow import Flow
-from kitaru_adk.runtime.execution import importing
-from kitaru_adk.runtime.execution.registry import Definition
+from kitaru_adk.runtime.execution.registry import Definition, load_module, only_importing
 
 logger = logging.getLogger("kitaru_adk.worker")
 
@@ -36,9 +35,9 @@ def flows_of(targets: Iterable[str]) -> list[Definition]:
 
 def _load(target: str) -> ModuleType:
     try:
-        with importing.only_importing():
+        with only_importing():
             place = _file(target) if target.endswith(".py") or os.sep in target else _module(target)
-            loaded, is_whole = importing.load(*place) if place else (None, False)
+            loaded, is_whole = load_module(*place) if place else (None, False)
             if loaded is None:
                 raise _Missing
             if not is_whole:

@@ -10,11 +10,11 @@ from typing import Final, NamedTuple, Self
 
 from kitaru_adk import hints, settings
 from kitaru_adk.errors import KitaruBackendError, KitaruError, KitaruUsageError
-from kitaru_adk.runtime import failures
 from kitaru_adk.runtime.engine.attempt import Overtaken
 from kitaru_adk.runtime.execution.driver import Outcome
 from kitaru_adk.runtime.execution.launcher import Launcher
 from kitaru_adk.runtime.execution.registry import Definition
+from kitaru_adk.runtime.failures import message_of
 from kitaru_adk.runtime.sync_async import LOOPING, current_task
 from kitaru_adk.store import Store, workers
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
@@ -114,7 +114,7 @@ class Crew:
         subject = f"Execution {execution.exec_id} of {execution.flow}"
         if execution.status == ExecutionStatus.FAILED and error is not None:
             details = hints.command(self.store, "get", execution.exec_id)
-            cause = failures.message_of(error)
+            cause = message_of(error)
             logger.warning("%s failed: %s: %s (see `%s`)", subject, type(error).__name__, cause, details)
         else:
             endings = {"waiting": "is waiting", "queued": "was handed back", "cancelled": "was cancelled"}

@@ -8,7 +8,7 @@ import pytest
 
 from kitaru_adk import KitaruClient, KitaruStateError, checkpoint, flow, log, probes
 from kitaru_adk.runtime.engine.attempt import Attempt
-from kitaru_adk.runtime.execution import creation
+from kitaru_adk.runtime.execution import launcher
 from kitaru_adk.store.cleanup import janitor, sweep, tombstones
 from tests.cleanup.parts import (
     PRUNE_ALL,
@@ -138,8 +138,8 @@ def test_a_replay_whose_source_goes_as_it_starts_runs_nothing(ledger, monkeypatc
         return new_execution(*arguments, **options)
 
     run("source")
-    new_execution = creation.new_execution
-    monkeypatch.setattr(creation, "new_execution", delete_first)
+    new_execution = launcher.new_execution
+    monkeypatch.setattr(launcher, "new_execution", delete_first)
     with pytest.raises(KitaruStateError, match="has just been deleted"):
         report.replay("source")
     assert (ids(), ledger.counts) == ([], {"fetch source": 1})

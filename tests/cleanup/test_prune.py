@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from kitaru_adk import KitaruExecutionError, KitaruUsageError, flow, wait
-from kitaru_adk.client import ages
+from kitaru_adk.client.retention import age_in_seconds
 from kitaru_adk.store.cleanup import tombstones, walk
 from tests.benchmarks.agents import durable_turn, make_runner
 from tests.cleanup.parts import (
@@ -219,10 +219,10 @@ def test_a_long_session_is_freed_but_for_the_history_that_an_unfinished_turn_nee
 
 def test_ages_add_up_their_units():
     given = ("45s", "90min", "1d12h", " 2 Weeks ", "1.5h", "1y")
-    assert [ages.seconds(age, "age") for age in given] == [45, 5400, 129_600, 1_209_600, 5400, 31_536_000]
+    assert [age_in_seconds(age, "age") for age in given] == [45, 5400, 129_600, 1_209_600, 5400, 31_536_000]
     for age in (timedelta(days=-1), 30):
         with pytest.raises(KitaruUsageError):
-            ages.seconds(age, "age")
+            age_in_seconds(age, "age")
 
 
 def test_a_doubtful_age_deletes_nothing():

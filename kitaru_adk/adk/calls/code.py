@@ -11,7 +11,7 @@ from google.adk.code_executors.code_execution_utils import CodeExecutionInput, C
 from kitaru_adk.adk.gates import gated_calls
 from kitaru_adk.adk.gates.base import GatedCheckpoint, Step, active_gates
 from kitaru_adk.adk.serialization import frozen_arguments
-from kitaru_adk.adk.sessions.lanes import Lane
+from kitaru_adk.adk.sessions.events import Lane
 from kitaru_adk.adk.sessions.recording_service import transcript_of
 from kitaru_adk.adk.turn_context import recording_place
 from kitaru_adk.errors import KitaruUsageError

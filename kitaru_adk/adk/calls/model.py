@@ -18,7 +18,7 @@ from kitaru_adk.adk.gates import gated_calls
 from kitaru_adk.adk.gates.base import GatedCheckpoint, Step, active_gates
 from kitaru_adk.adk.relay import Relay
 from kitaru_adk.adk.serialization import frozen_arguments, json_form, without_ids
-from kitaru_adk.adk.sessions.lanes import Lane
+from kitaru_adk.adk.sessions.events import Lane
 from kitaru_adk.adk.sessions.recording_service import transcript_of
 from kitaru_adk.adk.turn_context import Coverage, ModelSite, Wrapping, model_site, recording_place
 from kitaru_adk.errors import KitaruUsageError

@@ -14,7 +14,7 @@ from kitaru_adk.adk.gates.base import GatedCheckpoint, active_gates
 from kitaru_adk.adk.handoffs import reapproval
 from kitaru_adk.adk.serialization import frozen_arguments, is_storable, json_form, keyed_form
 from kitaru_adk.adk.sessions import state
-from kitaru_adk.adk.sessions.lanes import Lane
+from kitaru_adk.adk.sessions.events import Lane
 from kitaru_adk.adk.sessions.recording_service import transcript_of
 from kitaru_adk.adk.sessions.state import Batch, Frozen, fingerprints
 from kitaru_adk.adk.turn_context import Coverage, Wrapping, recording_place

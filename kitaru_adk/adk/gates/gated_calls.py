@@ -16,7 +16,7 @@ from google.genai import types
 from kitaru_adk.adk import internals
 from kitaru_adk.adk.gates.base import GatedCheckpoint, Refusal, Step, approaching
 from kitaru_adk.adk.serialization import frozen_arguments, json_form, without_ids
-from kitaru_adk.adk.sessions.lanes import Lane
+from kitaru_adk.adk.sessions.events import Lane
 from kitaru_adk.adk.turn_context import recording_place
 from kitaru_adk.runtime.engine.resolve import perform
 from kitaru_adk.runtime.sync_async import BLOCKING, LOOPING, complete

@@ -9,8 +9,7 @@ from google.adk.events.event import Event
 
 from kitaru_adk.adk.serialization import is_drawn
 from kitaru_adk.adk.sessions import events
-from kitaru_adk.adk.sessions.events import StoredEvent
-from kitaru_adk.adk.sessions.lanes import Lane
+from kitaru_adk.adk.sessions.events import Lane, StoredEvent
 from kitaru_adk.runtime.sync_async import Pace
 
 PATIENCE_SECONDS: Final = 1.0

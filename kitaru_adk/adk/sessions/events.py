@@ -1,8 +1,9 @@
-"""Events as a turn's entries in the store."""
+"""Events as a turn's entries in the store, and the lanes that they come from."""
 
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from google.adk.events.event import Event
 from google.adk.events.event_actions import EventActions
@@ -91,3 +92,29 @@ def settled(events: list[StoredEvent]) -> list[StoredEvent]:
 def is_error(event: Event) -> bool:
     """Whether it is what ADK adds when a node raises."""
     return bool(event.error_code) and event.content is None
+
+
+class Lane(NamedTuple):
+    branch: str = ""
+    node_path: str = ""
+
+    @classmethod
+    def of_event(cls, event: Event) -> "Lane":
+        return cls(event.branch or "", event.node_info.path)
+
+    @classmethod
+    def of_context(cls, context: Any) -> "Lane":
+        """Of an invocation's, a callback's or a tool's context."""
+        return cls(getattr(context, "branch", None) or "", getattr(context, "node_path", None) or "")
+
+    def __str__(self) -> str:
+        return f"{self.branch}|{self.node_path}"
+
+    def is_in_line_with(self, other: "Lane") -> bool:
+        """Whether one encloses the other, so that they do not run side by side."""
+        return self == other or all(map(_one_encloses_the_other, self, other))
+
+
+def _one_encloses_the_other(first: str, second: str) -> bool:
+    steps = (re.findall(r"[^./]+", path) for path in (first, second))
+    return all(mine == theirs for mine, theirs in zip(*steps, strict=False))

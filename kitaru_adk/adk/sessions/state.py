@@ -9,7 +9,7 @@ from google.adk.sessions.state import State
 
 from kitaru_adk import settings, values
 from kitaru_adk.adk.serialization import keyed_form
-from kitaru_adk.adk.sessions.lanes import Lane
+from kitaru_adk.adk.sessions.events import Lane
 from kitaru_adk.values import Packed, Sealer, UnstorableError
 
 Frozen: TypeAlias = dict[str, Packed]

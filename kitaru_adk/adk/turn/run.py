@@ -8,8 +8,7 @@ from kitaru_adk.adk.serialization import json_form
 from kitaru_adk.adk.sessions import artifacts, events, fork
 from kitaru_adk.adk.sessions.artifacts import TurnArtifacts
 from kitaru_adk.adk.sessions.events import StoredEvent
-from kitaru_adk.adk.sessions.fork import ReplayedSession
-from kitaru_adk.adk.sessions.origins import Place
+from kitaru_adk.adk.sessions.fork import Place, ReplayedSession
 from kitaru_adk.adk.sessions.publisher import RealSession
 from kitaru_adk.adk.sessions.snapshot import Start
 from kitaru_adk.adk.turn.call import Turn

@@ -11,8 +11,7 @@ from kitaru_adk.client.comparison.alignment import aligned
 from kitaru_adk.client.comparison.changes import Change, Reader, between
 from kitaru_adk.client.comparison.spending import Spending, spending
 from kitaru_adk.runtime.engine.history import Recording
-from kitaru_adk.runtime.execution import views
-from kitaru_adk.runtime.execution.views import Checkpoint, Execution
+from kitaru_adk.runtime.execution.views import Checkpoint, Execution, checkpoint_view, execution_view, moment
 from kitaru_adk.settings import UNSET
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import CheckpointRecord, ExecutionRecord, Value, WaitRecord, WaitStatus
@@ -109,8 +108,8 @@ class _Comparer:
         elif outcome:
             parting = Parting("outcome", None, outcome)
         return Comparison(
-            a=views.execution(store, a),
-            b=views.execution(store, b),
+            a=execution_view(store, a),
+            b=execution_view(store, b),
             inputs=inputs,
             rows=rows,
             answers=[change for _, changes in answers for change in changes],
@@ -121,8 +120,8 @@ class _Comparer:
         )
 
     def _row(self, depth: int, old: CheckpointRecord | None, new: CheckpointRecord | None) -> Row:
-        a = None if old is None else views.checkpoint(self._store, old, self._is_live[0])
-        b = None if new is None else views.checkpoint(self._store, new, self._is_live[1])
+        a = None if old is None else checkpoint_view(self._store, old, self._is_live[0])
+        b = None if new is None else checkpoint_view(self._store, new, self._is_live[1])
         if old is None or new is None:
             return Row(Match.ONLY_IN_B if old is None else Match.ONLY_IN_A, depth, a, b, None)
         names = list(dict.fromkeys(change.what for change in self._changes(old, new, opens_history=False)))
@@ -197,7 +196,7 @@ def _is_asked(wait: WaitRecord) -> bool:
 
 
 def _is_asked_before(wait: WaitRecord, row: Row) -> bool:
-    return row.a is None or views.moment(wait.opened_at) <= row.a.started_at
+    return row.a is None or moment(wait.opened_at) <= row.a.started_at
 
 
 def _said(fields: dict[str, Any]) -> dict[str, Any]:

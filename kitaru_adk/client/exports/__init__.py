@@ -9,7 +9,7 @@ from kitaru_adk.client.exports import archive, checks
 from kitaru_adk.client.exports.archive import Export, Invalid
 from kitaru_adk.client.exports.redaction import without_secrets
 from kitaru_adk.errors import KitaruExecutionError, KitaruStateError, KitaruUsageError
-from kitaru_adk.runtime import failures
+from kitaru_adk.runtime.failures import describe_error
 from kitaru_adk.store import Store, transfer
 from kitaru_adk.store.records import ExecutionStatus, WaitStatus
 from kitaru_adk.store.transfer import Contents
@@ -76,7 +76,7 @@ def _inert(store: Store, export: Export) -> Contents:
     execution = dataclasses.replace(contents.execution, imported=export.digest)
     if not ExecutionStatus(execution.status).is_finished:
         error = KitaruExecutionError(f"It was {execution.status} when it was exported, and an import does not go on.")
-        execution.failure = values.pack(failures.describe(error), store.sealer).text
+        execution.failure = values.pack(describe_error(error), store.sealer).text
         execution.status, execution.ended_at = ExecutionStatus.CANCELLED, store.database.now()
     waits = [
         dataclasses.replace(wait, status=WaitStatus.WITHDRAWN) if wait.status == WaitStatus.PENDING else wait

@@ -17,7 +17,7 @@ from kitaru_adk.governance.evidence.log import EvidenceLog
 from kitaru_adk.governance.evidence.vault import Opening
 from kitaru_adk.governance.evidence.verifier import Verification
 from kitaru_adk.governance.signer import users
-from kitaru_adk.runtime.execution import lookup
+from kitaru_adk.runtime.execution.views import find_execution
 from kitaru_adk.store import Store, evidence, open_existing_store
 from kitaru_adk.store.database import Transaction
 
@@ -134,7 +134,7 @@ class Evidence:
         run_id = self._latest(store) if given is None else settings.checked_name(given, "The run's id")
         if run_id is not None and not is_known(run_id):
             with contextlib.suppress(KitaruStateError):
-                run_id = lookup.execution(store, run_id).exec_id  # it may be a prefix
+                run_id = find_execution(store, run_id).exec_id  # it may be a prefix
         if run_id is None or not is_known(run_id):
             raise KitaruStateError(
                 f"There is no evidence{'' if given is None else f' of run {given!r}'} in {store.database.location}. "

@@ -8,10 +8,10 @@ from typing import Any, Generic, NoReturn, ParamSpec, overload
 
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime.api.handle import FlowHandle, handle_or_raise
-from kitaru_adk.runtime.execution import lookup, recovery
 from kitaru_adk.runtime.execution.driver import Outcome
-from kitaru_adk.runtime.execution.launcher import Launcher
+from kitaru_adk.runtime.execution.launcher import Launcher, resume_all
 from kitaru_adk.runtime.execution.registry import Definition, Options
+from kitaru_adk.runtime.execution.views import find_execution
 from kitaru_adk.runtime.options import Cache, Retries, checked_config
 from kitaru_adk.runtime.sync_async import complete
 from kitaru_adk.settings import StoreLocation, checked_name, checked_names
@@ -118,7 +118,7 @@ class Flow(Generic[P]):
     ) -> FlowHandle:
         """Start a new execution that reuses each result of an old one whose inputs have not changed."""
         launcher = self._launcher()
-        source = lookup.execution(launcher.store, exec_id)
+        source = find_execution(launcher.store, exec_id)
         outcome = self._definition.run(launcher.replay(source, at, flow_overrides, outputs, dry_run))
         return handle_or_raise(launcher, outcome)
 
@@ -174,5 +174,5 @@ def recover(*flows: Flow[Any]) -> list[FlowHandle]:
 
 
 def _recovered(launcher: Launcher) -> list[FlowHandle]:
-    outcomes = recovery.continue_all(launcher.store, launcher.definition.names, lambda _: launcher)
+    outcomes = resume_all(launcher.store, launcher.definition.names, lambda _: launcher)
     return [FlowHandle(launcher, outcome) for outcome in outcomes]

@@ -10,11 +10,11 @@ from kitaru_adk.errors import (
     KitaruStateError,
     KitaruTimeoutError,
 )
-from kitaru_adk.runtime.api import terminal
-from kitaru_adk.runtime.execution import lookup
+from kitaru_adk.runtime.api.terminal import ask_on_terminal, has_terminal
 from kitaru_adk.runtime.execution.driver import Outcome
 from kitaru_adk.runtime.execution.events import EventFeed
 from kitaru_adk.runtime.execution.launcher import Launcher
+from kitaru_adk.runtime.execution.views import require_execution
 from kitaru_adk.runtime.sync_async import BLOCKING, LOOPING, Pace, complete
 from kitaru_adk.settings import checked_seconds
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
@@ -60,7 +60,7 @@ class FlowHandle:
         return EventFeed(self._store, self.exec_id, after)
 
     def _read(self) -> ExecutionRecord:
-        return lookup.exactly(self._store, self.exec_id)
+        return require_execution(self._store, self.exec_id)
 
     def _result(self, execution: ExecutionRecord) -> Any:
         if execution.status == ExecutionStatus.COMPLETED:
@@ -88,7 +88,7 @@ class FlowHandle:
     async def _wait(self, pace: Pace, timeout: float | None) -> Any:
         checked_seconds(timeout, "timeout", zero=True)
         deadline = None if timeout is None else time.monotonic() + timeout
-        can_prompt = pace.blocking and timeout is None and terminal.is_present()
+        can_prompt = pace.blocking and timeout is None and has_terminal()
         definition = self._launcher.definition
         while True:
             execution = await pace.run(self._store.database, self._read)
@@ -104,7 +104,7 @@ class FlowHandle:
                     f"Execution {self.exec_id} is still {execution.status} after {timeout:g} s. It was not stopped."
                 )
             if can_prompt and execution.status == ExecutionStatus.WAITING:
-                can_prompt = terminal.ask(self._store, execution)
+                can_prompt = ask_on_terminal(self._store, execution)
             await pace.sleep(_POLL_SECONDS)
 
 

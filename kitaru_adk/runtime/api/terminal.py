@@ -7,18 +7,19 @@ from typing import Any
 
 from kitaru_adk import hints
 from kitaru_adk.errors import KitaruStateError, KitaruWaitValidationError
-from kitaru_adk.runtime.execution import answers, views
+from kitaru_adk.runtime.execution.answers import give_answer
+from kitaru_adk.runtime.execution.views import pending_waits
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import ExecutionRecord
 
 
-def is_present() -> bool:
+def has_terminal() -> bool:
     return sys.stdin is not None and sys.stdin.isatty()
 
 
-def ask(store: Store, execution: ExecutionRecord) -> bool:
+def ask_on_terminal(store: Store, execution: ExecutionRecord) -> bool:
     """Ask the oldest pending question on the terminal. False once there is no one there."""
-    for pending in views.pending_waits(store, execution)[:1]:
+    for pending in pending_waits(store, execution)[:1]:
         kind = (pending.schema or {}).get("type")
         form = {"boolean": "y/n", "string": "text"}.get(str(kind), "JSON")
         prompt = f"{hints.printable(pending.question or pending.name)} [{form}] "
@@ -26,7 +27,7 @@ def ask(store: Store, execution: ExecutionRecord) -> bool:
             typed = _read_line(prompt, secret=pending.secret)
             if pending.secret and not typed.lstrip().startswith("{"):
                 kind = "string"  # a key of digits is no number
-            answers.give(store, execution, pending.wait_id, _as_typed(typed, kind), by="terminal")
+            give_answer(store, execution, pending.wait_id, _as_typed(typed, kind), by="terminal")
         except EOFError:
             return False
         except (KitaruWaitValidationError, KitaruStateError) as error:

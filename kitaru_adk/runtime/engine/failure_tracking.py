@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Final
 
-from kitaru_adk.runtime import failures
-from kitaru_adk.runtime.engine import task_names
+from kitaru_adk.runtime.engine.task_names import responsible_task
+from kitaru_adk.runtime.failures import cause_chain
 from kitaru_adk.runtime.sync_async import current_task
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
 
@@ -40,11 +40,11 @@ class Blame:
             self._made_while_handling.append((error, record))
 
     def note_error(self, error: BaseException, record: CheckpointRecord) -> None:
-        self._raised.append(_Raised(error, record, task_names.responsible_task(), self.has_failed))
+        self._raised.append(_Raised(error, record, responsible_task(), self.has_failed))
 
     def assign(self, error: BaseException) -> Iterator[CheckpointRecord]:
         """Change the records for a scope that ends with this error, and yield those that changed."""
-        causes = failures.cause_chain(error, stop_at={id(raised.error) for raised in self._raised})
+        causes = cause_chain(error, stop_at={id(raised.error) for raised in self._raised})
         failing = False
         for raised in self._raised:
             # gather() reports only its first error. Those that end other tasks after it were not handled either.
@@ -63,5 +63,5 @@ class Blame:
             return False
         if task.done() and not task.cancelled():
             ending = task.exception()
-            return ending is not None and id(raised.error) in failures.cause_chain(ending)
+            return ending is not None and id(raised.error) in cause_chain(ending)
         return self._latest[raised.record.task] is raised.record  # the error is still on its way up

@@ -1,10 +1,13 @@
-"""What one execution has recorded, held in memory."""
+"""What one execution has recorded, held in memory, and matching calls with those records."""
 
 import collections
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 from kitaru_adk.store import Store
-from kitaru_adk.store.records import CheckpointRecord, EntryRecord, ExecutionRecord, WaitRecord
+from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus, EntryRecord, ExecutionRecord, WaitRecord
+from kitaru_adk.values import hash_of
 
 
 class Recording:
@@ -49,3 +52,60 @@ class Recording:
 
     def idempotency_key(self, checkpoint: CheckpointRecord) -> str:
         return checkpoint.idempotency_key or self.execution.call_key(checkpoint.slot)
+
+
+@dataclass(slots=True)
+class _EqualCalls:
+    unclaimed: collections.deque[CheckpointRecord] = field(default_factory=collections.deque)
+    slots: set[str] = field(default_factory=set)
+    claimants: set[str] = field(default_factory=set)
+
+
+class Claims:
+    """The records directly under one scope. Each answers one call."""
+
+    def __init__(self, parent: str | None, records: Iterable[CheckpointRecord]) -> None:
+        self._parent = parent
+        self._lock = threading.Lock()
+        self._groups: dict[tuple[str, str], _EqualCalls] = collections.defaultdict(_EqualCalls)
+        self._finished: dict[tuple[str, str], dict[str, CheckpointRecord]] = collections.defaultdict(dict)
+        for record in records:
+            group = self._groups[record.branch, record.signature]
+            group.unclaimed.append(record)
+            group.slots.add(record.slot)
+            if record.status == CheckpointStatus.COMPLETED:
+                self._finished[record.task, record.name][record.slot] = record
+
+    def contested(self, branch: str, signature: str, task: str) -> bool:
+        """Whether a task that has had its own records would now take one that another task may still come for."""
+        with self._lock:
+            group = self._groups[branch, signature]
+            return task in group.claimants and bool(group.unclaimed) and all(r.task != task for r in group.unclaimed)
+
+    def claim(self, branch: str, signature: str, task: str) -> CheckpointRecord | None:
+        """The task's own next record of an equal call; else any task's, since a pool may share out work anew."""
+        with self._lock:
+            group = self._groups[branch, signature]
+            if not group.unclaimed:
+                return None
+            index = next((index for index, record in enumerate(group.unclaimed) if record.task == task), 0)
+            record = group.unclaimed[index]
+            del group.unclaimed[index]
+            if record.task == task:
+                group.claimants.add(task)
+            self._finished[record.task, record.name].pop(record.slot, None)
+            return record
+
+    def passed_over(self, name: str, task: str) -> CheckpointRecord | None:
+        """A finished call of this name, made by this task, that nothing has claimed."""
+        with self._lock:
+            return next(iter(self._finished.get((task, name), {}).values()), None)
+
+    def new_slot(self, branch: str, signature: str) -> str:
+        with self._lock:
+            slots = self._groups[branch, signature].slots
+            occurrence = len(slots)
+            while (slot := hash_of(self._parent, branch, signature, occurrence)[:16]) in slots:
+                occurrence += 1  # an earlier occurrence was never started
+            slots.add(slot)
+            return slot

@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 
 from kitaru_adk import probes
 from kitaru_adk.errors import KitaruTimeoutError
-from kitaru_adk.runtime import failures
 from kitaru_adk.runtime.engine.attempt import Attempt
 from kitaru_adk.runtime.engine.call import Call, Given
 from kitaru_adk.runtime.engine.retries import with_retries
 from kitaru_adk.runtime.engine.scope import Scope
+from kitaru_adk.runtime.failures import describe_error
 from kitaru_adk.runtime.interruptions import Parked
 from kitaru_adk.runtime.sync_async import Pace, complete, in_thread
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
@@ -156,7 +156,7 @@ class Flight:
         record = self.record
         record.status, record.rerun = status, not self.call.repeatable
         with self.attempt.guarded():
-            record.failure = self.attempt.journal.pack(failures.describe(error))
+            record.failure = self.attempt.journal.pack(describe_error(error))
         if not isinstance(error, UnstorableError):
             self._note_effects()
         await self._commit()

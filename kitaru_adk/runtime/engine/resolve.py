@@ -8,8 +8,7 @@ from typing import Any, Final
 
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime import failures
-from kitaru_adk.runtime.engine import doubt, task_names, tracing
+from kitaru_adk.runtime.engine import doubt, tracing
 from kitaru_adk.runtime.engine.attempt import POLL_SECONDS
 from kitaru_adk.runtime.engine.call import Call, Given
 from kitaru_adk.runtime.engine.history import Recording
@@ -17,6 +16,8 @@ from kitaru_adk.runtime.engine.input_diff import as_digests, changed_names, cont
 from kitaru_adk.runtime.engine.invoke import Flight
 from kitaru_adk.runtime.engine.replay import Source
 from kitaru_adk.runtime.engine.scope import Scope
+from kitaru_adk.runtime.engine.task_names import task_name
+from kitaru_adk.runtime.failures import rebuild_error
 from kitaru_adk.runtime.interruptions import DryRunOver, Interruption
 from kitaru_adk.runtime.sync_async import Pace
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
@@ -58,7 +59,7 @@ async def perform(scope: Scope, call: Call, pace: Pace) -> Any:
 async def _find_record(scope: Scope, call: Call, pace: Pace) -> CheckpointRecord:
     """The record in the call's slot, or a new one that is not yet written."""
     claims, signature = scope.claims, call.signature()
-    task = task_names.task_name() if call.task is None else call.task
+    task = task_name() if call.task is None else call.task
     await _grace(pace, lambda: claims.contested(call.branch, signature, task))
     if record := claims.claim(call.branch, signature, task):
         return record
@@ -139,7 +140,7 @@ class _Decision:
         await self.call.apply(effects)
         attempt.note_reuse(record)
         if record.failure is not None:
-            raise failures.rebuild(await attempt.load(self.pace, record.failure))
+            raise rebuild_error(await attempt.load(self.pace, record.failure))
         return await attempt.load(self.pace, record.result)
 
     async def replay(self, source: Source) -> Any:
@@ -218,7 +219,7 @@ class _Decision:
         await self.call.apply(effects)
         attempt.note_reuse(record)
         if record.failure is not None:
-            raise failures.rebuild(await attempt.load(self.pace, record.failure))
+            raise rebuild_error(await attempt.load(self.pace, record.failure))
         return result
 
     async def run(self, *, in_doubt: bool = False, repeats: bool = False) -> Any:

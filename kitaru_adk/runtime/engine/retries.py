@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import tenacity
 
-from kitaru_adk.runtime import failures
+from kitaru_adk.runtime.failures import cause_chain
 from kitaru_adk.runtime.options import Retries
 from kitaru_adk.runtime.sync_async import Pace
 from kitaru_adk.values import UnstorableError
@@ -54,4 +54,4 @@ def _backoff(count: int) -> tenacity.BaseRetrying:
 
 def _could_go_better(error: BaseException) -> bool:
     # The call took effect, and running it again would only end the same way.
-    return not any(isinstance(cause, UnstorableError) for cause in failures.cause_chain(error).values())
+    return not any(isinstance(cause, UnstorableError) for cause in cause_chain(error).values())

@@ -11,7 +11,7 @@ from kitaru_adk.errors import KitaruContextError
 from kitaru_adk.runtime.engine.attempt import POLL_SECONDS, Attempt
 from kitaru_adk.runtime.engine.call import Call
 from kitaru_adk.runtime.engine.failure_tracking import Blame
-from kitaru_adk.runtime.engine.matching import Claims
+from kitaru_adk.runtime.engine.history import Claims
 from kitaru_adk.runtime.engine.ordering import FinishOrder
 from kitaru_adk.runtime.engine.task_names import Strand, strand
 from kitaru_adk.runtime.interruptions import Interruption, Parked

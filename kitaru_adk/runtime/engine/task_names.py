@@ -47,7 +47,7 @@ def responsible_task() -> asyncio.Task[Any] | None:
     return current_task() or (known.task() if known and known.task else None)
 
 
-def watch(loop: asyncio.AbstractEventLoop) -> None:
+def name_tasks_on(loop: asyncio.AbstractEventLoop) -> None:
     """Name the tasks that flows create on this loop. Other tasks are made exactly as before."""
     if not isinstance(factory := loop.get_task_factory(), _NamingFactory):
         loop.set_task_factory(_NamingFactory(factory))

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from kitaru_adk import settings, values
-from kitaru_adk.runtime import failures
-from kitaru_adk.runtime.engine import task_names
 from kitaru_adk.runtime.engine.history import Recording
 from kitaru_adk.runtime.engine.journal import Journal
 from kitaru_adk.runtime.engine.replay import Source
+from kitaru_adk.runtime.engine.task_names import task_name
+from kitaru_adk.runtime.failures import cause_chain
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import WaitRecord, WaitStatus
 
@@ -76,7 +76,7 @@ class Waits:
         content = {"question": question.text, "schema": question.json_schema, "metadata": question.metadata}
         what = f"The question or metadata of wait {question.name!r}"
         key = values.fingerprint([question.name, question.about or content], what)
-        task = task_names.task_name()
+        task = task_name()
         with self._lock:
             wait = _take(self._unclaimed[key], task) or self._open(question, key, task, content)
         if wait.status == WaitStatus.WITHDRAWN:
@@ -100,7 +100,7 @@ class Waits:
 
     def ask_again_if_cause_of(self, failure: BaseException) -> None:
         """Withdraw the waits whose expiry failed the execution: otherwise no retry or replay could ever pass them."""
-        causes = failures.cause_chain(failure)
+        causes = cause_chain(failure)
         expired = {wait_id for error, wait_id in self._expiries if id(error) in causes}
         for wait in self._recording.waits:
             if wait.wait_id in expired:

@@ -10,7 +10,7 @@ from kitaru_adk.store.records import ExecutionRecord, WaitRecord, WaitStatus
 from kitaru_adk.values import Secret, View
 
 
-def give(
+def give_answer(
     store: Store, execution: ExecutionRecord, selector: str, value: Any, by: str | None, comment: str | None = None
 ) -> None:
     """The first answer wins. The same one again changes nothing, and a different one is an error."""

@@ -2,26 +2,29 @@
 
 import asyncio
 import contextlib
+import inspect
 import logging
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kitaru_adk import hints, values
+from kitaru_adk import hints, settings, values
 from kitaru_adk.errors import KitaruBackendError, KitaruExecutionError, KitaruStateError
-from kitaru_adk.runtime import failures
-from kitaru_adk.runtime.engine import task_names, tracing
+from kitaru_adk.runtime.engine import tracing
 from kitaru_adk.runtime.engine.attempt import POLL_SECONDS, Attempt, superseded
 from kitaru_adk.runtime.engine.history import Recording
 from kitaru_adk.runtime.engine.replay import Plan, Source
 from kitaru_adk.runtime.engine.retries import with_retries
 from kitaru_adk.runtime.engine.scope import Scope
+from kitaru_adk.runtime.engine.task_names import name_tasks_on
 from kitaru_adk.runtime.engine.waits import read_question
-from kitaru_adk.runtime.execution import announcements, heartbeat, views
+from kitaru_adk.runtime.execution import heartbeat
 from kitaru_adk.runtime.execution.registry import Definition, Options
+from kitaru_adk.runtime.execution.views import PendingWait, moment, pending_waits
+from kitaru_adk.runtime.failures import describe_error, message_of
 from kitaru_adk.runtime.interruptions import Abandoned, Cancelled, DryRunOver, Interruption, Parked, Refused
-from kitaru_adk.runtime.sync_async import Pace, current_task
+from kitaru_adk.runtime.sync_async import Pace, current_task, on_new_loop
 from kitaru_adk.store import Store
 from kitaru_adk.store.attempts import Superseded
 from kitaru_adk.store.records import Batch, Ending, ExecutionRecord, ExecutionStatus, Lease, Value
@@ -55,7 +58,7 @@ class Driver:
 
     async def drive(self) -> Outcome:
         if not self._pace.blocking:
-            task_names.watch(asyncio.get_running_loop())
+            name_tasks_on(asyncio.get_running_loop())
         with heartbeat.renewed(self._store, self._lease), tracing.of_attempt(self._execution) as span:
             try:
                 ending, error = await self._conclusion()
@@ -107,7 +110,7 @@ class Driver:
             return await with_retries(self._make_attempt, self._options.retries or 0, self._pace)
         except Parked:
             if self._attempt is not None and not self._attempt.was_handed_back:
-                await announcements.announce(self._attempt, self._pace)
+                await _announce(self._attempt, self._pace)
             raise
 
     def _stored(self, result: Any) -> Value:
@@ -118,7 +121,7 @@ class Driver:
 
     def _described(self, error: BaseException) -> Value:
         assert self._attempt is not None
-        return self._attempt.journal.pack(failures.describe(error))
+        return self._attempt.journal.pack(describe_error(error))
 
     async def _make_attempt(self) -> Any:
         pace, store = self._pace, self._store
@@ -201,7 +204,7 @@ class Driver:
     def _say_what_next(self, execution: ExecutionRecord, error: BaseException | None) -> None:
         exec_id, store = execution.exec_id, self._store
         if execution.status == ExecutionStatus.FAILED and error is not None:
-            cause = hints.printable(f"{type(error).__name__}: {failures.message_of(error)}")
+            cause = hints.printable(f"{type(error).__name__}: {message_of(error)}")
             logger.warning("Execution %s failed: %s\n%s", exec_id, cause, self._way_on())
         if execution.status != ExecutionStatus.WAITING or self._attempt is None:
             return
@@ -209,7 +212,7 @@ class Driver:
             return
         for wait in self._attempt.waits.open.values():
             if wait.timer and wait.expires_at is not None:
-                until = views.moment(wait.expires_at).isoformat(" ", "seconds")
+                until = moment(wait.expires_at).isoformat(" ", "seconds")
                 resume = hints.command(store, "resume", exec_id)
                 logger.warning("Execution %s sleeps until %s. After that: %s", exec_id, until, resume)
             else:
@@ -231,3 +234,29 @@ class Driver:
                 f"To run those: {replay}"
             )
         return advice
+
+
+async def _announce(attempt: Attempt, pace: Pace) -> None:
+    """Before the attempt parks, so that after a crash in between the next attempt announces them."""
+    hook, store = settings.on_wait(), attempt.store
+    new = {wait.wait_id for wait in attempt.waits.open.values() if not (wait.timer or wait.announced)}
+    if hook is None or not new:
+        return
+    await attempt.commit(pace)  # whoever is told can then answer at once
+    await attempt.sync(pace)
+    for wait in await attempt.ask_store(pace, pending_waits, store, attempt.recording.execution):
+        if wait.wait_id in new:
+            try:
+                await _call(hook, wait, pace)
+            except Exception:
+                logger.exception("on_wait failed for wait %r of execution %s, which is open", wait.name, wait.exec_id)
+
+
+async def _call(hook: settings.OnWait, wait: PendingWait, pace: Pace) -> None:
+    outcome = hook(wait) if pace.blocking else await asyncio.to_thread(hook, wait)
+    if not inspect.iscoroutine(outcome):
+        return
+    if pace.blocking:
+        on_new_loop(outcome)
+    else:
+        await outcome

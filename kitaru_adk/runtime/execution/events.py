@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, ClassVar, Final
 
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime.execution import lookup
+from kitaru_adk.runtime.execution.views import require_execution
 from kitaru_adk.runtime.sync_async import BLOCKING, LOOPING, Pace, complete
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import ExecutionStatus
@@ -43,7 +43,7 @@ class EventFeed:
             await pace.sleep(_POLL_SECONDS)
 
     def _read(self) -> tuple[bool, list[tuple[int, Any]]]:
-        execution = lookup.exactly(self._store, self._exec_id)
+        execution = require_execution(self._store, self._exec_id)
         # First, so that its last events are not missed.
         is_live = execution.status == ExecutionStatus.QUEUED or self._store.executions.has_live_owner(execution)
         if self._after is not None:

@@ -1,24 +1,28 @@
-"""Starting, continuing and replaying executions of one flow in one store."""
+"""Creating, continuing, recovering and replaying executions."""
 
 import dataclasses
+import logging
+import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from kitaru_adk import hints, settings, values
-from kitaru_adk.errors import KitaruExecutionError, KitaruStateError, KitaruUsageError
-from kitaru_adk.runtime import failures
+from kitaru_adk.errors import KitaruError, KitaruExecutionError, KitaruStateError, KitaruUsageError
 from kitaru_adk.runtime.engine.history import Recording
 from kitaru_adk.runtime.engine.journal import Journal
 from kitaru_adk.runtime.engine.replay import Plan
-from kitaru_adk.runtime.execution import creation, dispatch, lookup
+from kitaru_adk.runtime.execution import dispatch
 from kitaru_adk.runtime.execution.driver import Driver, Outcome
-from kitaru_adk.runtime.execution.importing import stop_if_importing
-from kitaru_adk.runtime.execution.registry import Definition, Options
+from kitaru_adk.runtime.execution.registry import Definition, Options, stop_if_importing
+from kitaru_adk.runtime.execution.views import find_execution
+from kitaru_adk.runtime.failures import describe_error
 from kitaru_adk.runtime.sync_async import BLOCKING, Pace
-from kitaru_adk.store import Store
+from kitaru_adk.store import Store, reachable
 from kitaru_adk.store.records import Ending, ExecutionRecord, ExecutionStatus
 from kitaru_adk.values import Packed
+
+logger = logging.getLogger("kitaru_adk")
 
 
 @dataclasses.dataclass
@@ -60,7 +64,7 @@ class Launcher:
                 f"Execution {source.exec_id} ran flow {source.flow!r}, not {self.definition.name!r}. "
                 f"If the flow was renamed, add @flow(aliases=[{source.flow!r}])."
             )
-        creation.refuse_if_running(self.store, source)
+        refuse_if_running(self.store, source)
         signature = self.definition.signature
         overrides = {name: signature.typed(name, value) for name, value in (flow_overrides or {}).items()}
         arguments = await self._ask(self._inputs_of, source) | overrides
@@ -86,7 +90,7 @@ class Launcher:
     ) -> Outcome:
         stop_if_importing()
         options, definition = self.options, self.definition
-        execution, blobs = creation.new_execution(
+        execution, blobs = new_execution(
             self.store, definition.name, definition.reference, inputs, options, source_id, plan, is_queued=self.queues
         )
         create, seconds = self.store.attempts.create, settings.lease_seconds()
@@ -104,7 +108,7 @@ class Launcher:
                     return Outcome(existing)
                 if self.queues:
                     await self._ask(self.store.attempts.requeue, existing)
-                    return await self._queued(await self._ask(lookup.execution, self.store, existing.exec_id))
+                    return await self._queued(await self._ask(find_execution, self.store, existing.exec_id))
                 if continued := await self.carry_on(existing):
                     return continued
 
@@ -162,7 +166,7 @@ class Launcher:
             exec_id=owned.exec_id,
         )
         journal = Journal(self.store, Recording(owned))
-        ending = Ending(ExecutionStatus.FAILED, failure=journal.pack(failures.describe(error)))
+        ending = Ending(ExecutionStatus.FAILED, failure=journal.pack(describe_error(error)))
         return Outcome(await self._ask(journal.end, ending), error)
 
     @property
@@ -171,3 +175,80 @@ class Launcher:
 
     async def _ask(self, operation: Callable[..., Any], *arguments: Any) -> Any:
         return await self._pace.run(self.store.database, operation, *arguments)
+
+
+def queue_replay(store: Store, source: ExecutionRecord, at: str | None) -> ExecutionRecord:
+    """Leave a replay to a worker. The source's inputs are copied as they are stored, so its flow is never imported."""
+    refuse_if_running(store, source)
+    plan = Plan.make(Recording.read(store, source), at, outputs={}, dry_run=False)
+    # With their blobs, which go if the source is deleted meanwhile.
+    needed = reachable.blobs(reachable.addresses_in(source.inputs.encode()), store.blob, set())
+    inputs, reference = Packed(source.inputs, dict(needed)), store.load(source.reference)
+    replay, blobs = new_execution(
+        store, source.flow, reference, inputs, Options(), source.exec_id, plan, is_queued=True
+    )
+    queued = store.attempts.create(replay, blobs, (), settings.lease_seconds())
+    assert queued is not None  # its id is 64 random bits
+    store.database.sync()
+    dispatch.wake(store, queued)
+    return queued
+
+
+def refuse_if_running(store: Store, source: ExecutionRecord) -> None:
+    if store.executions.has_live_owner(source):
+        raise KitaruStateError(
+            f"Execution {source.exec_id} is still running, so a replay could repeat its calls. "
+            "Let it finish, or cancel it first."
+        )
+
+
+def new_execution(
+    store: Store,
+    flow: str,
+    reference: dict[str, Any],
+    inputs: dict[str, Packed] | Packed,
+    options: Options,
+    source_id: str | None,
+    plan: Plan | None,
+    *,
+    is_queued: bool,
+) -> tuple[ExecutionRecord, dict[str, bytes]]:
+    """Its row, and the blobs that the row names."""
+    blobs = dict[str, bytes]()
+
+    def pack(value: Any, what: str = "A flow's option") -> str:
+        packed = values.pack(value, store.sealer, what, envelope=True)
+        blobs.update(packed.blobs)
+        return packed.text
+
+    retries = options.retries if isinstance(options.retries, int) else None  # a policy is code
+    execution = ExecutionRecord(
+        exec_id=options.exec_id or secrets.token_hex(8),
+        chosen=options.exec_id is not None,
+        flow=flow,
+        status=ExecutionStatus.QUEUED if is_queued else ExecutionStatus.RUNNING,
+        started_at=store.database.now(),
+        source_id=source_id,
+        tags=pack(list(options.tags or ())),
+        reference=pack(reference),
+        options=pack({"cache": options.cache, "retries": retries, "plan": plan and vars(plan)}, "An output"),
+        inputs=pack(inputs),
+    )
+    return execution, blobs
+
+
+def resume_all(
+    store: Store, flows: Container[str] | None, launcher_of: Callable[[ExecutionRecord], Launcher]
+) -> Iterator[Outcome]:
+    """Oldest first. One that cannot be continued is logged and given as it stands; one that another took is not."""
+    for execution in store.executions.continuable():
+        if flows is not None and execution.flow not in flows:
+            continue
+        try:
+            launcher = launcher_of(execution)
+            outcome = launcher.definition.run(launcher.carry_on(execution))
+        except KitaruError as error:
+            logger.warning("Execution %s could not be continued: %s", execution.exec_id, error)
+            outcome = Outcome(execution)
+        if outcome is not None:
+            yield outcome

@@ -1,14 +1,19 @@
-"""A flow's function and settings, and finding them again in another process."""
+"""A flow's function and settings, and finding or importing them again in another process."""
 
 import asyncio
+import contextlib
+import contextvars
+import importlib.util
 import inspect
-from collections.abc import Callable, Coroutine
+import re
+import sys
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 
 from kitaru_adk.errors import KitaruStateError
-from kitaru_adk.runtime.execution import importing
 from kitaru_adk.runtime.execution.signature import Signature
 from kitaru_adk.runtime.options import Cache, Retries
 from kitaru_adk.runtime.sync_async import BLOCKING, LOOPING, complete, in_thread, on_new_loop
@@ -40,7 +45,7 @@ class Definition:
         self.label = f"flow {name}()"
         self.signature = Signature(function, self.label)
         self.pace = LOOPING if inspect.iscoroutinefunction(function) else BLOCKING
-        self.was_looked_up = importing.is_importing()
+        self.was_looked_up = is_importing()
         """It was loaded only to continue an execution."""
         file = getattr(inspect.unwrap(function), "__globals__", {}).get("__file__")
         self.reference = {"module": module_name(function.__module__), "file": file and str(Path(file).resolve())}
@@ -69,7 +74,7 @@ def find_flow(name: str, reference: dict[str, Any], exec_id: str) -> Definition:
     file = reference["file"]
     found = _among_loaded(name, file)
     if found is None and file:
-        file = str(importing.present_copy(name, reference["module"], Path(file)))
+        file = str(present_copy(name, reference["module"], Path(file)))
         found = _among_loaded(name, file) or _imported(name, reference["module"], file, exec_id)
     if found is not None:
         return found
@@ -82,8 +87,8 @@ def find_flow(name: str, reference: dict[str, Any], exec_id: str) -> Definition:
 def _imported(name: str, module: str, file: str, exec_id: str) -> Definition | None:
     before = set(_loaded.get(name, ()))
     try:
-        with importing.only_importing():
-            importing.load(module, Path(file))
+        with only_importing():
+            load_module(module, Path(file))
     except (Exception, SystemExit) as error:
         raise KitaruStateError(
             f"Execution {exec_id} runs flow {name!r}, and importing it from {file} failed: "
@@ -105,3 +110,75 @@ def _among_loaded(name: str, file: str | None) -> Definition | None:
     is_gone = file is None or not Path(file).exists()
     others = (found for found in reversed(namesakes.values()) if is_gone or not found.was_looked_up)
     return namesakes.get(file) or next(others, None)
+
+
+_importing = contextvars.ContextVar("kitaru_adk.importing", default=False)
+is_importing = _importing.get
+
+
+class _ScriptStartsAFlow(BaseException):
+    """Ends the import of a script that has no `if __name__ == "__main__"`, before it starts another execution."""
+
+
+def stop_if_importing() -> None:
+    if _importing.get():
+        raise _ScriptStartsAFlow
+
+
+@contextlib.contextmanager
+def only_importing() -> Iterator[None]:
+    """Code that starts a flow in here is ended at that line."""
+    token = _importing.set(True)
+    try:
+        with contextlib.suppress(_ScriptStartsAFlow):
+            yield
+    finally:
+        _importing.reset(token)
+
+
+def load_module(module: str, file: Path) -> tuple[ModuleType, bool]:
+    """The module in this file, and whether it ran to its end. Call it inside `only_importing`."""
+    # The folder that holds its top package goes on the path, as it was when the execution started.
+    root = file.parents[_depth(module, file)] if file.exists() else Path.cwd()
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    package = module.rpartition(".")[0]
+    if package and (root / package.replace(".", "/")).is_dir():
+        importlib.import_module(package)  # first, since it may import the module itself
+    known = getattr(sys.modules.get(module), "__file__", None)
+    if known is not None and Path(known).resolve() == file:
+        return sys.modules[module], True
+    return _execute(module, file)
+
+
+def _execute(module: str, file: Path) -> tuple[ModuleType, bool]:
+    spec = importlib.util.spec_from_file_location(module, file) if file.exists() else importlib.util.find_spec(module)
+    if spec is None or spec.loader is None:
+        raise FileNotFoundError(f"the file is gone, and no module {module!r} can be imported from here")
+    loaded = importlib.util.module_from_spec(spec)
+    is_registered = sys.modules.setdefault(module, loaded) is loaded
+    try:
+        spec.loader.exec_module(loaded)
+    except _ScriptStartsAFlow:
+        return loaded, False
+    except (Exception, SystemExit):
+        if is_registered:
+            del sys.modules[module]
+        raise
+    return loaded, True
+
+
+def present_copy(flow: str, module: str, file: Path) -> Path:
+    """The working directory's copy of a flow's file, else the file itself: a deploy leaves the old release in place."""
+    for start in range(1, len(file.parts) - _depth(module, file)):
+        copy = Path.cwd().joinpath(*file.parts[start:])
+        with contextlib.suppress(OSError):
+            # Importing a file runs it, so another program's `main.py` must not pass for a copy.
+            if {flow, "kitaru_adk"} <= set(re.findall(rf"{re.escape(flow)}\b|\w+", copy.read_text(errors="replace"))):
+                return copy.resolve()
+    return file
+
+
+def _depth(module: str, file: Path) -> int:
+    """How many packages the file is in."""
+    return min(module.count(".") + (file.name == "__init__.py"), len(file.parents) - 1)

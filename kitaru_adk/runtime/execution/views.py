@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Final, Literal, cast
 
+from kitaru_adk.errors import KitaruStateError, KitaruUsageError
 from kitaru_adk.runtime.engine.waits import read_question
+from kitaru_adk.settings import checked_name
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import (
     CheckpointRecord,
@@ -120,7 +122,7 @@ class Execution:
         """In the order in which they started."""
         is_live = self._store.executions.has_live_owner(self._record)
         records = self._store.executions.checkpoints(self._record.number)
-        return [checkpoint(self._store, record, is_live) for record in records]
+        return [checkpoint_view(self._store, record, is_live) for record in records]
 
     @functools.cached_property
     def usage(self) -> Usage:
@@ -128,7 +130,7 @@ class Execution:
         return total_usage(self._store, self._store.executions.checkpoints(self._record.number))
 
 
-def execution(store: Store, record: ExecutionRecord) -> Execution:
+def execution_view(store: Store, record: ExecutionRecord) -> Execution:
     return Execution(
         exec_id=record.exec_id,
         flow_name=record.flow,
@@ -167,7 +169,7 @@ def pending_waits(store: Store, record: ExecutionRecord) -> list[PendingWait]:
     return pending
 
 
-def checkpoint(store: Store, record: CheckpointRecord, is_live: bool) -> Checkpoint:
+def checkpoint_view(store: Store, record: CheckpointRecord, is_live: bool) -> Checkpoint:
     return Checkpoint(
         checkpoint_id=record.slot,
         name=record.name,
@@ -217,3 +219,26 @@ def moment(timestamp: float) -> datetime:
 
 def _moment_if_any(timestamp: float | None) -> datetime | None:
     return None if timestamp is None else moment(timestamp)
+
+
+def find_execution(store: Store, exec_id: str) -> ExecutionRecord:
+    """A unique prefix will do for a generated id. Not for a chosen one: "order-1" must never mean "order-17"."""
+    if found := store.executions.get(checked_name(exec_id, "An execution's id")):
+        return found
+    matches = store.executions.with_prefix(exec_id, limit=5)
+    if len(matches) > 1:
+        listed = ", ".join(match.exec_id for match in matches)
+        raise KitaruUsageError(f"Several execution ids start with {exec_id!r}: {listed}. Give more of the id.")
+    if not matches:
+        raise KitaruStateError(
+            f"There is no execution {exec_id!r} in the store {store.database.location}. "
+            "Check the id and the store with `kitaru-adk executions list`."
+        )
+    return matches[0]
+
+
+def require_execution(store: Store, exec_id: str) -> ExecutionRecord:
+    """For an id that was an execution's. Once "17" is deleted, it must not come to mean "17c0ffee..."."""
+    if found := store.executions.get(exec_id):
+        return found
+    raise KitaruStateError(f"Execution {exec_id} has been deleted from the store {store.database.location}.")
