@@ -10,9 +10,9 @@ from google.adk.runners import Runner
 from pydantic import BaseModel
 
 from kitaru_adk.adk import usage
-from kitaru_adk.adk.handoffs.pending import Pending, read
 from kitaru_adk.adk.results import ADKRunRequest
 from kitaru_adk.adk.serialization import as_message
+from kitaru_adk.adk.sessions.pending import Pending, read
 from kitaru_adk.adk.turn.report import build_report
 from kitaru_adk.adk.usage import CostCalculator
 

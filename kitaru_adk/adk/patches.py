@@ -32,8 +32,8 @@ from kitaru_adk.adk.calls.model import generate_responses
 from kitaru_adk.adk.calls.node import run_function_node
 from kitaru_adk.adk.calls.tool import RUNS_OTHER_NODES, ToolCall, run_tool
 from kitaru_adk.adk.gates import gated_calls, tracekit
-from kitaru_adk.adk.gates.base import Usher, active_gates, approaching, gated_run, is_governed, new_gates
-from kitaru_adk.adk.sessions.recording_service import PrivateSessions, transcript_of
+from kitaru_adk.adk.gates.base import GateNotifier, active_gates, approaching, gated_run, is_governed, new_gates
+from kitaru_adk.adk.sessions.recording_service import RecordingSessionService, transcript_of
 from kitaru_adk.adk.sessions.transcript import Transcript
 from kitaru_adk.adk.turn_context import ModelSite, enclosing_turn, model_site
 from kitaru_adk.runtime.engine.scope import Scope, current_scope
@@ -127,9 +127,9 @@ def _around_runner(original: Any) -> Any:
             place = {name: arguments[name] for name in ("user_id", "session_id")}
             session = await runner.session_service.get_session(app_name=runner.app_name, **place)
             transcript = await Transcript.begin(
-                scope, call.batch.state, history_rules=True, ignored_keys=call.ignored_keys, warn=call.coverage.warn
+                scope, call.batch.state, history_rules=True, ignored_keys=call.ignored_keys, warn=call.turn_context.warn
             )
-            runner.session_service = PrivateSessions(runner.session_service, session, transcript)
+            runner.session_service = RecordingSessionService(runner.session_service, session, transcript)
         try:
             async with contextlib.aclosing(original(runner, **arguments)) as events:
                 async for event in events:
@@ -141,13 +141,17 @@ def _around_runner(original: Any) -> Any:
 
     def run(runner: Any, arguments: dict[str, Any]) -> Any:
         scope = current_scope()
-        if scope is None or isinstance(runner.session_service, PrivateSessions) or enclosing_turn(scope) is None:
+        if (
+            scope is None
+            or isinstance(runner.session_service, RecordingSessionService)
+            or enclosing_turn(scope) is None
+        ):
             return original(runner, **arguments)
         return nested(runner, scope, arguments)
 
     async def governed(runner: Any, arguments: dict[str, Any]) -> AsyncGenerator[Event]:
         arguments["new_message"] = copy.deepcopy(arguments.get("new_message"))  # a gate may mask a result in it
-        runner = tracekit.adapted(watched(runner, _USHER))
+        runner = tracekit.adapted(watched(runner, _GATE_NOTIFIER))
         gated = gated_run(run(runner, arguments), new_gates(runner))
         async with contextlib.aclosing(gated) as events:
             async for event in events:
@@ -170,14 +174,14 @@ class _Watcher(BasePlugin):
 
     async def on_user_message_callback(self, *, invocation_context: Any, user_message: Any) -> None:
         transcript = transcript_of(invocation_context)
-        if transcript is not None and (recorded := transcript.script.invocation_id):
+        if transcript is not None and (recorded := transcript.expected.invocation_id):
             taken = {event.invocation_id for event in invocation_context.session.events}
             if taken.isdisjoint((recorded, invocation_context.invocation_id)):
                 invocation_context.invocation_id = recorded
 
     async def on_event_callback(self, *, invocation_context: Any, event: Event) -> None:
         if not event.partial and (transcript := transcript_of(invocation_context)):
-            transcript.script.restore_call_ids(event)
+            transcript.expected.restore_call_ids(event)
 
     async def before_model_callback(self, *, callback_context: Any, llm_request: Any) -> None:
         invocation = internals.invocation(callback_context)
@@ -208,13 +212,13 @@ class _Watcher(BasePlugin):
 
 def _refuse_if_recorded(scope: Scope, name: str, call_id: str) -> None:
     """Told that the tool does not exist, the model would do the same again under its new name."""
-    records = scope.attempt.recording.children.get(scope.slot, ())
+    records = scope.attempt.history.children.get(scope.slot, ())
     if any(record.name == name and record.task == call_id for record in records):
         what = f"the unfinished turn called tool {name!r}, which its agent no longer has"
         raise scope.attempt.diverge(what, "Give the tool its name back and retry")
 
 
-_WATCHER, _USHER = _Watcher(name="kitaru_adk"), Usher(name="kitaru_adk_usher")
+_WATCHER, _GATE_NOTIFIER = _Watcher(name="kitaru_adk"), GateNotifier(name="kitaru_adk_gate_notifier")
 
 
 def install() -> None:

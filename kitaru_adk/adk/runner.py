@@ -15,7 +15,7 @@ from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult
 from kitaru_adk.adk.serialization import as_message
 from kitaru_adk.adk.turn.call import Turn
 from kitaru_adk.adk.turn.run import Sessions, run_turn
-from kitaru_adk.adk.turn_context import Coverage
+from kitaru_adk.adk.turn_context import TurnContext
 from kitaru_adk.adk.usage import CostCalculator
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime.engine.scope import Scope, current_scope
@@ -118,7 +118,7 @@ class KitaruADKRunner:
         turn = Turn(
             name=self.name,
             config=self._config,
-            coverage=Coverage(
+            turn_context=TurnContext(
                 records_calls=records_calls,
                 auto_wrap=self._auto_wrap,
                 policy=self._policy,

@@ -30,7 +30,7 @@ model_site: contextvars.ContextVar[ModelSite | None] = contextvars.ContextVar("k
 
 
 @dataclass(kw_only=True)
-class Coverage:
+class TurnContext:
     records_calls: bool = True
     auto_wrap: bool = False
     policy: ADKCallCheckpointPolicy | None = None
@@ -70,18 +70,18 @@ class Coverage:
 
 
 @dataclass(kw_only=True, eq=False)
-class CoveringCall(Call):
+class EnclosingTurn(Call):
     """A checkpoint that decides how the calls inside it are recorded."""
 
-    coverage: Coverage
+    turn_context: TurnContext
 
 
-def enclosing_turn(scope: Scope | None = None) -> Coverage | None:
-    """The coverage of the nearest turn."""
+def enclosing_turn(scope: Scope | None = None) -> TurnContext | None:
+    """The context of the nearest turn."""
     scope = scope or current_scope()
     for outer in scope.lineage() if scope else ():
-        if isinstance(outer.call, CoveringCall):
-            return outer.call.coverage
+        if isinstance(outer.call, EnclosingTurn):
+            return outer.call.turn_context
     return None
 
 
@@ -93,8 +93,8 @@ class Wrapping:
     policy: ADKCallCheckpointPolicy | None
 
 
-def recording_place(wrapping: Wrapping | None) -> tuple[Scope, Coverage] | None:
+def recording_place(wrapping: Wrapping | None) -> tuple[Scope, TurnContext] | None:
     """Where a call would be recorded. A wrapper works in any flow; a bare model or tool only in a turn."""
     scope = current_scope()
-    coverage = scope and (enclosing_turn(scope) or (wrapping and Coverage()))
-    return (scope, coverage) if scope and coverage and coverage.records_calls else None
+    turn_context = scope and (enclosing_turn(scope) or (wrapping and TurnContext()))
+    return (scope, turn_context) if scope and turn_context and turn_context.records_calls else None

@@ -8,7 +8,7 @@ from typing import Final
 
 import kitaru_adk
 from kitaru_adk.cli import layout
-from kitaru_adk.cli.next_steps import Step
+from kitaru_adk.cli.next_steps import NextCommand
 from kitaru_adk.cli.output import Line, Span
 from kitaru_adk.errors import KitaruExecutionError
 from kitaru_adk.runtime.execution.views import Checkpoint, Execution, FailureInfo, PendingWait, Usage
@@ -46,7 +46,7 @@ def listing(executions: list[Execution]) -> Iterator[Line]:
     return layout.columns(rows, right={4})
 
 
-def details(execution: Execution, waits: list[PendingWait], steps: list[Step]) -> Iterator[Line]:
+def details(execution: Execution, waits: list[PendingWait], steps: list[NextCommand]) -> Iterator[Line]:
     yield [Span(execution.exec_id, "bold"), Span("  "), _state(execution)]
     is_asleep = execution.status is ExecutionStatus.WAITING and not waits
     yield from layout.indented(
@@ -71,7 +71,7 @@ def details(execution: Execution, waits: list[PendingWait], steps: list[Step]) -
     yield from commands(steps)
 
 
-def commands(steps: list[Step]) -> Iterator[Line]:
+def commands(steps: list[NextCommand]) -> Iterator[Line]:
     for step in steps:
         yield from layout.section(f"{step.purpose}:", [[Span(step.command, "cyan")]])
 

@@ -9,17 +9,17 @@ from kitaru_adk.store import Store, workers
 from kitaru_adk.store.records import ExecutionStatus
 
 
-class Step(NamedTuple):
+class NextCommand(NamedTuple):
     purpose: str
     command: str
 
 
-def next_steps(store: Store, execution: Execution, waits: list[PendingWait]) -> list[Step]:
-    def step(purpose: str, verb: str, *options: str) -> Step:
-        return Step(purpose, hints.command(store, verb, execution.exec_id, *options))
+def next_steps(store: Store, execution: Execution, waits: list[PendingWait]) -> list[NextCommand]:
+    def step(purpose: str, verb: str, *options: str) -> NextCommand:
+        return NextCommand(purpose, hints.command(store, verb, execution.exec_id, *options))
 
     if execution.imported:
-        return [Step("To replay it with your own code", hints.replay_of_import(store, execution.exec_id))]
+        return [NextCommand("To replay it with your own code", hints.replay_of_import(store, execution.exec_id))]
     if execution.status is ExecutionStatus.FAILED:
         return [step("Once the cause is put right", "retry")]
     if execution.crashed:

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from kitaru_adk.cli.next_steps import Step
+from kitaru_adk.cli.next_steps import NextCommand
 from kitaru_adk.runtime.execution.views import Checkpoint, Execution, PendingWait
 from kitaru_adk.store.records import ExecutionStatus
 from kitaru_adk.values import as_json
@@ -27,7 +27,7 @@ def summary(execution: Execution) -> dict[str, Any]:
     }
 
 
-def details(execution: Execution, waits: list[PendingWait], steps: list[Step]) -> dict[str, Any]:
+def details(execution: Execution, waits: list[PendingWait], steps: list[NextCommand]) -> dict[str, Any]:
     return summary(execution) | {
         "pending_wait": _wait(waits[0]) if waits else None,
         "pending_waits": [_wait(wait) for wait in waits],

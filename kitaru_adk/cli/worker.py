@@ -17,7 +17,7 @@ from kitaru_adk.cli.commands import Command, checked_name, pass_output
 from kitaru_adk.cli.output import Output, Span, one_line
 from kitaru_adk.store import open_store
 from kitaru_adk.workers import loading, polling
-from kitaru_adk.workers.worker import Crew, logger
+from kitaru_adk.workers.worker import Worker, logger
 
 _SIGNALS: Final = (signal.SIGTERM, signal.SIGINT)
 
@@ -54,13 +54,13 @@ def command(output: Output, targets: tuple[str, ...], temporal: str | None, conc
         settings.configure(temporal=temporal)
     address = settings.temporal()
     through_temporal = address and importlib.import_module("kitaru_adk.workers.temporal")
-    with Crew(open_store(), definitions, concurrency) as crew, asyncio.Runner() as runner:
+    with Worker(open_store(), definitions, concurrency) as worker, asyncio.Runner() as runner:
         loop = runner.get_loop()
         # asyncio.to_thread has only a few threads by default, for which the executions would queue.
         loop.set_default_executor(ThreadPoolExecutor(32 + 4 * concurrency))
-        _leave_on_signal(crew, loop)
-        _announce(output, crew, address)
-        _run(loop, through_temporal.serve(crew, address) if through_temporal else polling.serve(crew))
+        _leave_on_signal(worker, loop)
+        _announce(output, worker, address)
+        _run(loop, through_temporal.serve(worker, address) if through_temporal else polling.serve(worker))
     logger.info("The worker has stopped.")
 
 
@@ -73,13 +73,13 @@ def _run(loop: asyncio.AbstractEventLoop, serving: Coroutine[Any, Any, None]) ->
     task.result()
 
 
-def _leave_on_signal(crew: Crew, loop: asyncio.AbstractEventLoop) -> None:
+def _leave_on_signal(worker: Worker, loop: asyncio.AbstractEventLoop) -> None:
     """Not through the loop's own handlers, which a blocking tool would hold up."""
 
     def leave(*details: object) -> None:
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_DFL)
-        crew.leaving.set()
+        worker.leaving.set()
         if not loop.is_closed():
             message = "Stopping once the calls in flight have finished. A second signal ends the worker at once."
             loop.call_soon_threadsafe(logger.info, message)
@@ -88,11 +88,11 @@ def _leave_on_signal(crew: Crew, loop: asyncio.AbstractEventLoop) -> None:
         signal.signal(number, leave)
 
 
-def _announce(output: Output, crew: Crew, address: str | None) -> None:
-    facts = {"store": crew.store.database.location, "temporal": address, "concurrency": crew.concurrency}
-    rows = [("flows", ", ".join(crew.flow_names)), *((name, str(fact)) for name, fact in facts.items() if fact)]
+def _announce(output: Output, worker: Worker, address: str | None) -> None:
+    facts = {"store": worker.store.database.location, "temporal": address, "concurrency": worker.concurrency}
+    rows = [("flows", ", ".join(worker.flow_names)), *((name, str(fact)) for name, fact in facts.items() if fact)]
     output.item(
-        lambda: {"flows": crew.flow_names, **facts},
+        lambda: {"flows": worker.flow_names, **facts},
         lambda: [[Span("The worker has started.")], *layout.indented(layout.facts(rows))],
     )
 

@@ -100,11 +100,11 @@ class Executions:
 
     def resume(self, exec_id: str) -> Execution:
         """Continue a queued, waiting or crashed execution. If the flow fails, raises `KitaruExecutionError`."""
-        return self._carry_on(exec_id, "resume", _UNFINISHED)
+        return self._continue(exec_id, "resume", _UNFINISHED)
 
     def retry(self, exec_id: str) -> Execution:
         """Continue a failed execution, running again only the calls that failed it."""
-        return self._carry_on(exec_id, "retry", (ExecutionStatus.FAILED,))
+        return self._continue(exec_id, "retry", (ExecutionStatus.FAILED,))
 
     def replay(
         self,
@@ -149,7 +149,7 @@ class Executions:
         cleanup, cutoff = Cleanup(self._store), self._store.database.now() - age_in_seconds(older_than, "older_than")
         return cleanup.preview(cutoff) if dry_run else cleanup.prune(cutoff)
 
-    def _carry_on(self, exec_id: str, verb: str, statuses: tuple[ExecutionStatus, ...]) -> Execution:
+    def _continue(self, exec_id: str, verb: str, statuses: tuple[ExecutionStatus, ...]) -> Execution:
         while True:
             execution = find_execution(self._store, exec_id)
             if (
@@ -159,7 +159,7 @@ class Executions:
             ):
                 raise self._refusal(execution, verb)
             launcher = self._launcher(execution)
-            if outcome := launcher.definition.run(launcher.carry_on(execution)):
+            if outcome := launcher.definition.run(launcher.resume(execution)):
                 return self.get(handle_or_raise(launcher, outcome).exec_id)
 
     def _refusal(self, execution: ExecutionRecord, verb: str) -> KitaruStateError:

@@ -15,7 +15,7 @@ from kitaru_adk.governance.authority import Authority, LocalAuthority, Petition,
 from kitaru_adk.governance.decisions import Decision, Verdict, combined
 from kitaru_adk.runtime.engine.scope import Scope
 from kitaru_adk.runtime.engine.waits import Question
-from kitaru_adk.runtime.sync_async import LOOPING
+from kitaru_adk.runtime.sync_async import ASYNC
 from kitaru_adk.store.records import WaitStatus
 
 logger = logging.getLogger("kitaru_adk")
@@ -44,10 +44,10 @@ async def has_needed_a_person(step: Step) -> bool:
     """In an outage: whether the execution has asked about this tool. If it is still asking, it parks again."""
     if (scope := step.scope) is None:
         return False
-    waits = [wait for wait in scope.attempt.recording.waits if wait.name == _wait_name(step.name)]
+    waits = [wait for wait in scope.attempt.history.waits if wait.name == _wait_name(step.name)]
     if pending := [wait for wait in waits if wait.status == WaitStatus.PENDING]:
         scope.attempt.waits.keep_open(pending, recheck_in=_OUTAGE_RECHECK_SECONDS)
-        raise await scope.park_after_others(step.pace)
+        raise await scope.park_after_others(step.io)
     return bool(waits)
 
 
@@ -94,10 +94,10 @@ async def _park(authority: Authority, petition: Petition, ruling: Ruling, scope:
     with attempt.guarded():
         is_open = attempt.waits.ask(question) is None
     # Whoever answers after this commit finds the wait, and an answer that came before it is found here.
-    await attempt.commit(LOOPING)
+    await attempt.commit(ASYNC)
     await asyncio.sleep(_POLL_SECONDS[0])  # for the calls beside it to come to their own asks
     if is_open and await authority.is_pending(ruling.approval_id):
-        raise await scope.park_after_others(step.pace)
+        raise await scope.park_after_others(step.io)
     attempt.waits.open.pop(ruling.approval_id, None)
 
 

@@ -12,7 +12,7 @@ from kitaru_adk.governance.approvals import view
 from kitaru_adk.governance.decisions import ALLOW, Decision, GatedCall, Verdict, combined
 from kitaru_adk.governance.evidence.log import EvidenceLog
 from kitaru_adk.governance.policy import Judgement, Policy
-from kitaru_adk.runtime.sync_async import LOOPING
+from kitaru_adk.runtime.sync_async import ASYNC
 from kitaru_adk.settings import checked_seconds
 from kitaru_adk.store import Store, approvals, attempts, blobs, evidence
 from kitaru_adk.store.database import Transaction
@@ -114,7 +114,7 @@ class LocalAuthority:
             return Ruling(decision=ALLOW)  # nothing has judged it, so there is no decision to record
         ruling = await self._write(lambda db: self._decide(db, petition))
         if ruling.approval_status == "approved":  # or a power cut could give the approval back after its call has run
-            await LOOPING.sync(self.store.database, self.store.database.commits)
+            await ASYNC.flush(self.store.database, self.store.database.commits)
         return ruling
 
     async def is_pending(self, approval_id: str) -> bool:
@@ -152,13 +152,13 @@ class LocalAuthority:
 
     async def close(self, run_id: str) -> None:
         await self._write(lambda db: self.log.close(db, run_id))
-        await LOOPING.sync(self.store.database, self.store.database.commits)
+        await ASYNC.flush(self.store.database, self.store.database.commits)
 
     async def _read(self, operation: Callable[[Transaction], T]) -> T:
-        return await LOOPING.run(self.store.database, self.store.database.read, operation)
+        return await ASYNC.run(self.store.database, self.store.database.read, operation)
 
     async def _write(self, operation: Callable[[Transaction], T]) -> T:
-        return await LOOPING.run(self.store.database, self.store.database.write, operation)
+        return await ASYNC.run(self.store.database, self.store.database.write, operation)
 
     def _judgement(self, db: Transaction, call: GatedCall) -> Judgement:
         def usage(bucket: str, window: float) -> tuple[int, float]:

@@ -11,7 +11,7 @@ from google.genai import types
 
 from kitaru_adk.adk.gates.base import Step, invocation_of
 from kitaru_adk.adk.serialization import json_form
-from kitaru_adk.adk.sessions.recording_service import PrivateSessions
+from kitaru_adk.adk.sessions.recording_service import RecordingSessionService
 from kitaru_adk.governance import provenance
 from kitaru_adk.governance.decisions import GatedCall
 from kitaru_adk.runtime.engine.scope import current_execution_id
@@ -46,7 +46,7 @@ class Run:
         fields: dict[str, Any] = {"invocation_id": invocation.invocation_id, "attempt": 1}
         fields["agent"] = getattr(invocation.agent, "name", "") if step.context is not None else ""
         if step.scope is not None and (record := step.scope.record) is not None:
-            fields["key"] = step.scope.attempt.recording.execution.call_key(record.slot)
+            fields["key"] = step.scope.attempt.history.execution.call_key(record.slot)
             fields["attempt"] += record.attempts
         if step.kind == "model":
             fields |= {"prompt": _prompt(step.request), "provider_tools": _provider_tools(step.request)}
@@ -78,14 +78,14 @@ class Run:
 
     async def read_state(self, key: str) -> Any:
         session, service = self._root.session, self._root.session_service
-        real = await (service.real if isinstance(service, PrivateSessions) else service).get_session(
+        real = await (service.real if isinstance(service, RecordingSessionService) else service).get_session(
             app_name=session.app_name,
             user_id=session.user_id,
             session_id=session.id,
             config=GetSessionConfig(num_recent_events=1),
         )
         # A turn's own changes reach the real session only when it ends.
-        own_events = service.transcript.events if isinstance(service, PrivateSessions) else ()
+        own_events = service.transcript.events if isinstance(service, RecordingSessionService) else ()
         is_changed = any(key in stored.event.actions.state_delta for stored in own_events)
         return (session if real is None or is_changed else real).state.get(key)
 

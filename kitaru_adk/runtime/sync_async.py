@@ -1,6 +1,6 @@
 """One body of logic for sync and async callers.
 
-The runtime is written as coroutines that wait only through a `Pace`. At the `BLOCKING` pace nothing ever suspends,
+The runtime is written as coroutines that wait only through an `IOMode`. In the `BLOCKING` mode nothing ever suspends,
 so `complete` can run them without an event loop.
 """
 
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Pace:
+class IOMode:
     blocking: bool
 
     async def sleep(self, seconds: float) -> None:
@@ -51,14 +51,14 @@ class Pace:
             await asyncio.sleep(pause)
         raise database.locked_error()
 
-    async def sync(self, database: Database, commits: int) -> None:
+    async def flush(self, database: Database, commits: int) -> None:
         """Return once this many of the process's commits are on disk."""
-        if database.synced >= commits:
+        if database.flushed >= commits:
             return
         if self.blocking:
-            database.sync()
+            database.flush()
         else:
-            await asyncio.wrap_future(database.sync_soon())
+            await asyncio.wrap_future(database.flush_soon())
 
 
 async def _to_its_end(operation: asyncio.Future[T]) -> T:
@@ -71,18 +71,18 @@ async def _to_its_end(operation: asyncio.Future[T]) -> T:
         raise
 
 
-BLOCKING: Final = Pace(blocking=True)
-LOOPING: Final = Pace(blocking=False)
+BLOCKING: Final = IOMode(blocking=True)
+ASYNC: Final = IOMode(blocking=False)
 
 
 def complete(coroutine: Coroutine[Any, Any, T]) -> T:
-    """The result of a coroutine that runs at the blocking pace."""
+    """The result of a coroutine that runs in the blocking mode."""
     try:
         coroutine.send(None)
     except StopIteration as finished:
         result: T = finished.value
         return result
-    raise AssertionError("a coroutine at the blocking pace was suspended")
+    raise AssertionError("a coroutine in the blocking mode was suspended")
 
 
 def in_thread(function: Callable[[], T]) -> Future[T]:

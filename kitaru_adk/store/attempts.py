@@ -127,7 +127,7 @@ class Attempts:
             )
 
         self._database.write(requeue)
-        self._database.sync()
+        self._database.flush()
 
     def cancel(self, execution: ExecutionRecord) -> None:
         """Cancel an execution unless it has completed. Its owner keeps its epoch, to record the calls in flight."""
@@ -142,7 +142,7 @@ class Attempts:
                 waits.withdraw(db, number)
 
         self._database.write(cancel)
-        self._database.sync()
+        self._database.flush()
 
     def lock(self, lease: Lease, name: str, holder: str) -> bool:
         """Take a named lock if it is free. It lasts until it is released or its attempt is over."""

@@ -68,7 +68,7 @@ class Database(Protocol):
     location: str
     commits: int
     """How many writes this process has committed."""
-    synced: int
+    flushed: int
     """How many of them are known to be on disk."""
     up_since: float
     """When its server last started. No one could renew a lease while it was down."""
@@ -93,14 +93,14 @@ class Database(Protocol):
     def write_alone(self, operation: Callable[[Transaction], T]) -> T:
         """`write`, with no other write beside it. Every writer waits meanwhile, so keep it short."""
 
-    def sync(self) -> None:
+    def flush(self) -> None:
         """Put every commit so far on disk."""
 
-    def sync_soon(self) -> Future[None]:
+    def flush_soon(self) -> Future[None]:
         """`sync` on another thread, shared with whoever else is asking."""
 
-    def start_sync(self) -> None:
-        """`sync_soon`, for a caller that has other work to do before it needs the outcome."""
+    def start_flush(self) -> None:
+        """`flush_soon`, for a caller that has other work to do before it needs the outcome."""
 
     def purge(self) -> None:
         """Drop the earlier versions of erased rows, as far as the database can. It may wait for other readers."""

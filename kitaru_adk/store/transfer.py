@@ -51,5 +51,5 @@ def add(database: Database, contents: Contents, tags: list[str]) -> bool:
         return True
 
     is_added = database.write(add)
-    database.sync()
+    database.flush()
     return is_added

@@ -49,7 +49,7 @@ def answer(database: Database, number: int, position: int, value: Packed) -> Wai
         return _settle(db, number, position, value, database.now())
 
     wait = database.write(settle)
-    database.sync()
+    database.flush()
     return wait
 
 
@@ -70,7 +70,7 @@ def answer_approval(database: Database, approval_id: str, value: Packed) -> None
         approvals.settle(db, approval_id, value.text, now)
 
     database.write(settle)
-    database.sync()
+    database.flush()
 
 
 def _settle(db: Transaction, number: int, position: int, value: Packed, now: float) -> WaitRecord:

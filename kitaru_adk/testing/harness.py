@@ -78,8 +78,8 @@ def crash_test(
         count = len(reference.ending.points)
         if "after commit" not in reference.ending.points:
             raise KitaruUsageError("The scenario committed nothing, so there is nothing to test. Have it run a flow.")
-        assert reference.ending.warmth is not None
-        reference.ending.warmth.take_on()
+        assert reference.ending.preload is not None
+        reference.ending.preload.apply()
         control = _Trial(root / "uninterrupted-again", [])
         chance = random.Random(seed)
         several = [_Trial(root / f"repeated-{number}", _draw_kills(chance, count)) for number in range(repeated)]

@@ -16,7 +16,7 @@ from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.settings import checked_name
 
 Script: TypeAlias = Callable[[LlmRequest], Any]
-Step: TypeAlias = str | types.Part | Sequence[str | types.Part] | types.Content | LlmResponse | BaseException | Script
+Reply: TypeAlias = str | types.Part | Sequence[str | types.Part] | types.Content | LlmResponse | BaseException | Script
 
 
 def call(tool: str, /, **args: Any) -> types.Part:
@@ -57,7 +57,7 @@ class ScriptedModel(BaseLlm):
     on_call: Script | None = Field(exclude=True, repr=False)
 
     def __init__(
-        self, steps: Sequence[Step] | Script, *, model: str = "scripted", on_call: Script | None = None
+        self, steps: Sequence[Reply] | Script, *, model: str = "scripted", on_call: Script | None = None
     ) -> None:
         if not (isinstance(steps, list | tuple) or callable(steps)):
             raise KitaruUsageError(

@@ -24,19 +24,19 @@ _LOADED_LATE: Final = ("cryptography", "jsonschema")
 
 
 @dataclass(frozen=True)
-class Warmth:
+class Preload:
     modules: list[str]
     """Installed ones only: the user's own may do things on import that each process must do afresh."""
     models: list[tuple[str, str]]
     """The module and name of each pydantic model whose schema is built. google-genai puts that off until first use."""
 
     @classmethod
-    def of_this_process(cls) -> "Warmth":
+    def of_this_process(cls) -> "Preload":
         files = {name: getattr(module, "__file__", None) for name, module in sys.modules.copy().items()}
         modules = [name for name, file in files.items() if isinstance(file, str) and file.startswith(_LIBRARY_FOLDERS)]
         return cls(modules, [_name(model) for model in _models() if model.__pydantic_complete__])
 
-    def take_on(self) -> None:
+    def apply(self) -> None:
         """A package that only the scenario imports is left to it: it may first have to set the environment."""
         for name in self.modules:
             package = name.partition(".")[0]

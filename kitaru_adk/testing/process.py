@@ -18,7 +18,7 @@ from typing import Any, Final, NoReturn, TypeAlias
 
 from kitaru_adk import settings
 from kitaru_adk.testing.ledger import Ledger
-from kitaru_adk.testing.preload import Warmth
+from kitaru_adk.testing.preload import Preload
 from kitaru_adk.testing.watcher import Watcher
 
 Scenario: TypeAlias = Callable[[Path], Any]
@@ -34,7 +34,7 @@ class Ending:
     killed: bool = False
     failure: str | None = None
     outcome: Any = None
-    warmth: Warmth | None = None
+    preload: Preload | None = None
 
 
 class Process:
@@ -92,7 +92,7 @@ class Process:
             if inspect.iscoroutine(outcome):
                 outcome = asyncio.run(outcome)
             ending = Ending(
-                watcher.points, outcome=outcome, warmth=Warmth.of_this_process() if self._is_first else None
+                watcher.points, outcome=outcome, preload=Preload.of_this_process() if self._is_first else None
             )
         except BaseException:
             ending = Ending(failure=f"the scenario raised an error\n{traceback.format_exc()}")

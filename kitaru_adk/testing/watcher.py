@@ -56,7 +56,7 @@ class Watcher:
 def _place(innermost: Scope | None) -> Place | None:
     for scope in innermost.lineage() if innermost else ():
         if scope.call and scope.slot and not scope.call.is_container:
-            return Place(scope.attempt.store.database.location, scope.attempt.recording.execution.number, scope.slot)
+            return Place(scope.attempt.store.database.location, scope.attempt.history.execution.number, scope.slot)
     return None
 
 

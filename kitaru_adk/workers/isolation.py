@@ -8,7 +8,7 @@ from typing import Final
 _RECHECK_SECONDS: Final = 0.5
 
 
-class Floor:
+class ProcessLock:
     def __init__(self) -> None:
         self._door = asyncio.Lock()  # first come, first served, so a stream of others cannot starve a lone attempt
         self._is_empty = asyncio.Event()

@@ -9,10 +9,10 @@ import time
 from typing import Final
 
 from kitaru_adk.errors import KitaruBackendError
-from kitaru_adk.runtime.sync_async import LOOPING
+from kitaru_adk.runtime.sync_async import ASYNC
 from kitaru_adk.store import workers
 from kitaru_adk.store.records import ExecutionRecord
-from kitaru_adk.workers.worker import Crew, is_suspect
+from kitaru_adk.workers.worker import Worker, is_suspect
 
 logger = logging.getLogger("kitaru_adk.worker")
 
@@ -22,49 +22,49 @@ _PAGE: Final = 100
 _FRONT: Final = (-1.0, 0)
 
 
-async def serve(crew: Crew) -> None:
-    """Run the crew's executions until it is leaving, and then until they have been handed back."""
-    backlog, running, has_room = _Backlog(crew), dict[int, asyncio.Task[None]](), asyncio.Event()
+async def serve(worker: Worker) -> None:
+    """Run the worker's executions until it is leaving, and then until they have been handed back."""
+    backlog, running, has_room = _Backlog(worker), dict[int, asyncio.Task[None]](), asyncio.Event()
     suspects: set[int] = set()
 
     async def attempt(execution: ExecutionRecord) -> None:
         try:
-            await crew.carry_on(execution)
+            await worker.resume(execution)
         finally:
             del running[execution.number]
             suspects.discard(execution.number)
             has_room.set()
 
     try:
-        while not crew.leaving.is_set():
+        while not worker.leaving.is_set():
             has_room.clear()
             # Whatever is taken behind a suspect would only wait for it.
-            if len(running) < crew.concurrency and not suspects:
-                for execution in await backlog.take(crew.concurrency - len(running), set(running)):
+            if len(running) < worker.concurrency and not suspects:
+                for execution in await backlog.take(worker.concurrency - len(running), set(running)):
                     running[execution.number] = asyncio.create_task(attempt(execution))
                     if is_suspect(execution):
                         suspects.add(execution.number)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(has_room.wait(), POLL_SECONDS)
     finally:
-        crew.leaving.set()
+        worker.leaving.set()
         await asyncio.gather(*running.values(), return_exceptions=True)
 
 
 class _Backlog:
-    """What the crew could do next. A look costs the same however long the queue is."""
+    """What the worker could do next. A look costs the same however long the queue is."""
 
-    def __init__(self, crew: Crew) -> None:
-        self._crew, self._database = crew, crew.store.database
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._database = worker, worker.store.database
         self._passed: dict[str, tuple[float, int]] = {}
-        """For each flow, how far the front of its queue holds only what the crew has set aside."""
+        """For each flow, how far the front of its queue holds only what the worker has set aside."""
         self._rewind_at, self._owner_check_at = math.inf, 0.0
         self._is_out = False
 
     async def take(self, count: int, taken: set[int]) -> list[ExecutionRecord]:
         """Executions whose owner died, then those that have been due the longest."""
         try:
-            found = await LOOPING.run(self._database, self._read, count, taken)
+            found = await ASYNC.run(self._database, self._read, count, taken)
         except KitaruBackendError as error:
             if not self._is_out:
                 logger.warning("The worker cannot look for work, and keeps trying. %s", error)
@@ -80,11 +80,11 @@ class _Backlog:
         if now >= self._rewind_at:
             self._passed, self._rewind_at = {}, math.inf
         checks_owners = now >= self._owner_check_at
-        ownerless = workers.ownerless(self._database, self._crew.flow_names) if checks_owners else []
-        due = [found for flow in self._crew.flow_names for found in self._due(flow, count + len(taken), now)]
+        ownerless = workers.ownerless(self._database, self._worker.flow_names) if checks_owners else []
+        due = [found for flow in self._worker.flow_names for found in self._due(flow, count + len(taken), now)]
         due.sort(key=_place)
         ownerless, due = (
-            [found for found in listed if found.number not in taken and self._crew.set_aside_until(found) <= now]
+            [found for found in listed if found.number not in taken and self._worker.set_aside_until(found) <= now]
             for listed in (ownerless, due)
         )
         if checks_owners and not ownerless:
@@ -95,11 +95,11 @@ class _Backlog:
     def _due(self, flow: str, limit: int, now: float) -> list[ExecutionRecord]:
         while True:
             page = workers.due(self._database, flow, self._passed.get(flow, _FRONT), limit)
-            aside = list(itertools.takewhile(lambda found: self._crew.set_aside_until(found) > now, page))
+            aside = list(itertools.takewhile(lambda found: self._worker.set_aside_until(found) > now, page))
             if not aside:
                 return page
             self._passed[flow], limit = _place(aside[-1]), max(limit, _PAGE)
-            self._rewind_at = min(self._rewind_at, *map(self._crew.set_aside_until, aside))
+            self._rewind_at = min(self._rewind_at, *map(self._worker.set_aside_until, aside))
 
 
 def _place(execution: ExecutionRecord) -> tuple[float, int]:

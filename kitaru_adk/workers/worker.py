@@ -11,14 +11,14 @@ from typing import Final, NamedTuple, Self
 from kitaru_adk import hints, settings
 from kitaru_adk.errors import KitaruBackendError, KitaruError, KitaruUsageError
 from kitaru_adk.runtime.engine.attempt import Overtaken
-from kitaru_adk.runtime.execution.driver import Outcome
+from kitaru_adk.runtime.execution.driver import AttemptResult
 from kitaru_adk.runtime.execution.launcher import Launcher
 from kitaru_adk.runtime.execution.registry import Definition
 from kitaru_adk.runtime.failures import message_of
-from kitaru_adk.runtime.sync_async import LOOPING, current_task
+from kitaru_adk.runtime.sync_async import ASYNC, current_task
 from kitaru_adk.store import Store, workers
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
-from kitaru_adk.workers.isolation import Floor
+from kitaru_adk.workers.isolation import ProcessLock
 
 logger = logging.getLogger("kitaru_adk.worker")
 
@@ -36,8 +36,8 @@ class _Pause(NamedTuple):
 _NOT_PAUSED: Final = _Pause(0.0, 0.0)
 
 
-class Crew:
-    """Inside `with crew:` the store knows that its flows have a worker."""
+class Worker:
+    """Inside `with worker:` the store knows that its flows have a worker."""
 
     def __init__(self, store: Store, definitions: Iterable[Definition], concurrency: int) -> None:
         self.store, self.concurrency = store, concurrency
@@ -48,7 +48,7 @@ class Crew:
             for name, definition in _by_name(definitions).items()
         }
         self.flow_names = tuple(self._launchers)
-        self._floor = Floor()
+        self._process_lock = ProcessLock()
         self._set_aside: dict[int, _Pause] = {}
         self._name, self._closed = secrets.token_hex(8), threading.Event()
         # A thread, since a blocking tool may hold up the event loop.
@@ -63,7 +63,7 @@ class Crew:
         self._closed.set()
         self._heart.join(1.0)  # its row runs out by itself if the store is away
 
-    async def carry_on(self, execution: ExecutionRecord) -> None:
+    async def resume(self, execution: ExecutionRecord) -> None:
         """Make one attempt, if the execution is of one of these flows and can be continued.
 
         It raises only when it is cancelled. An execution that it could not continue is left as it is, and set aside.
@@ -71,12 +71,16 @@ class Crew:
         launcher = self._launchers.get(execution.flow)
         if launcher is None or not self.store.executions.can_continue(execution):
             return
-        is_unclaimed = functools.partial(LOOPING.run, self.store.database, self._is_unclaimed, execution)
+        is_unclaimed = functools.partial(ASYNC.run, self.store.database, self._is_unclaimed, execution)
         try:
-            async with self._floor.alone(is_unclaimed) if is_suspect(execution) else self._floor.shared() as may_run:
+            async with (
+                self._process_lock.alone(is_unclaimed)
+                if is_suspect(execution)
+                else self._process_lock.shared() as may_run
+            ):
                 if not may_run or self.leaving.is_set():
                     return
-                outcome = await launcher.definition.run_async(launcher.carry_on(execution))
+                outcome = await launcher.definition.run_async(launcher.resume(execution))
         except BaseException as error:
             if isinstance(error, GeneratorExit):
                 raise
@@ -109,7 +113,7 @@ class Crew:
         cause = str(error) if isinstance(error, KitaruError) else repr(error)
         logger.warning("Execution %s of %s could not be continued here: %s", execution.exec_id, execution.flow, cause)
 
-    def _log_ending(self, outcome: Outcome) -> None:
+    def _log_ending(self, outcome: AttemptResult) -> None:
         execution, error = outcome.execution, outcome.error
         subject = f"Execution {execution.exec_id} of {execution.flow}"
         if execution.status == ExecutionStatus.FAILED and error is not None:

@@ -4,7 +4,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from kitaru_adk.testing.preload import Warmth
+from kitaru_adk.testing.preload import Preload
 from tests.dashboard import flows
 from tests.dashboard.site import Site
 from tests.support.processes import in_child
@@ -18,10 +18,10 @@ def warm(tmp_path_factory):
 
     def first_turn():
         flows.support.with_options(store="store.db").run(governed=True)
-        return Warmth.of_this_process()
+        return Preload.of_this_process()
 
     with contextlib.chdir(tmp_path_factory.mktemp("warm-up")):
-        in_child(first_turn).take_on()
+        in_child(first_turn).apply()
 
 
 @pytest.fixture

@@ -93,7 +93,7 @@ def test_a_result_is_on_disk_before_anything_acts_on_it(mode):
 
     @mode.checkpoint
     async def synced():
-        return database.synced
+        return database.flushed
 
     @mode.checkpoint
     async def outer():
@@ -101,11 +101,11 @@ def test_a_result_is_on_disk_before_anything_acts_on_it(mode):
 
     @mode.checkpoint(on_interrupt="ask")
     async def ask_call(commits_before):
-        return database.synced > commits_before
+        return database.flushed > commits_before
 
     @mode.flow
     async def job():
-        return await step() < database.synced, await outer(), await ask_call(database.commits)
+        return await step() < database.flushed, await outer(), await ask_call(database.commits)
 
     assert job.run().get() == (True, True, True)
 

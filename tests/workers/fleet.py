@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from kitaru_adk.cli import main
-from kitaru_adk.testing.preload import Warmth
+from kitaru_adk.testing.preload import Preload
 from tests.support.processes import Child, in_child, wait_until
 from tests.workers import flows
 
@@ -98,8 +98,8 @@ def _warm_up():
 
     def first_turn():
         flows.order.with_options(store=Path("warm-up.db").resolve()).run("warm-up")
-        return Warmth.of_this_process()
+        return Preload.of_this_process()
 
-    in_child(first_turn).take_on()
+    in_child(first_turn).apply()
     for name in ("ledger.txt", "pids.txt", "sessions.db"):
         Path(name).unlink(missing_ok=True)

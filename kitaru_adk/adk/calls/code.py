@@ -38,11 +38,11 @@ def _execute(executor: Any, invocation: Any, code: CodeExecutionInput, run: Call
         invoke = functools.partial(gated_calls.code_result, step, code, run)
     if (place := recording_place(None)) is None:
         return invoke()
-    scope, coverage = place
-    if (config := coverage.config_for("tool", name)) is None:
+    scope, turn_context = place
+    if (config := turn_context.config_for("tool", name)) is None:
         return invoke()
     if executor.stateful:
-        coverage.warn(f"The variables inside {name} are not recorded: code that is reused after a crash sets none.")
+        turn_context.warn(f"The variables inside {name} are not recorded: code that is reused after a crash sets none.")
     arguments = {"code": code.code, "input_files": code.input_files}
     with scope.attempt.guarded():
         call = _CodeCall(
@@ -52,7 +52,7 @@ def _execute(executor: Any, invocation: Any, code: CodeExecutionInput, run: Call
             branch=str(Lane.of_context(invocation)),
             task=str(Lane.of_context(invocation)),
             cache_scope=invocation.session.id,
-            keeps_inputs=coverage.rules().keeps_inputs,
+            keeps_inputs=turn_context.rules().keeps_inputs,
             invocation=invocation,
             invoke=invoke,
             step=step,
@@ -80,7 +80,7 @@ class _CodeCall(GatedCheckpoint):
             raise KitaruUsageError(f"The output given for {self.label} must be what the code prints; got {value!r}.")
         return CodeExecutionResult(stdout=value) if isinstance(value, str) else value
 
-    async def line_up(self, effects: Any, *, recorded: bool) -> None:
+    async def wait_for_order(self, effects: Any, *, recorded: bool) -> None:
         # On the loop's own thread, waiting would stop the very branches that it waits for.
         if running_loop() is None and (transcript := transcript_of(self.invocation)):
-            await transcript.script.hold_for(Lane.of_context(self.invocation), BLOCKING)
+            await transcript.expected.hold_for(Lane.of_context(self.invocation), BLOCKING)

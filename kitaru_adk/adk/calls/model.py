@@ -1,4 +1,4 @@
-"""One model call. Explicit wrappers and automatic coverage both lead to `generate`."""
+"""One model call. Explicit wrappers and `auto_wrap` both lead to `generate`."""
 
 import contextlib
 import functools
@@ -13,19 +13,19 @@ from pydantic import ValidationError
 
 from kitaru_adk import values
 from kitaru_adk.adk import internals, usage
-from kitaru_adk.adk.calls.model_inputs import Requests
 from kitaru_adk.adk.gates import gated_calls
 from kitaru_adk.adk.gates.base import GatedCheckpoint, Step, active_gates
+from kitaru_adk.adk.model_inputs import ModelInputs
 from kitaru_adk.adk.relay import Relay
 from kitaru_adk.adk.serialization import frozen_arguments, json_form, without_ids
 from kitaru_adk.adk.sessions.events import Lane
 from kitaru_adk.adk.sessions.recording_service import transcript_of
-from kitaru_adk.adk.turn_context import Coverage, ModelSite, Wrapping, model_site, recording_place
+from kitaru_adk.adk.turn_context import ModelSite, TurnContext, Wrapping, model_site, recording_place
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime.engine.input_diff import describe_changes
 from kitaru_adk.runtime.engine.resolve import perform
 from kitaru_adk.runtime.engine.scope import Scope
-from kitaru_adk.runtime.sync_async import LOOPING
+from kitaru_adk.runtime.sync_async import ASYNC
 from kitaru_adk.values import Packed, Sealer
 
 Responses: TypeAlias = AsyncGenerator[LlmResponse, None]
@@ -43,20 +43,20 @@ def generate_responses(
     place = recording_place(wrapping)
     if place is None or isinstance(place[0].call, ModelCall):  # else it is a model's super(), delegate or fallback
         return send()
-    scope, coverage = place
+    scope, turn_context = place
     if site is not None and site.is_handled:
         return send()
     if site is not None:
         site.is_handled = True
     name = wrapping.name if wrapping else model_name
-    if (config := coverage.config_for("model", name, wrapping)) is None:
+    if (config := turn_context.config_for("model", name, wrapping)) is None:
         return send()
     call = ModelCall(
         name=name,
         config=config,
-        keeps_inputs=coverage.rules(wrapping).keeps_inputs,
+        keeps_inputs=turn_context.rules(wrapping).keeps_inputs,
         scope=scope,
-        coverage=coverage,
+        turn_context=turn_context,
         request=request,
         site=site,
         send=send,
@@ -70,7 +70,7 @@ class ModelCall(GatedCheckpoint):
     kind = "model"
 
     scope: Scope
-    coverage: Coverage
+    turn_context: TurnContext
     request: LlmRequest
     site: ModelSite | None
     send: Callable[[], Responses]
@@ -88,12 +88,12 @@ class ModelCall(GatedCheckpoint):
 
     async def responses(self) -> Responses:
         # ADK runs the tools while this generator is suspended, and never resumes it after a transfer: commit first.
-        for response in await perform(self.scope, self, LOOPING):
+        for response in await perform(self.scope, self, ASYNC):
             yield response
 
     async def streamed(self) -> Responses:
         self.partials = relay = Relay[LlmResponse]()
-        async with contextlib.aclosing(relay.stream(lambda: perform(self.scope, self, LOOPING))) as partials:
+        async with contextlib.aclosing(relay.stream(lambda: perform(self.scope, self, ASYNC))) as partials:
             async for partial in partials:
                 yield partial
         for response in relay.result:
@@ -110,7 +110,7 @@ class ModelCall(GatedCheckpoint):
         attempt = self.scope.attempt
         with attempt.guarded():
             asker = without_ids(self.branch)
-            return attempt.companion(Requests).inputs(self.request, asker, keeps_contents=self.keeps_inputs)
+            return attempt.companion(ModelInputs).inputs(self.request, asker, keeps_contents=self.keeps_inputs)
 
     async def run(self) -> list[LlmResponse]:
         held: list[LlmResponse] = []
@@ -127,7 +127,7 @@ class ModelCall(GatedCheckpoint):
 
     def usage(self, result: Any) -> dict[str, Any] | None:
         count = usage.of_responses(result, self.request.model)
-        return count and count | usage.price([count], self.coverage.cost_calculator)
+        return count and count | usage.price([count], self.turn_context.cost_calculator)
 
     def check_substitute(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -146,14 +146,14 @@ class ModelCall(GatedCheckpoint):
             value.content.role = value.content.role or "model"
         return [value]
 
-    async def line_up(self, effects: Any, *, recorded: bool) -> None:
-        if self.site is not None and (transcript := transcript_of(self.site.context)) and transcript.script.remaining:
-            await transcript.script.hold_for(Lane.of_context(self.site.context), LOOPING)
+    async def wait_for_order(self, effects: Any, *, recorded: bool) -> None:
+        if self.site is not None and (transcript := transcript_of(self.site.context)) and transcript.expected.remaining:
+            await transcript.expected.hold_for(Lane.of_context(self.site.context), ASYNC)
 
     async def review(self, effects: Any) -> None:
         assert self.record is not None
         attempt = self.scope.attempt
         key, inputs = await self.keyed_inputs()
         if key != self.record.key:
-            changes = await attempt.ask_store(LOOPING, describe_changes, attempt.store, self.record.inputs, inputs)
-            self.coverage.warn(f"The recorded response of {self.label} was used, although its {changes}.")
+            changes = await attempt.ask_store(ASYNC, describe_changes, attempt.store, self.record.inputs, inputs)
+            self.turn_context.warn(f"The recorded response of {self.label} was used, although its {changes}.")

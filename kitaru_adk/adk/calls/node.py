@@ -14,7 +14,7 @@ from kitaru_adk.adk.calls.effects import renewed
 from kitaru_adk.adk.calls.tool import ToolCall
 from kitaru_adk.adk.relay import Relay
 from kitaru_adk.adk.serialization import keyed_form
-from kitaru_adk.runtime.sync_async import LOOPING
+from kitaru_adk.runtime.sync_async import ASYNC
 from kitaru_adk.values import Packed, Sealer, UnstorableError
 
 
@@ -48,7 +48,7 @@ async def run_function_node(
         return
     for item in relay.result:
         if call.transcript is not None:
-            await call.transcript.script.hold_for(call.lane, LOOPING)
+            await call.transcript.expected.hold_for(call.lane, ASYNC)
         yield renewed(item) if isinstance(item, Event) else item
 
 

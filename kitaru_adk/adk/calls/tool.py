@@ -1,4 +1,4 @@
-"""One tool call. Explicit wrappers and automatic coverage both lead to `run_tool`."""
+"""One tool call. Explicit wrappers and `auto_wrap` both lead to `run_tool`."""
 
 import contextvars
 import functools
@@ -16,13 +16,13 @@ from kitaru_adk.adk.serialization import frozen_arguments, is_storable, json_for
 from kitaru_adk.adk.sessions import state
 from kitaru_adk.adk.sessions.events import Lane
 from kitaru_adk.adk.sessions.recording_service import transcript_of
-from kitaru_adk.adk.sessions.state import Batch, Frozen, fingerprints
-from kitaru_adk.adk.turn_context import Coverage, Wrapping, recording_place
+from kitaru_adk.adk.sessions.state import Frozen, ToolBatch, fingerprints
+from kitaru_adk.adk.turn_context import TurnContext, Wrapping, recording_place
 from kitaru_adk.runtime.engine.call import Given
 from kitaru_adk.runtime.engine.input_diff import changed_names, contrast
 from kitaru_adk.runtime.engine.resolve import perform
 from kitaru_adk.runtime.engine.scope import Scope
-from kitaru_adk.runtime.sync_async import LOOPING
+from kitaru_adk.runtime.sync_async import ASYNC
 from kitaru_adk.store.records import CheckpointStatus
 from kitaru_adk.values import Packed, Sealer, UnstorableError
 
@@ -64,13 +64,13 @@ class ToolCall(GatedCheckpoint):
     kind = "tool"
 
     scope: Scope
-    coverage: Coverage
+    turn_context: TurnContext
     tool: Any
     args: dict[str, Any]
     context: Any
     invoke: Callable[[], Awaitable[Any]]
     ignored_keys: frozenset[str]
-    batch: Batch = field(init=False)
+    batch: ToolBatch = field(init=False)
     watch: Watch = field(init=False)
     answers: dict[str, Any] = field(init=False)
     """What people have told it, which makes it another call than the one that asked them."""
@@ -89,9 +89,9 @@ class ToolCall(GatedCheckpoint):
         """None if the call is not to be recorded."""
         if (place := recording_place(wrapping)) is None:
             return None
-        scope, coverage = place
-        name, rules = wrapping.name if wrapping else tool.name, coverage.rules(wrapping)
-        if (config := coverage.config_for("tool", name, wrapping)) is None:
+        scope, turn_context = place
+        name, rules = wrapping.name if wrapping else tool.name, turn_context.rules(wrapping)
+        if (config := turn_context.config_for("tool", name, wrapping)) is None:
             return None
         return cls(
             name=name,
@@ -99,7 +99,7 @@ class ToolCall(GatedCheckpoint):
             keeps_inputs=rules.keeps_inputs,
             ignored_keys=rules.ignored_keys,
             scope=scope,
-            coverage=coverage,
+            turn_context=turn_context,
             tool=tool,
             args=args,
             context=context,
@@ -116,11 +116,11 @@ class ToolCall(GatedCheckpoint):
         if confirmation := context.tool_confirmation:
             self.answers["confirmation"] = [confirmation.confirmed, keyed_form(confirmation.payload)]
         if self.transcript is None:  # under a plain runner, live state is all there is
-            self.batch = Batch(state.updated({}, context.state.to_dict(), sealer, self.coverage.warn))
+            self.batch = ToolBatch(state.updated({}, context.state.to_dict(), sealer, self.turn_context.warn))
         elif batch := self.transcript.state.batch_of(context.function_call_id):
             self.batch, self.task = batch, context.function_call_id
         else:
-            self.batch, self.task = Batch(self.transcript.state.seen_from(self.lane)), self.branch
+            self.batch, self.task = ToolBatch(self.transcript.state.seen_from(self.lane)), self.branch
             if context.function_call_id in _open_call_ids(context):
                 self.task, self.answers["asked in an earlier turn"] = context.function_call_id, True
 
@@ -130,7 +130,7 @@ class ToolCall(GatedCheckpoint):
 
     async def perform(self) -> Any:
         try:
-            return await perform(self.scope, self, LOOPING)
+            return await perform(self.scope, self, ASYNC)
         finally:
             self._finish({})
 
@@ -153,7 +153,7 @@ class ToolCall(GatedCheckpoint):
             if error.past_limit:
                 raise
             self.warning = f"{error} It is kept in JSON form."
-            self.coverage.warn(self.warning)
+            self.turn_context.warn(self.warning)
         packed = values.pack(result, sealer, f"The result of {self.label}", fallback=json_form)
         return packed, self.scope.attempt.store.peek(packed)
 
@@ -179,51 +179,49 @@ class ToolCall(GatedCheckpoint):
         """What it did cannot be done again from a record, so every attempt runs it."""
         assert self.record is not None
         self.repeatable, self.record.reason = False, reason
-        self.coverage.warn(f"The {self.label} is untracked, and runs again after a crash: {reason}.")
+        self.turn_context.warn(f"The {self.label} is untracked, and runs again after a crash: {reason}.")
 
     async def apply(self, effects: Any) -> None:
         if effects:
             await apply_effects(effects, self.context)
             self._finish(effects.get("state", {}))
             if "warning" in effects:
-                self.coverage.warn(effects["warning"])
+                self.turn_context.warn(effects["warning"])
 
-    async def line_up(self, effects: Any, *, recorded: bool) -> None:
+    async def wait_for_order(self, effects: Any, *, recorded: bool) -> None:
         if self.transcript is None:
             return
-        script, batch = self.transcript.script, self.batch
+        expected, batch = self.transcript.expected, self.batch
         if recorded:
             earlier = {index for index in (effects or {}).get("after", ()) if index < len(batch.call_ids)}
         else:
             earlier = self._siblings_with_records()
-        if script.remaining or earlier:
-            await script.hold_until(lambda: script.is_next(self.lane) and earlier.issubset(batch.finished), LOOPING)
+        if expected.remaining or earlier:
+            await expected.hold_until(lambda: expected.is_next(self.lane) and earlier.issubset(batch.finished), ASYNC)
 
     async def review(self, effects: Any) -> None:
         assert self.record is not None
         attempt, now = self.scope.attempt, self.starting_state
-        before = (await attempt.load(LOOPING, self.record.inputs))["state"]
+        before = (await attempt.load(ASYNC, self.record.inputs))["state"]
         changed = [key for key in changed_names(before, now) if key not in self.ignored_keys]
         if not changed:
             return
         if not (effects or {}).get("state"):
-            self.coverage.warn(
+            self.turn_context.warn(
                 f"The recorded result of {self.label} was used, although state key {changed[0]!r} differs."
             )
             return
-        old, new = await attempt.ask_store(
-            LOOPING, contrast, attempt.store, self.record.inputs, "state", now, changed[0]
-        )
+        old, new = await attempt.ask_store(ASYNC, contrast, attempt.store, self.record.inputs, "state", now, changed[0])
         raise attempt.diverge(
             f"{self.label} changed state when key {changed[0]!r} held {old}, and it now holds {new}",
             "Undo the change, or add the key to ignore_state_keys, and retry",
         )
 
-    def obstacle(self, effects: Any) -> str | None:
+    def reuse_blocker(self, effects: Any) -> str | None:
         overwrote = (effects or {}).get("overwrote", {})
         held = self._held([*overwrote, *self.watch.pending] if overwrote else ())
         differing = (f"state key {key!r} differs" for key in held if held[key] != overwrote.get(key))
-        return next(differing, super().obstacle(effects))
+        return next(differing, super().reuse_blocker(effects))
 
     async def before_repeating(self) -> Given | None:
         confirmation = self.context.tool_confirmation
@@ -249,13 +247,13 @@ class ToolCall(GatedCheckpoint):
             batch.finished.append(index)
             batch.written.update(fingerprints(written))
             if self.transcript is not None:
-                self.transcript.script.note_progress()
+                self.transcript.expected.note_progress()
 
     def _siblings_with_records(self) -> set[int]:
         call_ids = self.batch.call_ids
         if len(call_ids) < 2 or self.scope.record is None or self.scope.record.attempts < 2:
             return set()
-        records = self.scope.attempt.recording.children.get(self.scope.slot, ())
+        records = self.scope.attempt.history.children.get(self.scope.slot, ())
         finished = {r.task for r in records if r.status == CheckpointStatus.COMPLETED and r.branch == self.branch}
         return {index for index, call_id in enumerate(call_ids) if call_id in finished and call_id != self.task}
 

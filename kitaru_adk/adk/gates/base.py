@@ -15,7 +15,7 @@ from kitaru_adk.adk import internals
 from kitaru_adk.runtime.engine.call import Call
 from kitaru_adk.runtime.engine.scope import Scope
 from kitaru_adk.runtime.interruptions import Cancelled, Interruption
-from kitaru_adk.runtime.sync_async import LOOPING, Pace, on_new_loop
+from kitaru_adk.runtime.sync_async import ASYNC, IOMode, on_new_loop
 
 
 @dataclass(eq=False)
@@ -43,7 +43,7 @@ class Step:
     gates: tuple["Gate", ...] = field(default_factory=lambda: _gates.get())
     scope: Scope | None = None
     """The call's own, if it is recorded."""
-    pace: Pace = LOOPING
+    io: IOMode = ASYNC
     is_approved: bool = False
     refusal: Refusal | None = None
     notes: dict["Gate", Any] = field(default_factory=dict)
@@ -54,11 +54,11 @@ class Step:
         for gate in self.gates:
             gate.notice(self)
 
-    async def admit(self, scope: Scope | None = None, pace: Pace = LOOPING) -> None:
+    async def admit(self, scope: Scope | None = None, io: IOMode = ASYNC) -> None:
         """Before each try. In a scope it may park the execution."""
-        self.scope, self.pace, self.args = scope, pace, self._given_args
+        self.scope, self.io, self.args = scope, io, self._given_args
         self.refusal, self.is_approved, self.notes = None, False, {}
-        await self._paced(self._admit())
+        await self._in_io_mode(self._admit())
 
     async def _admit(self) -> None:
         try:
@@ -71,18 +71,18 @@ class Step:
     async def finish(self, result: Any) -> Any:
         """The result, or one response of a model, as the gates let it out."""
         for gate in reversed(self.notes):
-            result = await self._paced(gate.finish(self, result))
+            result = await self._in_io_mode(gate.finish(self, result))
         return result
 
     async def fail(self, error: Exception) -> None:
-        await self._paced(self._fail(error))
+        await self._in_io_mode(self._fail(error))
 
     async def _fail(self, error: Exception) -> None:
         for gate in reversed(self.notes):
             await gate.fail(self, error)
 
-    async def _paced(self, work: Any) -> Any:
-        return on_new_loop(work) if self.pace.blocking else await work
+    async def _in_io_mode(self, work: Any) -> Any:
+        return on_new_loop(work) if self.io.blocking else await work
 
     async def through(self, work: Callable[[], Awaitable[Any]]) -> Any:
         """Do the work of a tool call that has been admitted, or else say why it was not."""
@@ -102,15 +102,15 @@ class GatedCheckpoint(Call):
 
     step: Step | None = None
 
-    async def admit(self, scope: Scope, pace: Pace) -> None:
+    async def admit(self, scope: Scope, io: IOMode) -> None:
         if self.step is not None:
-            await self.step.admit(scope, pace)
+            await self.step.admit(scope, io)
 
     def effects(self) -> Any:
         refusal = self.step and self.step.refusal
         return {"refused": True} if refusal and not refusal.is_personal else None
 
-    def obstacle(self, effects: Any) -> str | None:
+    def reuse_blocker(self, effects: Any) -> str | None:
         return "it was denied, and is judged again" if effects and effects.get("refused") else None
 
 
@@ -200,7 +200,7 @@ async def gated_run(events: Events, own: tuple[Gate, ...]) -> Events:
             await gate.close()
 
 
-class Usher(BasePlugin):
+class GateNotifier(BasePlugin):
     """Tells the gates how far a run has come. It goes before the user's plugins, and never answers."""
 
     async def on_user_message_callback(self, *, invocation_context: Any, user_message: Any) -> None:

@@ -19,7 +19,7 @@ from kitaru_adk.adk.serialization import frozen_arguments, json_form, without_id
 from kitaru_adk.adk.sessions.events import Lane
 from kitaru_adk.adk.turn_context import recording_place
 from kitaru_adk.runtime.engine.resolve import perform
-from kitaru_adk.runtime.sync_async import BLOCKING, LOOPING, complete
+from kitaru_adk.runtime.sync_async import ASYNC, BLOCKING, complete
 
 Invoke = Callable[[dict[str, Any]], Awaitable[Any]]
 
@@ -98,7 +98,7 @@ async def delegation_result(step: Step, invoke: Invoke) -> Any:
         task=step.call_id,
         step=step,
     )
-    admitted = await perform(scope, admission, LOOPING)
+    admitted = await perform(scope, admission, ASYNC)
     if step.scope is None:  # it was reused, and the gates have yet to see the result
         step.args, step.is_approved = admitted["args"], admitted["is_approved"]
         step.refusal = admitted["refusal"] and Refusal(admitted["refusal"])
@@ -134,7 +134,7 @@ def code_result(step: Step, code: CodeExecutionInput, invoke: Callable[[CodeExec
 
     async def run() -> Any:
         if step.scope is None:
-            await step.admit(pace=BLOCKING)
+            await step.admit(io=BLOCKING)
         return await step.through(printed)
 
     async def printed() -> dict[str, Any]:

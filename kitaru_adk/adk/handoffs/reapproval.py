@@ -8,7 +8,7 @@ from kitaru_adk.adk.results import ADKHandoffRequest
 from kitaru_adk.runtime.engine.attempt import Attempt
 from kitaru_adk.runtime.engine.scope import Scope
 from kitaru_adk.runtime.engine.waits import Question
-from kitaru_adk.runtime.sync_async import LOOPING
+from kitaru_adk.runtime.sync_async import ASYNC
 
 
 class _Fresh(set[str | None]):
@@ -56,5 +56,5 @@ async def still_stands(scope: Scope, call_id: str, tool: str | None, arguments: 
     with attempt.guarded():
         answer = attempt.waits.ask(question)
     if answer is None:
-        raise await scope.park_after_others(LOOPING)
+        raise await scope.park_after_others(ASYNC)
     return answer.value is True

@@ -5,8 +5,8 @@ from datetime import timedelta
 from typing import Any
 
 from kitaru_adk.adk.handoffs import reapproval, responses
-from kitaru_adk.adk.handoffs.pending import read
 from kitaru_adk.adk.results import ADKHandoffRequest, ADKRunRequest, ADKRunResult
+from kitaru_adk.adk.sessions.pending import read
 from kitaru_adk.errors import KitaruTimeoutError, KitaruUsageError
 from kitaru_adk.runtime.api.wait import ask_all, flow_body, make_question
 from kitaru_adk.runtime.engine.scope import Scope

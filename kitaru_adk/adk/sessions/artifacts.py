@@ -8,8 +8,8 @@ from google.adk.artifacts.base_artifact_service import ArtifactVersion, BaseArti
 from google.adk.events.event import Event
 from google.genai import types
 
-from kitaru_adk.adk.sessions.publisher import RealSession
-from kitaru_adk.runtime.sync_async import LOOPING
+from kitaru_adk.adk.sessions.publisher import SessionPublisher
+from kitaru_adk.runtime.sync_async import ASYNC
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import EntryRecord
 
@@ -37,7 +37,7 @@ class TurnArtifacts(BaseArtifactService):
     def __init__(
         self,
         real: BaseArtifactService,
-        session: RealSession,
+        session: SessionPublisher,
         slot: str,
         recorded: list[Saved],
         *,
@@ -68,7 +68,7 @@ class TurnArtifacts(BaseArtifactService):
             with attempt.guarded():
                 data = attempt.journal.pack(saved._asdict(), f"The artifact {filename!r}")
             attempt.journal.add_entry(self._slot, ARTIFACT, data)
-            await attempt.commit(LOOPING, durable=False)  # so that a crash leaves at most one save unexplained
+            await attempt.commit(ASYNC, durable=False)  # so that a crash leaves at most one save unexplained
         for collector in collectors.get():
             collector.append(saved)
         return saved.version
@@ -148,7 +148,7 @@ class TurnArtifacts(BaseArtifactService):
         return self._redirected(arguments) | {"version": versions[-1]} if versions else None
 
 
-async def copy_session(session: RealSession, service: BaseArtifactService, fork_id: str) -> None:
+async def copy_session(session: SessionPublisher, service: BaseArtifactService, fork_id: str) -> None:
     """Give a fork the session's artifacts, as far as the replay has come. After a crash it adds only the rest."""
     owner: dict[str, Any] = {"app_name": session.app, "user_id": session.user}
     for filename in await service.list_artifact_keys(**owner, session_id=session.id):

@@ -10,13 +10,13 @@ from google.adk.events.event import Event
 from kitaru_adk.adk.serialization import is_drawn
 from kitaru_adk.adk.sessions import events
 from kitaru_adk.adk.sessions.events import Lane, StoredEvent
-from kitaru_adk.runtime.sync_async import Pace
+from kitaru_adk.runtime.sync_async import IOMode
 
 PATIENCE_SECONDS: Final = 1.0
 _POLL_SECONDS: Final = 0.001
 
 
-class Script:
+class ExpectedEvents:
     """`own` events are from an earlier attempt at this turn; `borrowed` ones, from the source of a replay.
 
     Where calls are restored, history rules: an event stands for an own one of the same shape. Otherwise content rules:
@@ -101,10 +101,10 @@ class Script:
     def note_progress(self) -> None:
         self._progressed_at = time.monotonic()
 
-    async def hold_for(self, lane: Lane, pace: Pace) -> None:
-        await self.hold_until(lambda: self.is_next(lane), pace)
+    async def hold_for(self, lane: Lane, io: IOMode) -> None:
+        await self.hold_until(lambda: self.is_next(lane), io)
 
-    async def hold_until(self, is_due: Callable[[], bool], pace: Pace) -> None:
+    async def hold_until(self, is_due: Callable[[], bool], io: IOMode) -> None:
         arrived_at = time.monotonic()
         while self._keeps_order and not is_due():
             if time.monotonic() - max(arrived_at, self._progressed_at) > PATIENCE_SECONDS:
@@ -113,7 +113,7 @@ class Script:
                     f"The recorded order of parallel work was dropped after {PATIENCE_SECONDS:g} s without progress, "
                     "so events may now come in another order."
                 )
-            await pace.sleep(_POLL_SECONDS)
+            await io.sleep(_POLL_SECONDS)
 
 
 def _shape(event: Event) -> tuple[Any, ...]:

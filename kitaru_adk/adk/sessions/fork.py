@@ -13,11 +13,11 @@ from google.adk.sessions.session import Session
 from kitaru_adk import values
 from kitaru_adk.adk.serialization import json_form, keyed_form
 from kitaru_adk.adk.sessions import artifacts, events
-from kitaru_adk.adk.sessions.publisher import RealSession
-from kitaru_adk.adk.sessions.snapshot import Start
+from kitaru_adk.adk.sessions.publisher import SessionPublisher
+from kitaru_adk.adk.sessions.snapshot import SessionSnapshot
 from kitaru_adk.adk.sessions.state import is_shared
 from kitaru_adk.runtime.engine.attempt import Attempt
-from kitaru_adk.runtime.sync_async import LOOPING
+from kitaru_adk.runtime.sync_async import ASYNC
 from kitaru_adk.store.records import EntryRecord
 
 Place: TypeAlias = tuple[str, str, str]
@@ -40,22 +40,22 @@ class SharedState:
 
 @dataclass(frozen=True)
 class SourceTurn:
-    start: Start
+    start: SessionSnapshot
     entries: list[EntryRecord]
     event_ids: set[str]
     drift: dict[str, Any]
     """The shared state that it found and that no earlier turn of the source had found or written."""
 
 
-class Origins:
+class SourceTurns:
     def __init__(self, attempt: Attempt) -> None:
         assert attempt.source is not None
         self.turns: list[SourceTurn] = []
         self.written = SharedState()
         """As far as the replay has come."""
         expected = SharedState()
-        for entries in attempt.source.recording.entries.values():
-            if (start := Start.read(attempt.store, entries)) is None:
+        for entries in attempt.source.history.entries.values():
+            if (start := SessionSnapshot.read(attempt.store, entries)) is None:
                 continue
             made = [stored.event for stored in events.read(attempt.store, entries)]
             drift = _shared_changes(expected.of(start.app, start.user), start.state)
@@ -84,14 +84,14 @@ def fork_suffix(attempt: Attempt) -> str:
     return f"-replay-{values.hash_of(attempt.exec_id)[:8]}"
 
 
-class ReplayedSession(RealSession):
+class ReplayedSession(SessionPublisher):
     _is_ready = False
-    _last: tuple[Start, list[Event]] | None = None
+    _last: tuple[SessionSnapshot, list[Event]] | None = None
     """The latest turn of this replay."""
     _turn_count = 0
     _has_opened = False
     """Whether the current turn was opened in this attempt."""
-    _origins: Origins
+    _source: SourceTurns
     _source_turns: list[SourceTurn]
 
     @functools.cached_property
@@ -102,16 +102,16 @@ class ReplayedSession(RealSession):
         if self._is_ready:
             return
         self._is_ready, attempt = True, self.attempt
-        self._origins = await attempt.ask_store(LOOPING, attempt.companion, Origins)
-        self._source_turns = self._origins.turns_at(self.place)
+        self._source = await attempt.ask_store(ASYNC, attempt.companion, SourceTurns)
+        self._source_turns = self._source.turns_at(self.place)
         self.id = self._fork_id
         if await self._fetch() is None:  # else an earlier attempt made the fork
             self.id = self.requested_id
             for turn in self._source_turns:
-                for saved in await attempt.ask_store(LOOPING, artifacts.read, attempt.store, turn.entries):
+                for saved in await attempt.ask_store(ASYNC, artifacts.read, attempt.store, turn.entries):
                     self.artifacts_ahead[saved.filename].append(saved.version)
 
-    def follow(self, other: RealSession) -> None:
+    def follow(self, other: SessionPublisher) -> None:
         super().follow(other)
         assert isinstance(other, ReplayedSession)
         self.id, self.artifacts_ahead, self._held = other.id, other.artifacts_ahead, copy.copy(other._held)
@@ -132,12 +132,12 @@ class ReplayedSession(RealSession):
             self._note_shared(self._source_turns[self._turn_count].drift)
         if created:
             self._note_shared(initial_state or {})
-        if (shared := self._origins.shared_state(self.app, self.user)) is not None:
+        if (shared := self._source.shared_state(self.app, self.user)) is not None:
             own = {key: value for key, value in session.state.items() if not is_shared(key)}
             session.state = own | copy.deepcopy(shared)
         return session, created
 
-    async def _as_found(self, found: Start, initial_state: dict[str, Any] | None) -> Session:
+    async def _as_found(self, found: SessionSnapshot, initial_state: dict[str, Any] | None) -> Session:
         real = await self._fetch()
         if real is not None and not real.events and not found.length and not self.is_persistent:
             return real  # this process has made it anew, with the state that it wants
@@ -151,7 +151,7 @@ class ReplayedSession(RealSession):
             state |= {key: real.state[key] for key in found.loose_keys if key in real.state}
         return self._session(await self._history(found), state)
 
-    async def _continued(self, start: Start, events: list[Event]) -> Session:
+    async def _continued(self, start: SessionSnapshot, events: list[Event]) -> Session:
         """The latest turn's session with that turn in it, and whatever the flow has appended since."""
         seen, real = self._held or set(), await self._fetch()
         before = {event.id for event in await self._history(start)}
@@ -180,11 +180,11 @@ class ReplayedSession(RealSession):
         known = mine | last.event_ids | {event.id for event in await self._history(last.start)}
         return history + [event for event in theirs if event.id not in known]
 
-    async def before_change(self, start: Start, event_ids: Collection[str]) -> None:
+    async def before_change(self, start: SessionSnapshot, event_ids: Collection[str]) -> None:
         if self.id != self._fork_id and await self._holds_others(start, event_ids):
             await self._fork()
 
-    async def publish(self, start: Start, events: list[Event], *, is_whole: bool) -> bool:
+    async def publish(self, start: SessionSnapshot, events: list[Event], *, is_whole: bool) -> bool:
         if not self._has_opened:
             self._note_shared(start.state)
         self._last, self._turn_count, self._has_opened = (start, events), self._turn_count + 1, False
@@ -202,10 +202,10 @@ class ReplayedSession(RealSession):
     async def _ends_early(self, events: list[Event]) -> bool:
         """Whether the turn is only the beginning of one that the source made."""
         ids = {event.id for event in events}
-        recorded = ({entry.event_id for entry in turn.entries if entry.event_id} for turn in self._origins.turns)
+        recorded = ({entry.event_id for entry in turn.entries if entry.event_id} for turn in self._source.turns)
         return any(not theirs.isdisjoint(ids) and not theirs <= ids for theirs in recorded)
 
-    async def _holds_others(self, start: Start, event_ids: Collection[str]) -> bool:
+    async def _holds_others(self, start: SessionSnapshot, event_ids: Collection[str]) -> bool:
         others = (self._held or set()).difference(event_ids)
         return bool(others) and not others <= {event.id for event in await self._history(start)}
 
@@ -225,19 +225,19 @@ class ReplayedSession(RealSession):
             self._leave_the_service()
         return await super()._create(state)
 
-    async def _recreate(self, start: Start) -> Session:
+    async def _recreate(self, start: SessionSnapshot) -> Session:
         is_fork = self.id == self._fork_id
         withheld = is_shared if is_fork else self._is_elsewhere
         return await self._create({key: value for key, value in start.state.items() if not withheld(key)})
 
-    def _keys_to_withhold(self, start: Start, lacking: list[Event], session: Session) -> set[str]:
+    def _keys_to_withhold(self, start: SessionSnapshot, lacking: list[Event], session: Session) -> set[str]:
         if self.id != self._fork_id:
             return self._moved_on(start, lacking, session)
         return {key for event in lacking for key in event.actions.state_delta if is_shared(key)}
 
     def _note_shared(self, delta: dict[str, Any]) -> None:
         kept = {key: self._as_kept(value) for key, value in delta.items() if is_shared(key)}
-        self._origins.written.update(self.app, self.user, kept)
+        self._source.written.update(self.app, self.user, kept)
 
     def _as_kept(self, value: Any) -> Any:
         return json_form(value) if self.is_persistent else value

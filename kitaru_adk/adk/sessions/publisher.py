@@ -16,22 +16,22 @@ from google.adk.sessions.in_memory_session_service import InMemorySessionService
 from google.adk.sessions.session import Session
 
 from kitaru_adk import values
-from kitaru_adk.adk.handoffs.pending import Pending
 from kitaru_adk.adk.serialization import keyed_form
-from kitaru_adk.adk.sessions.snapshot import Snapshots, Start
+from kitaru_adk.adk.sessions.pending import Pending
+from kitaru_adk.adk.sessions.snapshot import SessionSnapshot, Snapshots
 from kitaru_adk.adk.sessions.state import is_shared
 from kitaru_adk.errors import KitaruStateError
 from kitaru_adk.runtime.engine.attempt import Attempt
 from kitaru_adk.runtime.engine.retries import with_retries
 from kitaru_adk.runtime.interruptions import Interruption, Refused
-from kitaru_adk.runtime.sync_async import LOOPING
+from kitaru_adk.runtime.sync_async import ASYNC
 
 _LOCK_POLL_SECONDS: Final = 0.02
 _PUBLISH_RETRIES: Final = 3
 _TICK_SECONDS: Final = 1e-5  # SQL services keep microseconds, and order events by them
 
 
-class RealSession:
+class SessionPublisher:
     def __init__(
         self,
         attempt: Attempt,
@@ -55,7 +55,7 @@ class RealSession:
         self._held: set[str] | None = None
         """The ids of its events, when it was last seen."""
 
-    def follow(self, other: "RealSession") -> None:
+    def follow(self, other: "SessionPublisher") -> None:
         """The last turn on this session reached it through another service object."""
         self.pending, self.known_agents = other.pending, other.known_agents
 
@@ -63,15 +63,15 @@ class RealSession:
     async def locked(self, holder: str) -> AsyncIterator[None]:
         """Queue behind other turns on a persistent session, in any process."""
         attempt, name = self.attempt, values.hash_of(self.app, self.user, self.requested_id)
-        while not await attempt.ask_store(LOOPING, attempt.store.attempts.lock, attempt.journal.lease, name, holder):
-            await LOOPING.sleep(_LOCK_POLL_SECONDS)
+        while not await attempt.ask_store(ASYNC, attempt.store.attempts.lock, attempt.journal.lease, name, holder):
+            await ASYNC.sleep(_LOCK_POLL_SECONDS)
         self.lock_holder = holder
         try:
             yield
         finally:
             self.lock_holder = None
             with contextlib.suppress(Interruption):  # it ends with the attempt in any case
-                await attempt.ask_store(LOOPING, attempt.store.attempts.unlock, attempt.journal.lease, name)
+                await attempt.ask_store(ASYNC, attempt.store.attempts.unlock, attempt.journal.lease, name)
 
     async def prepare(self) -> None:
         """Called before any other method."""
@@ -85,7 +85,7 @@ class RealSession:
         is_ours = bool(initial_state) and not session.events and initial_state == session.state
         return session, is_ours
 
-    async def reopen(self, start: Start) -> Session:
+    async def reopen(self, start: SessionSnapshot) -> Session:
         """The session for an unfinished turn to start from again."""
         real = await self._existing(start)
         live = {key: real.state[key] for key in start.loose_keys if key in real.state}
@@ -95,13 +95,13 @@ class RealSession:
     def lacks(self, events: list[Event]) -> bool:
         return self._held is None or any(event.id not in self._held for event in events)
 
-    async def before_change(self, start: Start, event_ids: Collection[str]) -> None:
+    async def before_change(self, start: SessionSnapshot, event_ids: Collection[str]) -> None:
         """A turn that has made these events is about to save an artifact that no record holds."""
 
-    async def publish(self, start: Start, events: list[Event], *, is_whole: bool) -> bool:
+    async def publish(self, start: SessionSnapshot, events: list[Event], *, is_whole: bool) -> bool:
         """Append the events that it lacks. True if they went after something that the turn had not seen."""
         try:
-            return await with_retries(functools.partial(self._publish_once, start, events), _PUBLISH_RETRIES, LOOPING)
+            return await with_retries(functools.partial(self._publish_once, start, events), _PUBLISH_RETRIES, ASYNC)
         except Exception as cause:
             # A handler in the flow would take it for the turn's failure, and lose or repeat what the turn has done.
             error = KitaruStateError(
@@ -112,7 +112,7 @@ class RealSession:
             error.__cause__ = cause
             raise self.attempt.interrupt(Refused(error)) from None
 
-    async def _publish_once(self, start: Start, events: list[Event]) -> bool:
+    async def _publish_once(self, start: SessionSnapshot, events: list[Event]) -> bool:
         if not self.lacks(events):
             return False
         session = await self._existing(start)
@@ -137,11 +137,11 @@ class RealSession:
         await self._append(session, lacking)
         return is_overtaken
 
-    def _keys_to_withhold(self, start: Start, lacking: list[Event], session: Session) -> set[str]:
+    def _keys_to_withhold(self, start: SessionSnapshot, lacking: list[Event], session: Session) -> set[str]:
         """`user:` and `app:` keys that have moved on since the events were first published, to another session."""
         return self._moved_on(start, lacking, session) if start.session_id != self.id else set()
 
-    def _moved_on(self, start: Start, lacking: list[Event], session: Session) -> set[str]:
+    def _moved_on(self, start: SessionSnapshot, lacking: list[Event], session: Session) -> set[str]:
         written = {
             key: value for event in lacking for key, value in event.actions.state_delta.items() if is_shared(key)
         }
@@ -151,7 +151,7 @@ class RealSession:
             if keyed_form(session.state[key]) not in map(keyed_form, (written[key], start.state.get(key)))
         }
 
-    async def _existing(self, start: Start) -> Session:
+    async def _existing(self, start: SessionSnapshot) -> Session:
         """The session, perhaps with only its last event. A lost one is made again from the start of the turn."""
         if self._held is not None and (tail := await self._get(GetSessionConfig(num_recent_events=1))):
             is_as_last_seen = tail.events[-1].id in self._held if tail.events else not self._held
@@ -159,7 +159,7 @@ class RealSession:
                 return tail
         return await self._fetch() or await self._recreate(start)
 
-    async def _recreate(self, start: Start) -> Session:
+    async def _recreate(self, start: SessionSnapshot) -> Session:
         if self.is_persistent and start.session_id == self.id:
             error = KitaruStateError(
                 f"Execution {self.attempt.exec_id} cannot resume: session {self.id!r} of user {self.user!r} was "
@@ -204,9 +204,9 @@ class RealSession:
     async def _get(self, config: GetSessionConfig | None = None) -> Session | None:
         return await self.service.get_session(app_name=self.app, user_id=self.user, session_id=self.id, config=config)
 
-    async def _history(self, start: Start) -> list[Event]:
-        await self.attempt.commit(LOOPING, durable=False)  # the chain may still be in the journal
-        return await self.attempt.ask_store(LOOPING, self.attempt.store.load_chain, start.history)
+    async def _history(self, start: SessionSnapshot) -> list[Event]:
+        await self.attempt.commit(ASYNC, durable=False)  # the chain may still be in the journal
+        return await self.attempt.ask_store(ASYNC, self.attempt.store.load_chain, start.history)
 
     def _session(self, history: list[Event], state: dict[str, Any]) -> Session:
         updated_at = history[-1].timestamp if history else time.time()

@@ -16,7 +16,7 @@ collector: contextvars.ContextVar[tuple[Transcript | None, list[Event]] | None] 
 """While a tool runs: its transcript, and a list for the events that the tool itself appends to that session."""
 
 
-class PrivateSessions(BaseSessionService):
+class RecordingSessionService(BaseSessionService):
     """Serves one session from memory, and writes what is appended to it into a transcript. Others are the real ones."""
 
     def __init__(self, real: BaseSessionService, session: Session, transcript: Transcript) -> None:
@@ -74,4 +74,4 @@ class PrivateSessions(BaseSessionService):
 def transcript_of(context: Any) -> Transcript | None:
     """The transcript of the run that an invocation's, a callback's or a tool's context belongs to."""
     service = getattr(internals.invocation(context) or context, "session_service", None)
-    return service.transcript if isinstance(service, PrivateSessions) else None
+    return service.transcript if isinstance(service, RecordingSessionService) else None

@@ -21,7 +21,7 @@ START: Final = "start"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Start:
+class SessionSnapshot:
     app: str
     user: str
     session_id: str
@@ -36,7 +36,7 @@ class Start:
     agents: list[str]
 
     @classmethod
-    def read(cls, store: Store, entries: Iterable[EntryRecord]) -> "Start | None":
+    def read(cls, store: Store, entries: Iterable[EntryRecord]) -> "SessionSnapshot | None":
         return next((cls(**store.load(entry.data)) for entry in entries if entry.kind == START), None)
 
 
@@ -49,7 +49,7 @@ class Snapshots:
         self._links: list[Link] = []
         self._digests: dict[str, str] = {}
 
-    def take(self, session: Session, *, created: bool, agents: list[str]) -> tuple[Start, Value]:
+    def take(self, session: Session, *, created: bool, agents: list[str]) -> tuple[SessionSnapshot, Value]:
         """The start, and the data of its entry."""
         store = self._attempt.store
         loose_keys = [key for key, value in session.state.items() if not is_storable(value)]
@@ -67,7 +67,9 @@ class Snapshots:
                 "last_id": session.events[-1].id if session.events else None,
                 "agents": agents,
             }
-            return Start(**fields, state=store.peek(state)), self._attempt.journal.pack(fields | {"state": state})
+            return SessionSnapshot(**fields, state=store.peek(state)), self._attempt.journal.pack(
+                fields | {"state": state}
+            )
 
     def digest(self, history: list[Event], ignored_keys: Collection[str]) -> Digest:
         for event in history:

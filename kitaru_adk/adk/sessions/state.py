@@ -47,7 +47,7 @@ def _fingerprint(value: Any) -> str:
 
 
 @dataclass(slots=True)
-class Batch:
+class ToolBatch:
     """The tool calls that one event asks for."""
 
     state: Frozen
@@ -64,7 +64,7 @@ class CommittedState:
     def __init__(self, start: Frozen, sealer: Sealer, warn: Callable[[str], None]) -> None:
         self._start = self._current = start
         self._sealer, self._warn = sealer, warn
-        self._batches: dict[str | None, Batch] = {}
+        self._batches: dict[str | None, ToolBatch] = {}
         self._by_lane: dict[Lane, Frozen] = {}
         """The state after each lane's latest event, oldest first."""
 
@@ -76,9 +76,9 @@ class CommittedState:
         self._by_lane[lane] = self._current
         if call_ids := [call.id for call in event.get_function_calls()]:
             temporary = fingerprints(live, [key for key in live if key.startswith(State.TEMP_PREFIX)])
-            self._batches.update(dict.fromkeys(call_ids, Batch(self._current, call_ids, temporary=temporary)))
+            self._batches.update(dict.fromkeys(call_ids, ToolBatch(self._current, call_ids, temporary=temporary)))
 
-    def batch_of(self, call_id: str | None) -> Batch | None:
+    def batch_of(self, call_id: str | None) -> ToolBatch | None:
         return self._batches.get(call_id)
 
     def seen_from(self, lane: Lane) -> Frozen:

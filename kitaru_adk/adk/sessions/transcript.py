@@ -7,17 +7,17 @@ from google.adk.events.event import Event
 from google.adk.sessions.state import State
 
 from kitaru_adk.adk.sessions import events
-from kitaru_adk.adk.sessions.event_order import Script
+from kitaru_adk.adk.sessions.event_order import ExpectedEvents
 from kitaru_adk.adk.sessions.events import StoredEvent
 from kitaru_adk.adk.sessions.state import CommittedState, Frozen
 from kitaru_adk.runtime.engine.scope import Scope
-from kitaru_adk.runtime.sync_async import LOOPING
+from kitaru_adk.runtime.sync_async import ASYNC
 
 
 class Transcript:
-    def __init__(self, scope: Scope, script: Script, state: CommittedState) -> None:
+    def __init__(self, scope: Scope, expected: ExpectedEvents, state: CommittedState) -> None:
         assert scope.slot is not None
-        self.script, self.state = script, state
+        self.expected, self.state = expected, state
         self.events: list[StoredEvent] = []
         """Copies as they were when appended: the live ones share objects with state that tools go on changing."""
         self._attempt, self._slot = scope.attempt, scope.slot
@@ -36,16 +36,16 @@ class Transcript:
         """For the checkpoint that is running in this scope."""
         attempt, record = scope.attempt, scope.record
         assert record is not None
-        own_entries = attempt.recording.entries.get(record.slot, [])
-        source_entries = attempt.source.recording.entries.get(record.origin or "", []) if attempt.source else []
-        own = await attempt.ask_store(LOOPING, events.read, attempt.store, own_entries)
-        borrowed = await attempt.ask_store(LOOPING, events.read, attempt.store, source_entries)
-        script = Script(own, borrowed, history_rules=history_rules, ignored_keys=ignored_keys, warn=warn)
-        return cls(scope, script, CommittedState(start, attempt.store.sealer, warn))
+        own_entries = attempt.history.entries.get(record.slot, [])
+        source_entries = attempt.source.history.entries.get(record.origin or "", []) if attempt.source else []
+        own = await attempt.ask_store(ASYNC, events.read, attempt.store, own_entries)
+        borrowed = await attempt.ask_store(ASYNC, events.read, attempt.store, source_entries)
+        expected = ExpectedEvents(own, borrowed, history_rules=history_rules, ignored_keys=ignored_keys, warn=warn)
+        return cls(scope, expected, CommittedState(start, attempt.store.sealer, warn))
 
     def adopt(self, event: Event) -> StoredEvent | None:
         """If the event was appended before, make it that event again, whatever the clock and the dice now say."""
-        earlier = self.script.take(event)
+        earlier = self.expected.take(event)
         if earlier is not None:
             recorded, actions = earlier.event, event.actions
             event.id, event.timestamp, event.custom_metadata = recorded.id, recorded.timestamp, recorded.custom_metadata
@@ -64,8 +64,8 @@ class Transcript:
             data = journal.pack({"event": packed, "loose": loose_keys} if loose_keys else {"event": packed})
             copy: Event = store.peek(packed)
         copy.actions.state_delta.update({key: event.actions.state_delta[key] for key in loose_keys})
-        if earlier is not None and earlier in self.script.own:
-            self.script.own.remove(earlier)
+        if earlier is not None and earlier in self.expected.own:
+            self.expected.own.remove(earlier)
             entry = earlier.entry
             if entry.data != data:
                 entry.data = data
@@ -83,7 +83,7 @@ class Transcript:
             self._attempt.journal.put_entry(stored.entry)
 
     def complete(self) -> None:
-        for stored in self.script.own:
+        for stored in self.expected.own:
             stored.withdraw(self._attempt.journal)
 
     def fail(self) -> None:

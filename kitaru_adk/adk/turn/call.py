@@ -14,7 +14,6 @@ from kitaru_adk import values
 from kitaru_adk.adk import patches, usage
 from kitaru_adk.adk.gates import tracekit
 from kitaru_adk.adk.handoffs import reapproval
-from kitaru_adk.adk.handoffs.pending import Pending
 from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult
 from kitaru_adk.adk.serialization import (
     as_message,
@@ -26,15 +25,16 @@ from kitaru_adk.adk.serialization import (
 )
 from kitaru_adk.adk.sessions import artifacts, state
 from kitaru_adk.adk.sessions.artifacts import TurnArtifacts
-from kitaru_adk.adk.sessions.publisher import RealSession
-from kitaru_adk.adk.sessions.recording_service import PrivateSessions
-from kitaru_adk.adk.sessions.snapshot import START, Start
+from kitaru_adk.adk.sessions.pending import Pending
+from kitaru_adk.adk.sessions.publisher import SessionPublisher
+from kitaru_adk.adk.sessions.recording_service import RecordingSessionService
+from kitaru_adk.adk.sessions.snapshot import START, SessionSnapshot
 from kitaru_adk.adk.sessions.transcript import Transcript
 from kitaru_adk.adk.turn import agent_tree
-from kitaru_adk.adk.turn_context import CoveringCall
+from kitaru_adk.adk.turn_context import EnclosingTurn
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime.engine.scope import Scope, current_scope, log
-from kitaru_adk.runtime.sync_async import LOOPING
+from kitaru_adk.runtime.sync_async import ASYNC
 from kitaru_adk.store.records import Value
 from kitaru_adk.values import Digest
 
@@ -42,7 +42,7 @@ _ABORTED: Final = "INVOCATION_ABORTED"
 
 
 @dataclass(kw_only=True, eq=False)
-class Turn(CoveringCall):
+class Turn(EnclosingTurn):
     """Its result is a dict: the ids of its events in order, its warnings, its untracked calls and its tokens."""
 
     kind = "turn"
@@ -52,10 +52,10 @@ class Turn(CoveringCall):
     runner: Any
     request: ADKRunRequest
     message: types.Content | None
-    real: RealSession
+    real: SessionPublisher
     listener: Callable[[Event], None] | None
     lock: contextlib.AsyncExitStack
-    start: Start | None = None
+    start: SessionSnapshot | None = None
     transcript: Transcript | None = None
     """Set if the turn has run in this attempt."""
     _session: Session | None = field(default=None, init=False)
@@ -65,8 +65,8 @@ class Turn(CoveringCall):
         arguments = {"user_id": self.request.user_id, "message": without_drawn_ids(self.message)}
         self.arguments = frozen_arguments(arguments, self.scope.attempt.store.sealer, self.label)
         self.cache_scope = self.request.session_id
-        self.is_container = self.coverage.records_calls
-        self.keeps_inputs = self.coverage.rules().keeps_inputs
+        self.is_container = self.turn_context.records_calls
+        self.keeps_inputs = self.turn_context.rules().keeps_inputs
 
     @functools.cached_property
     def tree(self) -> list[Any]:
@@ -88,7 +88,7 @@ class Turn(CoveringCall):
         inputs = {"app": self.real.app, "arguments": self.arguments}
         if self.is_container:
             return inputs
-        ignored = self.coverage.rules().ignored_keys
+        ignored = self.turn_context.rules().ignored_keys
         answered = [
             [call.name, call.args and call.args.get("originalFunctionCall", {}).get("args")]
             for _, call in self._answered(session)
@@ -109,8 +109,8 @@ class Turn(CoveringCall):
         assert self.record is not None
         attempt, names = self.scope.attempt, sorted({member.name for member in self.tree})
         await self.hold_session()
-        entries = attempt.recording.entries.get(self.record.slot, ())
-        self.start = self.start or await attempt.ask_store(LOOPING, Start.read, attempt.store, entries)
+        entries = attempt.history.entries.get(self.record.slot, ())
+        self.start = self.start or await attempt.ask_store(ASYNC, SessionSnapshot.read, attempt.store, entries)
         if self.start is None:
             self._session, created = await self.real.open(self.request.initial_state)
             self.start, self._unwritten_start = self.real.snapshots.take(self._session, created=created, agents=names)
@@ -132,8 +132,8 @@ class Turn(CoveringCall):
             scope,
             self._frozen(session),
             history_rules=self.is_container,
-            ignored_keys=self.coverage.rules().ignored_keys,
-            warn=self.coverage.warn,
+            ignored_keys=self.turn_context.rules().ignored_keys,
+            warn=self.turn_context.warn,
         )
         return session, self.transcript
 
@@ -141,14 +141,14 @@ class Turn(CoveringCall):
         session, transcript = await self._begin()
         self._refuse_renamed_agents(session, transcript)
         if self.is_container:
-            self.coverage.warnings.update(
+            self.turn_context.warnings.update(
                 dict.fromkeys(agent_tree.blind_spots(self.tree, self.request.run_kwargs.get("run_config")))
             )
-            configured = self.coverage.policy.tool_checkpoint_config_by_name if self.coverage.policy else ()
+            configured = self.turn_context.policy.tool_checkpoint_config_by_name if self.turn_context.policy else ()
             for warning in agent_tree.misspelt_tools(self.tree, configured):
-                self.coverage.warn(warning)
+                self.turn_context.warn(warning)
         runner = tracekit.adapted(patches.watched(self.runner))
-        runner.session_service = PrivateSessions(runner.session_service, session, transcript)
+        runner.session_service = RecordingSessionService(runner.session_service, session, transcript)
         runner.artifact_service = await self._artifacts(session.events)
         message = self.message and self.message.model_copy(deep=True)  # plugins may edit it
         events = runner.run_async(
@@ -175,7 +175,7 @@ class Turn(CoveringCall):
             transcript.show(event)
         if self.listener is not None:
             if not event.partial:  # a reader may come back with its id as a cursor
-                await self.scope.attempt.commit(LOOPING, durable=False)
+                await self.scope.attempt.commit(ASYNC, durable=False)
             self.listener(event)
 
     async def _artifacts(self, history: list[Event]) -> TurnArtifacts | None:
@@ -188,8 +188,8 @@ class Turn(CoveringCall):
             made = self.transcript.events if self.transcript else ()
             await self.real.before_change(start, [stored.event.id for stored in made])
 
-        entries = attempt.recording.entries.get(record.slot, ())
-        recorded = await attempt.ask_store(LOOPING, artifacts.read, attempt.store, entries)
+        entries = attempt.history.entries.get(record.slot, ())
+        recorded = await attempt.ask_store(ASYNC, artifacts.read, attempt.store, entries)
         return TurnArtifacts(
             self.runner.artifact_service,
             self.real,
@@ -203,20 +203,20 @@ class Turn(CoveringCall):
         assert self.record is not None
         transcript.complete()
         attempt = self.scope.attempt
-        calls = attempt.recording.descendants(self.record.slot)
+        calls = attempt.history.descendants(self.record.slot)
         counts = [attempt.store.load(call.usage) for call in calls if call.kind == "model" and call.usage]
-        counts += [site.usage for site in self.coverage.unrecorded_sites]
+        counts += [site.usage for site in self.turn_context.unrecorded_sites]
         return {
             "events": [stored.event.id for stored in transcript.events],
-            "warnings": list(self.coverage.warnings),
-            "untracked": self.coverage.untracked,
+            "warnings": list(self.turn_context.warnings),
+            "untracked": self.turn_context.untracked,
             "usage": usage.by_model(counts),
         }
 
     def usage(self, result: Any) -> dict[str, Any] | None:
         """All its tokens, and the cost of the model calls that have no checkpoint to hold theirs."""
-        unrecorded = [site.usage for site in self.coverage.unrecorded_sites if site.usage]
-        cost = usage.price(unrecorded, self.coverage.cost_calculator)
+        unrecorded = [site.usage for site in self.turn_context.unrecorded_sites if site.usage]
+        cost = usage.price(unrecorded, self.turn_context.cost_calculator)
         return usage.total(result["usage"]) | cost if result["usage"] else None
 
     def check_substitute(self, value: Any) -> Any:
@@ -228,8 +228,8 @@ class Turn(CoveringCall):
     async def substitute(self, value: Any) -> Any:
         """A turn in which the root agent said just this."""
         session, transcript = await self._begin()
-        sessions = PrivateSessions(self.runner.session_service, session, transcript)
-        said, invocation_id = as_message(value), transcript.script.invocation_id or f"e-{Event.new_id()}"
+        sessions = RecordingSessionService(self.runner.session_service, session, transcript)
+        said, invocation_id = as_message(value), transcript.expected.invocation_id or f"e-{Event.new_id()}"
         assert said is not None
         reply = Event(
             invocation_id=invocation_id,
@@ -268,11 +268,11 @@ class Turn(CoveringCall):
 
     def _refuse_renamed_agents(self, session: Session, transcript: Transcript) -> None:
         """ADK would hand the work to another agent, which would start it afresh."""
-        unfinished = [stored.event for stored in transcript.script.own] if self.is_container else []
+        unfinished = [stored.event for stored in transcript.expected.own] if self.is_container else []
         authors = {event.author for event in (*unfinished, *(event for event, _ in self._answered(session)))}
         if gone := (authors & self.real.known_agents) - {member.name for member in self.tree}:
             what = f"{self.label} continues the work of agent {min(gone)!r}, which is no longer in the tree"
             raise self.scope.attempt.diverge(what, "Give the agent its name back and retry")
 
     def _frozen(self, session: Session) -> state.Frozen:
-        return state.updated({}, session.state, self.scope.attempt.store.sealer, self.coverage.warn)
+        return state.updated({}, session.state, self.scope.attempt.store.sealer, self.turn_context.warn)

@@ -8,9 +8,9 @@ from google.adk.events.event import Event
 from pydantic_core import to_jsonable_python
 
 from kitaru_adk.adk import usage
-from kitaru_adk.adk.handoffs.pending import Pending, parts, read
 from kitaru_adk.adk.results import ADKCallRecord, ADKRunResult, ADKUsageSummary
 from kitaru_adk.adk.serialization import json_form
+from kitaru_adk.adk.sessions.pending import Pending, parts, read
 from kitaru_adk.adk.usage import CostCalculator, Count
 
 

@@ -1,4 +1,4 @@
-"""Playing one turn in a flow: run or restore it, publish it to the real session, and report it."""
+"""One turn in a flow: run or restore it, publish it to the real session, and report it."""
 
 import asyncio
 from typing import Any
@@ -9,14 +9,14 @@ from kitaru_adk.adk.sessions import artifacts, events, fork
 from kitaru_adk.adk.sessions.artifacts import TurnArtifacts
 from kitaru_adk.adk.sessions.events import StoredEvent
 from kitaru_adk.adk.sessions.fork import Place, ReplayedSession
-from kitaru_adk.adk.sessions.publisher import RealSession
-from kitaru_adk.adk.sessions.snapshot import Start
+from kitaru_adk.adk.sessions.publisher import SessionPublisher
+from kitaru_adk.adk.sessions.snapshot import SessionSnapshot
 from kitaru_adk.adk.turn.call import Turn
 from kitaru_adk.adk.turn.report import as_dict, build_report
 from kitaru_adk.runtime.engine.attempt import Attempt
 from kitaru_adk.runtime.engine.resolve import perform
 from kitaru_adk.runtime.interruptions import Cancelled
-from kitaru_adk.runtime.sync_async import LOOPING
+from kitaru_adk.runtime.sync_async import ASYNC
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
 
 
@@ -25,13 +25,13 @@ class Sessions:
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        self._known: dict[tuple[int, str, str, str], RealSession] = {}
-        self._last_used: dict[Place, RealSession] = {}
-        self._skipped: list[tuple[CheckpointRecord, Start]] = []
+        self._known: dict[tuple[int, str, str, str], SessionPublisher] = {}
+        self._last_used: dict[Place, SessionPublisher] = {}
+        self._skipped: list[tuple[CheckpointRecord, SessionSnapshot]] = []
         self._skipped_count = 0
 
-    def find(self, runner: Any, user: str, session_id: str) -> RealSession:
-        attempt, kind = self._attempt, RealSession if self._attempt.source is None else ReplayedSession
+    def find(self, runner: Any, user: str, session_id: str) -> SessionPublisher:
+        attempt, kind = self._attempt, SessionPublisher if self._attempt.source is None else ReplayedSession
         session_id = session_id.strip().removesuffix(fork.fork_suffix(attempt))
         key = (id(runner.session_service), runner.app_name, user, session_id)
         if key not in self._known:
@@ -40,7 +40,7 @@ class Sessions:
         real.artifact_service = runner.artifact_service or real.artifact_service  # runners may share only sessions
         return real
 
-    async def catch_up(self, real: RealSession) -> None:
+    async def catch_up(self, real: SessionPublisher) -> None:
         """Restore this session's turns that lie inside a checkpoint that was reused whole."""
         attempt = self._attempt
         await real.prepare()
@@ -56,7 +56,7 @@ class Sessions:
             (r, start) for r, start in self._skipped if (start.app, start.user, start.session_id) == real.place
         ]:
             self._skipped.remove((record, start))
-            outcome = await attempt.load(LOOPING, record.result)
+            outcome = await attempt.load(ASYNC, record.result)
             stored = await _recorded_events(attempt, record, outcome)
             await _restore(real, record, start, stored, is_whole=outcome is not None)
             real.pending.after((), [as_dict(item.event) for item in stored])
@@ -69,7 +69,7 @@ async def run_turn(turn: Turn) -> ADKRunResult:
         async with turn.lock:
             await attempt.companion(Sessions).catch_up(turn.real)
             try:
-                outcome = await perform(turn.scope, turn, LOOPING)
+                outcome = await perform(turn.scope, turn, ASYNC)
             except (Exception, Cancelled, asyncio.CancelledError):
                 if attempt.interruption is None or isinstance(attempt.interruption, Cancelled):
                     await _publish(turn, None)
@@ -88,7 +88,7 @@ async def run_turn(turn: Turn) -> ADKRunResult:
         answered=turn.answered_ids,
         state_delta=_state_delta(stored),
         counts=outcome["usage"],
-        cost_calculator=turn.coverage.cost_calculator,
+        cost_calculator=turn.turn_context.cost_calculator,
         calls=_calls(turn, outcome),
         warnings=outcome["warnings"] + warnings,
     )
@@ -97,7 +97,7 @@ async def run_turn(turn: Turn) -> ADKRunResult:
 async def _publish(turn: Turn, outcome: dict[str, Any] | None) -> tuple[list[StoredEvent], list[str]]:
     """The turn's events, and any warning. Without an outcome, the turn has failed."""
     attempt, record, real = turn.scope.attempt, turn.record, turn.real
-    if record is None or record.slot not in attempt.recording.checkpoints:
+    if record is None or record.slot not in attempt.history.checkpoints:
         return [], []
     if (start := turn.start or await _start_of(attempt, record)) is None:
         return [], []
@@ -110,29 +110,32 @@ async def _publish(turn: Turn, outcome: dict[str, Any] | None) -> tuple[list[Sto
     else:
         stored = turn.transcript.events if outcome else events.settled(turn.transcript.events)
         if outcome is None:
-            await attempt.commit(LOOPING)
+            await attempt.commit(ASYNC)
         is_overtaken = await _append(real, start, stored, is_whole=outcome is not None)
     if not is_overtaken:
         return stored, []
     warning = f"Something else wrote to session {real.id!r} during {turn.label}, which was appended after it."
-    turn.coverage.warn(warning)
+    turn.turn_context.warn(warning)
     return stored, [warning]
 
 
-async def _append(real: RealSession, start: Start, stored: list[StoredEvent], *, is_whole: bool) -> bool:
-    await real.attempt.sync(LOOPING)  # or a power cut could leave events in the session that no record explains
+async def _append(real: SessionPublisher, start: SessionSnapshot, stored: list[StoredEvent], *, is_whole: bool) -> bool:
+    await real.attempt.flush(ASYNC)  # or a power cut could leave events in the session that no record explains
     return await real.publish(start, [item.event for item in stored], is_whole=is_whole)
 
 
 async def _restore(
-    real: RealSession, record: CheckpointRecord, start: Start, stored: list[StoredEvent], *, is_whole: bool
+    real: SessionPublisher,
+    record: CheckpointRecord,
+    start: SessionSnapshot,
+    stored: list[StoredEvent],
+    *,
+    is_whole: bool,
 ) -> bool:
     attempt = real.attempt
     real.known_agents.update(start.agents)
     is_overtaken = await _append(real, start, stored, is_whole=is_whole)
-    saves = await attempt.ask_store(
-        LOOPING, artifacts.read, attempt.store, attempt.recording.entries.get(record.slot, ())
-    )
+    saves = await attempt.ask_store(ASYNC, artifacts.read, attempt.store, attempt.history.entries.get(record.slot, ()))
     if saves and real.artifact_service is not None:
         service = TurnArtifacts(real.artifact_service, real, record.slot, saves)
         for saved in saves:
@@ -140,13 +143,15 @@ async def _restore(
     return is_overtaken
 
 
-async def _start_of(attempt: Attempt, record: CheckpointRecord) -> Start | None:
-    return await attempt.ask_store(LOOPING, Start.read, attempt.store, attempt.recording.entries.get(record.slot, ()))
+async def _start_of(attempt: Attempt, record: CheckpointRecord) -> SessionSnapshot | None:
+    return await attempt.ask_store(
+        ASYNC, SessionSnapshot.read, attempt.store, attempt.history.entries.get(record.slot, ())
+    )
 
 
 async def _recorded_events(attempt: Attempt, record: CheckpointRecord, outcome: Any) -> list[StoredEvent]:
-    entries = attempt.recording.entries.get(record.slot, ())
-    stored = await attempt.ask_store(LOOPING, events.read, attempt.store, entries)
+    entries = attempt.history.entries.get(record.slot, ())
+    stored = await attempt.ask_store(ASYNC, events.read, attempt.store, entries)
     if outcome is None:
         return events.settled(stored)
     by_id = {item.event.id: item for item in stored}
@@ -165,7 +170,7 @@ def _state_delta(stored: list[StoredEvent]) -> dict[str, Any]:
 def _calls(turn: Turn, outcome: dict[str, Any]) -> list[ADKCallRecord]:
     assert turn.record is not None
     attempt = turn.scope.attempt
-    records = sorted(attempt.recording.descendants(turn.record.slot), key=lambda record: record.position)
+    records = sorted(attempt.history.descendants(turn.record.slot), key=lambda record: record.position)
     calls = [_call(record, record.slot in attempt.ran) for record in records if record.kind in ("model", "tool")]
     return calls + [ADKCallRecord(**call) for call in outcome["untracked"]]
 

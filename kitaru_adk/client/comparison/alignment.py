@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Final, TypeAlias
 
-from kitaru_adk.runtime.engine.history import Recording
+from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.store.records import CheckpointRecord
 
 Pair: TypeAlias = tuple[CheckpointRecord | None, CheckpointRecord | None]
@@ -19,7 +19,7 @@ _LIKENESSES: Final[list[Callable[[CheckpointRecord, str | None], Hashable]]] = [
 """What two calls must share to be a pair, from the surest down. `after` names the last pair before the call."""
 
 
-def aligned(a: Recording, b: Recording) -> Iterator[tuple[int, Pair]]:
+def aligned(a: History, b: History) -> Iterator[tuple[int, Pair]]:
     """Each pair with its depth, and after it those nested in it."""
 
     def below(pair: Pair) -> list[Pair]:

@@ -10,7 +10,7 @@ from typing import Any, Final, Literal
 from kitaru_adk.client.comparison.alignment import aligned
 from kitaru_adk.client.comparison.changes import Change, Reader, between
 from kitaru_adk.client.comparison.spending import Spending, spending
-from kitaru_adk.runtime.engine.history import Recording
+from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.execution.views import Checkpoint, Execution, checkpoint_view, execution_view, moment
 from kitaru_adk.settings import UNSET
 from kitaru_adk.store import Store
@@ -80,11 +80,11 @@ class Comparison:
 
 
 def compare(store: Store, a: ExecutionRecord, b: ExecutionRecord) -> Comparison:
-    return _Comparer(store, Recording.read(store, a), Recording.read(store, b)).comparison()
+    return _Comparer(store, History.read(store, a), History.read(store, b)).comparison()
 
 
 class _Comparer:
-    def __init__(self, store: Store, a: Recording, b: Recording) -> None:
+    def __init__(self, store: Store, a: History, b: History) -> None:
         self._store, self._reader, self._a, self._b = store, Reader(store), a, b
         self._is_live = [store.executions.has_live_owner(side.execution) for side in (a, b)]
 
@@ -150,7 +150,7 @@ class _Comparer:
         inside = (side.children.get(turn.slot, ()) for side, turn in ((self._a, old), (self._b, new)))
         return old.kind == "turn" and all(any(call.kind != "function" for call in calls) for calls in inside)
 
-    def _result(self, side: Recording, record: CheckpointRecord) -> Any:
+    def _result(self, side: History, record: CheckpointRecord) -> Any:
         if record.kind == "turn":
             entries = (entry for entry in side.entries.get(record.slot, ()) if entry.event_id)
             return [_said(self._reader.load(entry.data)["event"]) for entry in entries]

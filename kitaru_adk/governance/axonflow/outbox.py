@@ -19,7 +19,7 @@ from kitaru_adk.governance.axonflow import exchange
 from kitaru_adk.governance.axonflow.exchange import BadAnswer, NoAnswer
 from kitaru_adk.governance.axonflow.forks import PerProcess
 from kitaru_adk.governance.axonflow.settings import Account
-from kitaru_adk.runtime.sync_async import LOOPING
+from kitaru_adk.runtime.sync_async import ASYNC
 from kitaru_adk.store import Store, outbox, tickets
 from kitaru_adk.store.database import Transaction
 from kitaru_adk.store.outbox import Message
@@ -54,7 +54,7 @@ class Outbox:
 
     async def add(self, path: str, body: dict[str, Any]) -> None:
         text, database = self._store.sealer.seal(json.dumps([path, body]).encode()), self._database
-        await LOOPING.run(database, database.write, lambda db: outbox.add(db, self._channel, text, database.now()))
+        await ASYNC.run(database, database.write, lambda db: outbox.add(db, self._channel, text, database.now()))
         self._wake()
 
     def restore_refused(self) -> None:
@@ -132,7 +132,7 @@ class Outbox:
         database = self._database
         message = database.read(lambda db: outbox.oldest(db, self._channel))
         if message is None or (message.tries and not is_urgent and message.due_at > database.now()):
-            database.sync()
+            database.flush()
             return None if message is None else min(message.due_at - database.now(), _BACKOFF_SECONDS[1])
         claim = f"{database.owner} {self._name}"
         if (claimed := database.write(lambda db: self._claim(db, claim), routine=True)) is None:

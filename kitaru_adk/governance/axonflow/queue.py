@@ -14,7 +14,7 @@ from kitaru_adk.governance.axonflow.exchange import BadAnswer, NoAnswer
 from kitaru_adk.governance.axonflow.line import Line
 from kitaru_adk.governance.axonflow.settings import Account, Settings
 from kitaru_adk.governance.decisions import GatedCall
-from kitaru_adk.runtime.sync_async import LOOPING
+from kitaru_adk.runtime.sync_async import ASYNC
 from kitaru_adk.store import Store, tickets
 from kitaru_adk.store.database import Transaction
 from kitaru_adk.store.tickets import Ticket
@@ -52,7 +52,7 @@ class Queue:
         is_ours = await self._write(lambda db: tickets.take(db, name, ticket.text))
         if objection or not is_ours:
             raise NotApproved(f"approval {row_id} {objection or 'has been used'}")
-        await LOOPING.sync(database, database.commits)  # or a power cut could give it back after the call has run
+        await ASYNC.flush(database, database.commits)  # or a power cut could give it back after the call has run
         return row_id
 
     async def _ticket(self, name: str, call: GatedCall, row: dict[str, Any]) -> Ticket:
@@ -60,7 +60,7 @@ class Queue:
         database, key = self.store.database, self.store.sealer.derived_key("axonflow ticket", create=True)
         asked = json.dumps([call.kind, call.name, call.args, call.prompt, call.user_id], sort_keys=True)
         terms = hmac.digest(key, asked.encode(), "sha256").hex()
-        earlier: Ticket | None = await LOOPING.run(database, database.read, lambda db: tickets.get(db, name))
+        earlier: Ticket | None = await ASYNC.run(database, database.read, lambda db: tickets.get(db, name))
         if earlier and earlier.text.endswith(terms):
             return earlier
         ticket = Ticket(f"{await self._new_row(row)} {terms}", database.now())
@@ -114,4 +114,4 @@ class Queue:
         return value
 
     async def _write(self, operation: Callable[[Transaction], T]) -> T:
-        return await LOOPING.run(self.store.database, self.store.database.write, operation)
+        return await ASYNC.run(self.store.database, self.store.database.write, operation)

@@ -55,7 +55,7 @@ class Evidence:
             if content:
                 self._note_reveal(store, run_id, {"of": None, "exported": True})
             head = store.database.read(lambda db: _head(db, run_id))
-            store.database.sync()
+            store.database.flush()
             manifest = {"run_id": run_id, "count": head.seq, "head": records.line_hash(head.line)}
             manifest["exported_at"] = store.database.now()
             lines = evidence.lines(store.database, run_id, head.seq)
@@ -153,7 +153,7 @@ class Evidence:
 
     def _note_reveal(self, store: Store, run_id: str, fields: dict[str, Any]) -> None:
         store.database.write(lambda db: _note(store, db, run_id, "reveal", fields))
-        store.database.sync()
+        store.database.flush()
 
 
 def _head(db: Transaction, run_id: str) -> evidence.Head:

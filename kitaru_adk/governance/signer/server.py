@@ -78,7 +78,7 @@ async def serve(listener: socket.socket, service: Service, on_ready: Callable[[]
     server.close()
     if conversations:
         await asyncio.wait(conversations, timeout=_LEAVING_SECONDS)
-    service.store.database.sync()
+    service.store.database.flush()
 
 
 async def _converse(service: Service, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -12,7 +12,7 @@ from kitaru_adk.runtime.engine.resolve import perform
 from kitaru_adk.runtime.engine.scope import Scope, current_scope
 from kitaru_adk.runtime.execution.signature import Signature
 from kitaru_adk.runtime.options import Cache, Retries, checked_config
-from kitaru_adk.runtime.sync_async import BLOCKING, LOOPING, complete
+from kitaru_adk.runtime.sync_async import ASYNC, BLOCKING, complete
 from kitaru_adk.settings import checked_name
 from kitaru_adk.values import Packed
 from kitaru_adk.values.classes import module_name
@@ -79,12 +79,12 @@ def checkpoint(
             return complete(perform(scope, describe(scope, args, kwargs), BLOCKING))
 
         @functools.wraps(function)
-        async def looping(*args: Any, **kwargs: Any) -> Any:
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
             if (scope := current_scope()) is None:
                 return await function(*args, **kwargs)
-            return await perform(scope, describe(scope, args, kwargs), LOOPING)
+            return await perform(scope, describe(scope, args, kwargs), ASYNC)
 
-        return looping if is_async else blocking
+        return awaited if is_async else blocking
 
     return decorate if function is None else decorate(function)
 
@@ -109,7 +109,7 @@ class _FunctionCall(Call):
     async def run(self) -> Any:
         return await self.invoke() if self.is_async else self.invoke()
 
-    async def line_up(self, effects: Any, *, recorded: bool) -> None:
+    async def wait_for_order(self, effects: Any, *, recorded: bool) -> None:
         if recorded and self.record is not None:
             if self.is_async:  # a sync call that waited could block the very loop that it waits for
                 await self.finish_order.await_turn(self.record)

@@ -8,7 +8,7 @@ from typing import Any, Generic, NoReturn, ParamSpec, overload
 
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime.api.handle import FlowHandle, handle_or_raise
-from kitaru_adk.runtime.execution.driver import Outcome
+from kitaru_adk.runtime.execution.driver import AttemptResult
 from kitaru_adk.runtime.execution.launcher import Launcher, resume_all
 from kitaru_adk.runtime.execution.registry import Definition, Options
 from kitaru_adk.runtime.execution.views import find_execution
@@ -126,7 +126,7 @@ class Flow(Generic[P]):
         return Launcher(self._definition, open_store(self._options.store), self._options)
 
 
-def _in_background(work: Coroutine[Any, Any, Outcome]) -> asyncio.Task[Outcome]:
+def _in_background(work: Coroutine[Any, Any, AttemptResult]) -> asyncio.Task[AttemptResult]:
     task = asyncio.create_task(work)
     _streamed.add(task)
     task.add_done_callback(_streamed.discard)

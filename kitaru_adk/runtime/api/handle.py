@@ -11,11 +11,11 @@ from kitaru_adk.errors import (
     KitaruTimeoutError,
 )
 from kitaru_adk.runtime.api.terminal import ask_on_terminal, has_terminal
-from kitaru_adk.runtime.execution.driver import Outcome
+from kitaru_adk.runtime.execution.driver import AttemptResult
 from kitaru_adk.runtime.execution.events import EventFeed
 from kitaru_adk.runtime.execution.launcher import Launcher
 from kitaru_adk.runtime.execution.views import require_execution
-from kitaru_adk.runtime.sync_async import BLOCKING, LOOPING, Pace, complete
+from kitaru_adk.runtime.sync_async import ASYNC, BLOCKING, IOMode, complete
 from kitaru_adk.settings import checked_seconds
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 from kitaru_adk.values import View
@@ -24,7 +24,7 @@ _POLL_SECONDS: Final = 0.05
 
 
 class FlowHandle:
-    def __init__(self, launcher: Launcher, outcome: Outcome, *, is_submitted: bool = False) -> None:
+    def __init__(self, launcher: Launcher, outcome: AttemptResult, *, is_submitted: bool = False) -> None:
         self._is_submitted = is_submitted
         self._launcher, self._store, self._outcome = launcher, launcher.store, outcome
         self.exec_id = outcome.execution.exec_id
@@ -50,7 +50,7 @@ class FlowHandle:
 
     async def wait_async(self, timeout: float | None = None) -> Any:
         """`wait`, inside a running event loop. It never reads from the terminal."""
-        return await self._wait(LOOPING, timeout)
+        return await self._wait(ASYNC, timeout)
 
     def events(self, after: str | None = None) -> EventFeed:
         """The recorded ADK events after the one with this id, for `for` or `async for`.
@@ -85,18 +85,18 @@ class FlowHandle:
             error.__cause__ = self._outcome.error
         return error
 
-    async def _wait(self, pace: Pace, timeout: float | None) -> Any:
+    async def _wait(self, io: IOMode, timeout: float | None) -> Any:
         checked_seconds(timeout, "timeout", zero=True)
         deadline = None if timeout is None else time.monotonic() + timeout
-        can_prompt = pace.blocking and timeout is None and has_terminal()
+        can_prompt = io.blocking and timeout is None and has_terminal()
         definition = self._launcher.definition
         while True:
-            execution = await pace.run(self._store.database, self._read)
+            execution = await io.run(self._store.database, self._read)
             if ExecutionStatus(execution.status).is_finished:
-                return await pace.run(self._store.database, self._result, execution)
+                return await io.run(self._store.database, self._result, execution)
             if not self._is_submitted and self._store.executions.can_continue(execution):
-                work = self._launcher.carry_on(execution)
-                if outcome := definition.run(work) if pace.blocking else await definition.run_async(work):
+                work = self._launcher.resume(execution)
+                if outcome := definition.run(work) if io.blocking else await definition.run_async(work):
                     self._outcome = outcome
                     continue
             if deadline is not None and time.monotonic() >= deadline:
@@ -105,10 +105,10 @@ class FlowHandle:
                 )
             if can_prompt and execution.status == ExecutionStatus.WAITING:
                 can_prompt = ask_on_terminal(self._store, execution)
-            await pace.sleep(_POLL_SECONDS)
+            await io.sleep(_POLL_SECONDS)
 
 
-def handle_or_raise(launcher: Launcher, outcome: Outcome) -> FlowHandle:
+def handle_or_raise(launcher: Launcher, outcome: AttemptResult) -> FlowHandle:
     handle = FlowHandle(launcher, outcome)
     if outcome.execution.status == ExecutionStatus.FAILED:
         raise handle._error(outcome.execution)

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from kitaru_adk import hints
 from kitaru_adk.errors import KitaruBackendError, KitaruDivergenceError, KitaruError, KitaruStateError
-from kitaru_adk.runtime.engine.history import Recording
+from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.journal import Journal
 from kitaru_adk.runtime.engine.replay import Source
 from kitaru_adk.runtime.engine.waits import Waits
 from kitaru_adk.runtime.interruptions import Abandoned, Cancelled, Interruption, Parked, Refused
-from kitaru_adk.runtime.sync_async import Pace
+from kitaru_adk.runtime.sync_async import IOMode
 from kitaru_adk.store import Store
 from kitaru_adk.store.attempts import Superseded, WasCancelled
 from kitaru_adk.store.database import MissingKey
@@ -32,11 +32,11 @@ POLL_SECONDS: Final = 0.005
 
 
 class Attempt:
-    def __init__(self, store: Store, recording: Recording, source: Source | None, cache: bool | timedelta) -> None:
-        self.store, self.recording, self.source, self.cache = store, recording, source, cache
-        self.exec_id = recording.execution.exec_id
-        self.journal = Journal(store, recording)
-        self.waits = Waits(store, recording, self.journal, source)
+    def __init__(self, store: Store, history: History, source: Source | None, cache: bool | timedelta) -> None:
+        self.store, self.history, self.source, self.cache = store, history, source, cache
+        self.exec_id = history.execution.exec_id
+        self.journal = Journal(store, history)
+        self.waits = Waits(store, history, self.journal, source)
         self.metadata: dict[str, Any] = {}
         self.listener: Callable[[Any], None] | None = None
         """Is given each event as it happens, if someone is streaming the flow."""
@@ -55,11 +55,11 @@ class Attempt:
         """Checkpoints nested in one that was answered whole, so that their calls were never made."""
         self.cache_occurrences: dict[str, dict[str, int]] = collections.defaultdict(dict)
         """By key, the slots that have it, numbered."""
-        for record in recording.checkpoints.values():
+        for record in history.checkpoints.values():
             self.cache_occurrences[record.key][record.slot] = len(self.cache_occurrences[record.key])
-        self._cache_sources: dict[int, Recording] = {}
+        self._cache_sources: dict[int, History] = {}
         self._companions: dict[Callable[[Any], Any], Any] = {}
-        self._unsynced = 0
+        self._unflushed = 0
         self._queues: dict[asyncio.AbstractEventLoop, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
 
     @property
@@ -80,17 +80,17 @@ class Attempt:
         return self.source is not None and self.source.plan.dry_run
 
     def note_reuse(self, record: CheckpointRecord) -> None:
-        self.skipped.extend(self.recording.descendants(record.slot))
+        self.skipped.extend(self.history.descendants(record.slot))
 
-    def find_cached(self, cache_key: str, since: float) -> tuple[Recording, CheckpointRecord] | None:
-        found = self.store.executions.cached(cache_key, since=since, outside=self.recording.execution.number)
+    def find_cached(self, cache_key: str, since: float) -> tuple[History, CheckpointRecord] | None:
+        found = self.store.executions.cached(cache_key, since=since, outside=self.history.execution.number)
         if found is None:
             return None
         execution, record = found
         known = self._cache_sources.get(execution.number)
         seen = known.checkpoints.get(record.slot) if known else None
         if known is None or seen is None or seen.ended_at != record.ended_at:  # it may still be running
-            known = self._cache_sources[execution.number] = Recording.read(self.store, execution)
+            known = self._cache_sources[execution.number] = History.read(self.store, execution)
         return known, record
 
     def companion(self, kind: Callable[["Attempt"], T]) -> T:
@@ -123,50 +123,50 @@ class Attempt:
         """Keep the store's troubles out of the flow's error handling: they are no outcome of any call."""
         return _Guard(self, refusal)
 
-    async def ask_store(self, pace: Pace, operation: Callable[..., T], *arguments: Any) -> T:
+    async def ask_store(self, io: IOMode, operation: Callable[..., T], *arguments: Any) -> T:
         with self.guarded():
-            return await pace.run(self.store.database, operation, *arguments)
+            return await io.run(self.store.database, operation, *arguments)
 
-    async def load(self, pace: Pace, value: Value | None, view: View = View.EXACT) -> Any:
-        return None if value is None else await self.ask_store(pace, self.store.load, value, view)
+    async def load(self, io: IOMode, value: Value | None, view: View = View.EXACT) -> Any:
+        return None if value is None else await self.ask_store(io, self.store.load, value, view)
 
     async def commit(
         self,
-        pace: Pace,
+        io: IOMode,
         starting: CheckpointRecord | None = None,
         *,
         ending: CheckpointRecord | None = None,
         durable: bool = True,
     ) -> None:
-        """Commit what the journal holds. What is `durable` will be on disk by the next `sync`."""
+        """Commit what the journal holds. What is `durable` will be on disk by the next `flush`."""
         if self.closed:
             raise Parked
-        await self.ask_store(pace, self.journal.commit, starting, ending)
+        await self.ask_store(io, self.journal.commit, starting, ending)
         if durable:
-            self._unsynced = self.store.database.commits
-            if not pace.blocking:
-                self.store.database.start_sync()  # the disk works while ADK prepares the next call
+            self._unflushed = self.store.database.commits
+            if not io.blocking:
+                self.store.database.start_flush()  # the disk works while ADK prepares the next call
 
-    async def sync(self, pace: Pace) -> None:
-        if self.store.database.synced < self._unsynced:
+    async def flush(self, io: IOMode) -> None:
+        if self.store.database.flushed < self._unflushed:
             with self.guarded():
-                await pace.sync(self.store.database, self._unsynced)
+                await io.flush(self.store.database, self._unflushed)
 
-    async def sync_in_turn(self, pace: Pace) -> None:
-        """`sync`, for a call that has ended. One that finds the disk synced must not overtake those that wait."""
-        commits = self._unsynced
-        async with contextlib.nullcontext() if pace.blocking else self._queues[asyncio.get_running_loop()]:
+    async def flush_in_order(self, io: IOMode) -> None:
+        """`flush`, for a call that has ended. One that finds the disk synced must not overtake those that wait."""
+        commits = self._unflushed
+        async with contextlib.nullcontext() if io.blocking else self._queues[asyncio.get_running_loop()]:
             with self.guarded():
-                await pace.sync(self.store.database, commits)
+                await io.flush(self.store.database, commits)
 
-    def distrust_disk(self) -> None:
+    def flush_before_acting(self) -> None:
         """A killed owner may have left commits unsynced. Sync before acting on them."""
-        self._unsynced = self.store.database.commits
+        self._unflushed = self.store.database.commits
 
-    async def drain(self, pace: Pace) -> None:
+    async def wait_for_calls(self, io: IOMode) -> None:
         """Wait for the calls in flight, but for those that are only waiting to be unwound."""
         while self.in_flight - self.stalled and not self.abandoned:
-            await pace.sleep(POLL_SECONDS)
+            await io.sleep(POLL_SECONDS)
 
 
 @dataclass(slots=True)

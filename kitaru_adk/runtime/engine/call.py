@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from kitaru_adk import values
 from kitaru_adk.runtime.options import CheckpointConfig
-from kitaru_adk.runtime.sync_async import Pace
+from kitaru_adk.runtime.sync_async import IOMode
 from kitaru_adk.store.records import CheckpointRecord
 from kitaru_adk.values import Packed, Sealer
 
@@ -64,7 +64,7 @@ class Call(abc.ABC):
             inputs["version"] = version
         return values.fingerprint([self.kind, self.name, inputs]), inputs
 
-    async def admit(self, scope: "Scope", pace: Pace) -> None:  # noqa: B027
+    async def admit(self, scope: "Scope", io: IOMode) -> None:  # noqa: B027
         """Before each try is recorded as started. It may park the execution, which leaves nothing in doubt."""
 
     @abc.abstractmethod
@@ -90,13 +90,13 @@ class Call(abc.ABC):
     def usage(self, result: Any) -> dict[str, Any] | None:
         return None
 
-    async def line_up(self, effects: Any, *, recorded: bool) -> None:  # noqa: B027
+    async def wait_for_order(self, effects: Any, *, recorded: bool) -> None:  # noqa: B027
         """Wait for its place in the recorded order. If it is `recorded`, it will not run."""
 
     async def review(self, effects: Any) -> None:  # noqa: B027
         """On resuming, before the record in its slot is used: warn, or refuse, if the inputs have changed."""
 
-    def obstacle(self, effects: Any) -> str | None:
+    def reuse_blocker(self, effects: Any) -> str | None:
         """Why another execution's result may not be reused, although its key is equal."""
         return None
 

@@ -5,7 +5,7 @@ from typing import Any, Final
 from kitaru_adk.runtime.engine.call import Call, Given
 from kitaru_adk.runtime.engine.scope import Scope
 from kitaru_adk.runtime.engine.waits import Question
-from kitaru_adk.runtime.sync_async import Pace
+from kitaru_adk.runtime.sync_async import IOMode
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
 
 _ANSWER_SCHEMA: Final[dict[str, Any]] = {
@@ -19,7 +19,7 @@ _ANSWER_SCHEMA: Final[dict[str, Any]] = {
 }
 
 
-async def ask(scope: Scope, call: Call, record: CheckpointRecord, pace: Pace) -> Given | None:
+async def ask(scope: Scope, call: Call, record: CheckpointRecord, io: IOMode) -> Given | None:
     """The result that they say to use, or None if they say to run it again. Parks until they answer."""
     attempt = scope.attempt
     past = "started and has no result" if record.attempts else "was started by the source of this replay"
@@ -30,7 +30,7 @@ async def ask(scope: Scope, call: Call, record: CheckpointRecord, pace: Pace) ->
         json_schema=_ANSWER_SCHEMA,
         metadata={
             "checkpoint_id": record.slot,
-            "idempotency_key": attempt.recording.idempotency_key(record),
+            "idempotency_key": attempt.history.idempotency_key(record),
             "arguments": call.arguments if call.keeps_inputs else {},
         },
         parse=lambda answer: (
@@ -43,5 +43,5 @@ async def ask(scope: Scope, call: Call, record: CheckpointRecord, pace: Pace) ->
     if answer is None:
         record.status = CheckpointStatus.IN_DOUBT
         attempt.journal.put(record)
-        raise await scope.park_after_others(pace)
+        raise await scope.park_after_others(io)
     return Given(answer.value["result"], "result supplied by a person") if answer.value["action"] == "use" else None

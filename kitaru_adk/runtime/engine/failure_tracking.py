@@ -24,7 +24,7 @@ class _Raised:
     """It came after the scope had failed."""
 
 
-class Blame:
+class FailureTracker:
     """The errors of the calls made directly inside one scope."""
 
     def __init__(self) -> None:

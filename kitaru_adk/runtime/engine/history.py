@@ -10,7 +10,7 @@ from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus, EntryRe
 from kitaru_adk.values import hash_of
 
 
-class Recording:
+class History:
     def __init__(self, execution: ExecutionRecord) -> None:
         self.execution = execution
         self.checkpoints: dict[str, CheckpointRecord] = {}
@@ -21,14 +21,14 @@ class Recording:
         self.next_checkpoint = self.next_entry = 0
 
     @classmethod
-    def read(cls, store: Store, execution: ExecutionRecord) -> "Recording":
-        recording = cls(execution)
+    def read(cls, store: Store, execution: ExecutionRecord) -> "History":
+        history = cls(execution)
         for checkpoint in store.executions.checkpoints(execution.number):
-            recording.add(checkpoint)
+            history.add(checkpoint)
         for entry in store.executions.entries(execution.number):
-            recording.add_entry(entry)
-        recording.waits = store.executions.waits(execution.number)
-        return recording
+            history.add_entry(entry)
+        history.waits = store.executions.waits(execution.number)
+        return history
 
     def add(self, checkpoint: CheckpointRecord) -> None:
         if checkpoint.slot not in self.checkpoints:

@@ -13,18 +13,18 @@ from kitaru_adk.runtime.engine.retries import with_retries
 from kitaru_adk.runtime.engine.scope import Scope
 from kitaru_adk.runtime.failures import describe_error
 from kitaru_adk.runtime.interruptions import Parked
-from kitaru_adk.runtime.sync_async import Pace, complete, in_thread
+from kitaru_adk.runtime.sync_async import IOMode, complete, in_thread
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
 from kitaru_adk.values import UnstorableError
 
 logger = logging.getLogger("kitaru_adk")
 
 
-class Flight:
+class CallRun:
     def __init__(
-        self, outer: Scope, call: Call, record: CheckpointRecord, pace: Pace, cache_key: str | None = None
+        self, outer: Scope, call: Call, record: CheckpointRecord, io: IOMode, cache_key: str | None = None
     ) -> None:
-        self.outer, self.call, self.record, self.pace, self.cache_key = outer, call, record, pace, cache_key
+        self.outer, self.call, self.record, self.io, self.cache_key = outer, call, record, io, cache_key
         self.attempt = outer.attempt
         self.scope = Scope(self.attempt, outer, call, record)
         self._last_try = record.attempts
@@ -34,10 +34,10 @@ class Flight:
         in_flight.add(self.scope)  # first, or another thread could end the attempt just after the call is admitted
         if not self.outer.admits_calls:
             in_flight.discard(self.scope)
-            raise await self.outer.park_after_others(self.pace)
-        if self.pace.blocking or self.outer.parent is not None:
+            raise await self.outer.park_after_others(self.io)
+        if self.io.blocking or self.outer.parent is not None:
             return await self._run()
-        task = _FlightTask(self._run())
+        task = _CallTask(self._run())
         task.attempt = self.attempt
         task.add_done_callback(lambda _: in_flight.discard(self.scope))  # it may be cancelled before it begins
         return await _shielded(task)
@@ -51,7 +51,7 @@ class Flight:
     async def _run(self) -> Any:
         try:
             try:
-                result = await with_retries(self._try, self.call.config.get("retries", 0), self.pace, self._may_repeat)
+                result = await with_retries(self._try, self.call.config.get("retries", 0), self.io, self._may_repeat)
             except Exception as error:
                 self._refuse_if_interrupted()
                 await self._fail(error, CheckpointStatus.IN_DOUBT if self.scope.timed_out else CheckpointStatus.FAILED)
@@ -78,36 +78,36 @@ class Flight:
             attempt.in_flight.add(self.scope)
             attempt.in_flight.discard(last)
         attempt.check()
-        await self.call.admit(self.scope, self.pace)
+        await self.call.admit(self.scope, self.io)
         await self._start()
         try:
             with self.scope.entered():
                 timeout = self.call.config.get("timeout")
                 return await (self.call.run() if timeout is None else self._within(timeout))
         except Exception as error:
-            self.scope.blame.has_failed = True
+            self.scope.failures.has_failed = True
             if not self.scope.timed_out:
-                await self.scope.land(self.pace)  # or the next try would run them a second time
+                await self.scope.drain(self.io)  # or the next try would run them a second time
             self.scope.fail(error)
             raise
 
     async def _start(self) -> None:
         attempt, record = self.attempt, self.record
         # The epoch is checked after the sync, which may be slow, so that the check is as fresh as it can be.
-        await attempt.sync(self.pace)
+        await attempt.flush(self.io)
         attempt.check()
         record.status, record.rerun, record.attempts = CheckpointStatus.RUNNING, False, record.attempts + 1
         record.failure = record.result = record.effects = record.ended_at = None
         self._last_try = record.attempts
-        await attempt.commit(self.pace, starting=record, durable=bool(record.asks))
+        await attempt.commit(self.io, starting=record, durable=bool(record.asks))
         attempt.ran.add(record.slot)
         if record.asks:
-            await attempt.sync(self.pace)
+            await attempt.flush(self.io)
         if not self.call.is_container:
             probes.reach(f"start of {self.call.label}")
 
     async def _within(self, seconds: float) -> Any:
-        if self.pace.blocking:
+        if self.io.blocking:
             # A thread cannot be stopped. It is left to finish, and may start no further call.
             running = in_thread(lambda: complete(self.call.run()))
             if concurrent.futures.wait([running], seconds).done:
@@ -168,10 +168,10 @@ class Flight:
             self.record.effects = None if effects is None else self.attempt.journal.pack(effects)
 
     async def _commit(self) -> None:
-        await self.attempt.commit(self.pace, ending=self.record)
+        await self.attempt.commit(self.io, ending=self.record)
 
 
-async def _shielded(task: "_FlightTask") -> Any:
+async def _shielded(task: "_CallTask") -> Any:
     """Let a call outlive the cancellation that a `TaskGroup` or `asyncio.run` sends it when the flow is interrupted."""
     try:
         return await asyncio.shield(task)
@@ -183,7 +183,7 @@ async def _shielded(task: "_FlightTask") -> Any:
         raise
 
 
-class _FlightTask(asyncio.Task[Any]):
+class _CallTask(asyncio.Task[Any]):
     attempt: Attempt
 
     def cancel(self, msg: Any = None) -> bool:

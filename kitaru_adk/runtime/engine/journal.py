@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from kitaru_adk import values
-from kitaru_adk.runtime.engine.history import Recording
+from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.store import Store
 from kitaru_adk.store.database import Busy, this_thread
 from kitaru_adk.store.records import (
@@ -27,10 +27,10 @@ T = TypeVar("T")
 
 
 class Journal:
-    def __init__(self, store: Store, recording: Recording) -> None:
-        execution = recording.execution
+    def __init__(self, store: Store, history: History) -> None:
+        execution = history.execution
         self.lease = Lease(execution.number, execution.exec_id, execution.epoch)
-        self._store, self._recording = store, recording
+        self._store, self._history = store, history
         self._batch = Batch()
         self._stored: set[str] = set()
         """The blobs that it need not write again: they are pinned for as long as the execution has an owner."""
@@ -52,18 +52,18 @@ class Journal:
 
     def next_position(self) -> int:
         with self._lock:
-            self._recording.next_checkpoint += 1
-            return self._recording.next_checkpoint - 1
+            self._history.next_checkpoint += 1
+            return self._history.next_checkpoint - 1
 
     def put(self, checkpoint: CheckpointRecord) -> None:
         with self._lock:
-            self._recording.add(checkpoint)
+            self._history.add(checkpoint)
             self._batch.checkpoints[checkpoint.position] = checkpoint
 
     def add_entry(self, slot: str, kind: str, data: Value, event_id: str | None = None) -> EntryRecord:
         with self._lock:
-            entry = EntryRecord(position=self._recording.next_entry, slot=slot, kind=kind, event_id=event_id, data=data)
-            self._recording.add_entry(entry)
+            entry = EntryRecord(position=self._history.next_entry, slot=slot, kind=kind, event_id=event_id, data=data)
+            self._history.add_entry(entry)
             self.put_entry(entry)
             return entry
 
@@ -79,7 +79,7 @@ class Journal:
         with self._lock:
             self._batch.metadata = metadata
 
-    def put_copy(self, source: Recording, original: CheckpointRecord, copy: CheckpointRecord) -> None:
+    def put_copy(self, source: History, original: CheckpointRecord, copy: CheckpointRecord) -> None:
         """Put a reused checkpoint, with the nested checkpoints and the entries of its original."""
         slots = {original.slot: copy.slot}
         nested = sorted(source.descendants(original.slot), key=lambda checkpoint: checkpoint.position)
@@ -121,7 +121,7 @@ class Journal:
         self._write(write)
         with self._lock:
             for record in filter(None, (starting, ending)):
-                self._recording.add(record)
+                self._history.add(record)
 
     def end(self, ending: Ending) -> ExecutionRecord:
         def write(batch: Batch) -> ExecutionRecord:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime.engine.history import Recording
+from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
 
 
@@ -25,7 +25,7 @@ class Plan:
 
     @classmethod
     def make(
-        cls, source: Recording, at: str | None, outputs: dict[str, Any], dry_run: bool, offline: bool = False
+        cls, source: History, at: str | None, outputs: dict[str, Any], dry_run: bool, offline: bool = False
     ) -> "Plan":
         by_name, by_slot = {}, {}
         for selector, output in outputs.items():
@@ -37,7 +37,7 @@ class Plan:
         return cls(None if at is None else _select(source, at, "at").slot, by_name, by_slot, dry_run, offline)
 
 
-def _select(source: Recording, selector: str, argument: str) -> CheckpointRecord:
+def _select(source: History, selector: str, argument: str) -> CheckpointRecord:
     records = source.checkpoints.values()
     if found := next((record for record in records if selector in (record.name, record.slot)), None):
         return found
@@ -49,33 +49,33 @@ def _select(source: Recording, selector: str, argument: str) -> CheckpointRecord
 
 
 class Source:
-    def __init__(self, recording: Recording, plan: Plan, replay: Recording) -> None:
-        self.recording, self.plan = recording, plan
+    def __init__(self, history: History, plan: Plan, replay: History) -> None:
+        self.history, self.plan = history, plan
         self._lock = threading.Lock()
         self._by_key: dict[str, dict[str, CheckpointRecord]] = collections.defaultdict(dict)
         """The results that have not been used, in order."""
         self._unpaired: dict[str, dict[str, CheckpointRecord]] = collections.defaultdict(dict)
         """By signature, the calls that no new call stands for."""
         self._by_name: dict[tuple[str, str], dict[str, CheckpointRecord]] = collections.defaultdict(dict)
-        for record in recording.checkpoints.values():
+        for record in history.checkpoints.values():
             self._by_key[record.key][record.slot] = record
             self._unpaired[record.signature][record.slot] = record
             self._by_name[record.kind, record.name][record.slot] = record
         self._forced = dict(self._reasons_to_run())
         self._opened: set[str] = set()
         for record in replay.checkpoints.values():  # the replay is itself being continued
-            if original := recording.checkpoints.get(record.origin or ""):
+            if original := history.checkpoints.get(record.origin or ""):
                 self._pair(original, record)
 
     def _reasons_to_run(self) -> Iterable[tuple[str, str]]:
-        plan, records = self.plan, self.recording.checkpoints
+        plan, records = self.plan, self.history.checkpoints
         at = records[plan.at] if plan.at else None
         for record in records.values():
             if at is not None and record.position >= at.position:
-                for forced in (record, *self.recording.ancestors(record)):
+                for forced in (record, *self.history.ancestors(record)):
                     yield forced.slot, f"forced by at={at.name!r}"
             if record.name in plan.outputs_by_name or record.slot in plan.outputs_by_slot:
-                for forced in self.recording.ancestors(record):
+                for forced in self.history.ancestors(record):
                     yield forced.slot, f"the output of {record.name} was replaced"
 
     def pair(self, record: CheckpointRecord) -> CheckpointRecord | None:
@@ -99,12 +99,12 @@ class Source:
         self._by_name[original.kind, original.name].pop(original.slot, None)
         if original.key == record.key or original.status != CheckpointStatus.COMPLETED:
             self._by_key[original.key].pop(original.slot, None)
-            self._opened.update(ancestor.slot for ancestor in self.recording.ancestors(original))
+            self._opened.update(ancestor.slot for ancestor in self.history.ancestors(original))
 
     def use_up_contents(self, original: CheckpointRecord) -> None:
         """A checkpoint is reused whole, so the results nested in it are no longer to be had."""
         with self._lock:
-            for nested in self.recording.descendants(original.slot):
+            for nested in self.history.descendants(original.slot):
                 self._by_key[nested.key].pop(nested.slot, None)
                 self._unpaired[nested.signature].pop(nested.slot, None)
                 self._by_name[nested.kind, nested.name].pop(nested.slot, None)

@@ -11,22 +11,22 @@ from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime.engine import doubt, tracing
 from kitaru_adk.runtime.engine.attempt import POLL_SECONDS
 from kitaru_adk.runtime.engine.call import Call, Given
-from kitaru_adk.runtime.engine.history import Recording
+from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.input_diff import as_digests, changed_names, contrast, describe_changes
-from kitaru_adk.runtime.engine.invoke import Flight
+from kitaru_adk.runtime.engine.invoke import CallRun
 from kitaru_adk.runtime.engine.replay import Source
 from kitaru_adk.runtime.engine.scope import Scope
 from kitaru_adk.runtime.engine.task_names import task_name
 from kitaru_adk.runtime.failures import rebuild_error
 from kitaru_adk.runtime.interruptions import DryRunOver, Interruption
-from kitaru_adk.runtime.sync_async import Pace
+from kitaru_adk.runtime.sync_async import IOMode
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
 
 _GRACE_SECONDS: Final = 1.0
 _UNFINISHED: Final = (CheckpointStatus.RUNNING, CheckpointStatus.IN_DOUBT)
 
 
-async def perform(scope: Scope, call: Call, pace: Pace) -> Any:
+async def perform(scope: Scope, call: Call, io: IOMode) -> Any:
     """The call's result, or its error."""
     attempt = scope.attempt
     scope.pending.add(call)
@@ -34,12 +34,12 @@ async def perform(scope: Scope, call: Call, pace: Pace) -> Any:
         try:
             attempt.check()
             with tracing.of_call(attempt, call):
-                call.record = await _find_record(scope, call, pace)
-                scope.blame.note_call(call.record)
-                return await _Decision(scope, call, call.record, pace).result()
+                call.record = await _find_record(scope, call, io)
+                scope.failures.note_call(call.record)
+                return await _Decision(scope, call, call.record, io).result()
         finally:
             if scope.parent is None and not attempt.abandoned:
-                await attempt.sync_in_turn(pace)  # the flow body may act on what it gets
+                await attempt.flush_in_order(io)  # the flow body may act on what it gets
     except Interruption:
         scope.was_interrupted |= attempt.interruption is not None
         raise
@@ -50,22 +50,22 @@ async def perform(scope: Scope, call: Call, pace: Pace) -> Any:
         raise
     except Exception as error:
         if call.record is not None and call.record.failure is not None:
-            scope.blame.note_error(error, call.record)
+            scope.failures.note_error(error, call.record)
         raise
     finally:
         scope.pending.discard(call)
 
 
-async def _find_record(scope: Scope, call: Call, pace: Pace) -> CheckpointRecord:
+async def _find_record(scope: Scope, call: Call, io: IOMode) -> CheckpointRecord:
     """The record in the call's slot, or a new one that is not yet written."""
     claims, signature = scope.claims, call.signature()
     task = task_name() if call.task is None else call.task
-    await _grace(pace, lambda: claims.contested(call.branch, signature, task))
+    await _grace(io, lambda: claims.contested(call.branch, signature, task))
     if record := claims.claim(call.branch, signature, task):
         return record
-    await _grace(pace, lambda: claims.passed_over(call.name, task) is not None)
+    await _grace(io, lambda: claims.passed_over(call.name, task) is not None)
     if passed_over := claims.passed_over(call.name, task):
-        raise await _divergence(scope, call, passed_over, pace)
+        raise await _divergence(scope, call, passed_over, io)
     return CheckpointRecord(
         position=scope.attempt.journal.next_position(),
         slot=claims.new_slot(call.branch, signature),
@@ -79,16 +79,16 @@ async def _find_record(scope: Scope, call: Call, pace: Pace) -> CheckpointRecord
     )
 
 
-async def _grace(pace: Pace, unclaimed: Callable[[], bool]) -> None:
+async def _grace(io: IOMode, unclaimed: Callable[[], bool]) -> None:
     """Give other tasks a moment to come for a record."""
     deadline = time.monotonic() + _GRACE_SECONDS
     while unclaimed() and time.monotonic() < deadline:
-        await pace.sleep(POLL_SECONDS)
+        await io.sleep(POLL_SECONDS)
 
 
-async def _divergence(scope: Scope, call: Call, record: CheckpointRecord, pace: Pace) -> Interruption:
+async def _divergence(scope: Scope, call: Call, record: CheckpointRecord, io: IOMode) -> Interruption:
     attempt = scope.attempt
-    old = (await attempt.load(pace, record.inputs)).get("arguments", {})
+    old = (await attempt.load(io, record.inputs)).get("arguments", {})
     changed = changed_names(old, call.arguments)
     changed = [name for name in changed if name in call.arguments] or changed  # the rest may be defaults
     what = f"{call.label} finished in another branch or with other arguments"
@@ -99,8 +99,8 @@ async def _divergence(scope: Scope, call: Call, record: CheckpointRecord, pace: 
 
 
 class _Decision:
-    def __init__(self, scope: Scope, call: Call, record: CheckpointRecord, pace: Pace) -> None:
-        self.scope, self.call, self.record, self.pace = scope, call, record, pace
+    def __init__(self, scope: Scope, call: Call, record: CheckpointRecord, io: IOMode) -> None:
+        self.scope, self.call, self.record, self.io = scope, call, record, io
         self.attempt = scope.attempt
         self.inputs: dict[str, Any] = {}
 
@@ -108,10 +108,10 @@ class _Decision:
         record, call, source = self.record, self.call, self.attempt.source
         if record.status == CheckpointStatus.COMPLETED or (record.failure is not None and not record.rerun):
             return await self.restore()
-        is_new = record.slot not in self.attempt.recording.checkpoints
+        is_new = record.slot not in self.attempt.history.checkpoints
         await self.take_inputs()
         if not is_new:
-            await call.line_up(None, recorded=False)
+            await call.wait_for_order(None, recorded=False)
             self.explain_rerun()
             return await self.run(in_doubt=record.status in (*_UNFINISHED, CheckpointStatus.UNTRACKED))
         if source is not None:
@@ -134,14 +134,14 @@ class _Decision:
     async def restore(self) -> Any:
         """History rules: the call ends as it did before."""
         record, attempt = self.record, self.attempt
-        effects = await attempt.load(self.pace, record.effects)
-        await self.call.line_up(effects, recorded=True)
+        effects = await attempt.load(self.io, record.effects)
+        await self.call.wait_for_order(effects, recorded=True)
         await self.call.review(effects)
         await self.call.apply(effects)
         attempt.note_reuse(record)
         if record.failure is not None:
-            raise rebuild_error(await attempt.load(self.pace, record.failure))
-        return await attempt.load(self.pace, record.result)
+            raise rebuild_error(await attempt.load(self.io, record.failure))
+        return await attempt.load(self.io, record.result)
 
     async def replay(self, source: Source) -> Any:
         """Content rules: the call runs only if something that it depends on has changed."""
@@ -151,19 +151,19 @@ class _Decision:
         if is_replaced:
             with self.attempt.guarded(KitaruUsageError):
                 output = call.check_substitute(output)
-            await call.line_up(None, recorded=True)
-            return await Flight(self.scope, call, record, self.pace).finish_with(Given(output, "output was replaced"))
+            await call.wait_for_order(None, recorded=True)
+            return await CallRun(self.scope, call, record, self.io).finish_with(Given(output, "output was replaced"))
         if call.is_container:
             return await self.run()
         if original is not None and original.key == record.key:
             record.reason = source.reason_to_run(original)
             if record.reason is None:
-                effects = await self.attempt.load(self.pace, original.effects)
-                await call.line_up(effects, recorded=True)
-                record.reason = call.obstacle(effects)
+                effects = await self.attempt.load(self.io, original.effects)
+                await call.wait_for_order(effects, recorded=True)
+                record.reason = call.reuse_blocker(effects)
                 if record.reason is None:
                     source.use_up_contents(original)
-                    return await self.reuse(source.recording, original, effects, "unchanged")
+                    return await self.reuse(source.history, original, effects, "unchanged")
         return await self.run_in_replay(source, original)
 
     async def run_in_replay(self, source: Source, original: CheckpointRecord | None) -> Any:
@@ -173,11 +173,11 @@ class _Decision:
             record.reason = record.reason or "not in the source"
         else:
             record.reason = await self.attempt.ask_store(
-                self.pace, describe_changes, self.attempt.store, before.inputs, self.inputs
+                self.io, describe_changes, self.attempt.store, before.inputs, self.inputs
             )
         finished = before is not None and before.status in (CheckpointStatus.COMPLETED, CheckpointStatus.UNTRACKED)
         if original is not None and not finished:
-            record.idempotency_key = source.recording.idempotency_key(original)
+            record.idempotency_key = source.history.idempotency_key(original)
         in_doubt = before is not None and (finished or before.status in _UNFINISHED)
         record.asks = record.asks or (before is not None and bool(before.asks))
         return await self.from_cache_or_run(in_doubt=in_doubt, repeats=finished)
@@ -187,14 +187,14 @@ class _Decision:
         lifetime = self.cache_lifetime()
         if lifetime and (attempt.source is None or attempt.source.allows_cache):
             since = time.time() - lifetime.total_seconds() if isinstance(lifetime, timedelta) else 0.0
-            if found := await attempt.ask_store(self.pace, attempt.find_cached, self.cache_key(), since):
-                recording, original = found
-                effects = await attempt.load(self.pace, original.effects)
-                if call.obstacle(effects) is None:
+            if found := await attempt.ask_store(self.io, attempt.find_cached, self.cache_key(), since):
+                history, original = found
+                effects = await attempt.load(self.io, original.effects)
+                if call.reuse_blocker(effects) is None:
                     record.origin = None
-                    await call.line_up(None, recorded=True)
-                    return await self.reuse(recording, original, effects, f"cached by {recording.execution.exec_id}")
-        await call.line_up(None, recorded=False)
+                    await call.wait_for_order(None, recorded=True)
+                    return await self.reuse(history, original, effects, f"cached by {history.execution.exec_id}")
+        await call.wait_for_order(None, recorded=False)
         return await self.run(in_doubt=in_doubt, repeats=repeats)
 
     def cache_lifetime(self) -> bool | timedelta:
@@ -207,19 +207,19 @@ class _Decision:
         occurrences = self.attempt.cache_occurrences[key]
         return values.hash_of(key, self.call.cache_scope, occurrences.setdefault(self.record.slot, len(occurrences)))
 
-    async def reuse(self, recording: Recording, original: CheckpointRecord, effects: Any, reason: str) -> Any:
+    async def reuse(self, history: History, original: CheckpointRecord, effects: Any, reason: str) -> Any:
         record, attempt = self.record, self.attempt
-        result = await attempt.load(self.pace, original.result)
+        result = await attempt.load(self.io, original.result)
         record.status, record.reused, record.reason = original.status, True, reason
         record.result, record.effects, record.usage = original.result, original.effects, original.usage
         record.metadata, record.failure, record.ended_at = original.metadata, original.failure, time.time()
         record.asks = record.asks or bool(original.asks)
-        attempt.journal.put_copy(recording, original, record)
-        await attempt.commit(self.pace)
+        attempt.journal.put_copy(history, original, record)
+        await attempt.commit(self.io)
         await self.call.apply(effects)
         attempt.note_reuse(record)
         if record.failure is not None:
-            raise rebuild_error(await attempt.load(self.pace, record.failure))
+            raise rebuild_error(await attempt.load(self.io, record.failure))
         return result
 
     async def run(self, *, in_doubt: bool = False, repeats: bool = False) -> Any:
@@ -231,6 +231,6 @@ class _Decision:
             raise attempt.interrupt(DryRunOver(f"{call.label} would run: {record.reason}"))
         given = await call.before_repeating() if repeats else None
         if given is None and in_doubt and record.asks:
-            given = await doubt.ask(self.scope, call, record, self.pace)
-        flight = Flight(self.scope, call, record, self.pace, self.cache_key() if self.cache_lifetime() else None)
-        return await (flight.run() if given is None else flight.finish_with(given))
+            given = await doubt.ask(self.scope, call, record, self.io)
+        call_run = CallRun(self.scope, call, record, self.io, self.cache_key() if self.cache_lifetime() else None)
+        return await (call_run.run() if given is None else call_run.finish_with(given))

@@ -7,14 +7,14 @@ import tenacity
 
 from kitaru_adk.runtime.failures import cause_chain
 from kitaru_adk.runtime.options import Retries
-from kitaru_adk.runtime.sync_async import Pace
+from kitaru_adk.runtime.sync_async import IOMode
 from kitaru_adk.values import UnstorableError
 
 T = TypeVar("T")
 
 
 async def with_retries(
-    once: Callable[[], Awaitable[T]], retries: Retries, pace: Pace, may_repeat: Callable[[], bool] = lambda: True
+    once: Callable[[], Awaitable[T]], retries: Retries, io: IOMode, may_repeat: Callable[[], bool] = lambda: True
 ) -> T:
     if not retries:
         return await once()
@@ -27,7 +27,7 @@ async def with_retries(
         return policy.retry(state)
 
     retrying = tenacity.AsyncRetrying(
-        sleep=pace.sleep,
+        sleep=io.sleep,
         stop=policy.stop,
         wait=policy.wait,
         retry=should_retry,

@@ -10,12 +10,12 @@ from kitaru_adk import values
 from kitaru_adk.errors import KitaruContextError
 from kitaru_adk.runtime.engine.attempt import POLL_SECONDS, Attempt
 from kitaru_adk.runtime.engine.call import Call
-from kitaru_adk.runtime.engine.failure_tracking import Blame
+from kitaru_adk.runtime.engine.failure_tracking import FailureTracker
 from kitaru_adk.runtime.engine.history import Claims
 from kitaru_adk.runtime.engine.ordering import FinishOrder
-from kitaru_adk.runtime.engine.task_names import Strand, strand
+from kitaru_adk.runtime.engine.task_names import TaskName, current_name
 from kitaru_adk.runtime.interruptions import Interruption, Parked
-from kitaru_adk.runtime.sync_async import Pace, current_task
+from kitaru_adk.runtime.sync_async import IOMode, current_task
 from kitaru_adk.store.records import CheckpointRecord
 
 _LOOP_TURNS: Final = 5
@@ -33,7 +33,7 @@ class Scope:
     ) -> None:
         self.attempt, self.parent, self.call, self.record = attempt, parent, call, record
         self.slot = record.slot if record else None
-        recorded = attempt.recording.children.get(self.slot, ())
+        recorded = attempt.history.children.get(self.slot, ())
         self.claims, self.finish_order = Claims(self.slot, recorded), FinishOrder(recorded)
         self.metadata: dict[str, Any] = attempt.metadata if record is None else {}
         self.was_entered = self.timed_out = False
@@ -41,7 +41,7 @@ class Scope:
         """A call inside it was stopped by the runtime."""
         self.pending: set[object] = set()
         """The calls made directly inside it whose callers do not yet have the outcome."""
-        self.blame = Blame()
+        self.failures = FailureTracker()
 
     def lineage(self) -> Iterator["Scope"]:
         """This scope, then each that encloses it."""
@@ -53,12 +53,12 @@ class Scope:
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         self.was_entered = True
-        tokens = _scope.set(self), strand.set(Strand(task=current_task()))
+        tokens = _scope.set(self), current_name.set(TaskName(task=current_task()))
         try:
             yield
         finally:
             _scope.reset(tokens[0])
-            strand.reset(tokens[1])
+            current_name.reset(tokens[1])
 
     @property
     def is_left_behind(self) -> bool:
@@ -74,32 +74,32 @@ class Scope:
             return False
         if self.parent is None:
             return not (self.attempt.parking or self.attempt.over)
-        return not (self in self.attempt.stalled or self.blame.has_failed or self.is_left_behind)
+        return not (self in self.attempt.stalled or self.failures.has_failed or self.is_left_behind)
 
     def park(self) -> Interruption:
         """Begin to unwind this scope and those around it. Returns what to raise."""
         self.attempt.stalled.update(self.lineage())
         return self.attempt.interrupt(Parked())
 
-    async def park_after_others(self, pace: Pace) -> Interruption:
+    async def park_after_others(self, io: IOMode) -> Interruption:
         """`park`, once the other calls in flight have finished: unwinding makes ADK cancel them."""
-        if self.attempt.over or self.blame.has_failed or self.is_left_behind:
+        if self.attempt.over or self.failures.has_failed or self.is_left_behind:
             return Parked()  # a task or thread that was left behind; the attempt's outcome is not its to change
         interruption = self.park()
-        if not pace.blocking:
-            await self.attempt.drain(pace)
+        if not io.blocking:
+            await self.attempt.wait_for_calls(io)
         return interruption
 
-    async def land(self, pace: Pace) -> None:
+    async def drain(self, io: IOMode) -> None:
         """Its own code has ended. Wait until the calls on its other branches have too."""
         while self.pending and not self.attempt.abandoned:
-            await pace.sleep(POLL_SECONDS)
-        for _ in range(0 if pace.blocking else _LOOP_TURNS):
+            await io.sleep(POLL_SECONDS)
+        for _ in range(0 if io.blocking else _LOOP_TURNS):
             await asyncio.sleep(0)  # for the tasks that made those calls to act on the outcomes
 
     def fail(self, error: BaseException) -> None:
         """This scope ends with an error. Mark the calls that caused it, so that trying again runs them again."""
-        for record in self.blame.assign(error):
+        for record in self.failures.assign(error):
             self.attempt.journal.put(record)
 
 
@@ -121,7 +121,7 @@ def idempotency_key() -> str:
             "idempotency_key() names one recorded call, and none is running here. Call it inside a @checkpoint, or "
             "inside a tool that is recorded under checkpoint_strategy='calls', in a flow."
         )
-    return scope.attempt.recording.idempotency_key(scope.record)
+    return scope.attempt.history.idempotency_key(scope.record)
 
 
 def log(**metadata: Any) -> None:

@@ -13,37 +13,37 @@ from typing import Any
 from kitaru_adk.runtime.sync_async import current_task
 
 
-class Strand:
+class TaskName:
     def __init__(self, name: str = "", task: asyncio.Task[Any] | None = None) -> None:
         self.name = name
         self.task = None if task is None else weakref.ref(task)
         self._children: dict[str, int] = collections.defaultdict(int)
 
-    def child(self, coroutine: Any) -> "Strand":
+    def child(self, coroutine: Any) -> "TaskName":
         function = getattr(coroutine, "__name__", "")
         self._children[function] += 1
-        return Strand(f"{self.name}/{function}.{self._children[function]}"[-200:])
+        return TaskName(f"{self.name}/{function}.{self._children[function]}"[-200:])
 
 
-strand: contextvars.ContextVar[Strand | None] = contextvars.ContextVar("kitaru_adk.strand", default=None)
+current_name: contextvars.ContextVar[TaskName | None] = contextvars.ContextVar("kitaru_adk.task_name", default=None)
 
 
 def task_name() -> str:
     """The name of the running task. A thread goes by the name of the task that started it."""
-    known, task = strand.get(), current_task()
+    known, task = current_name.get(), current_task()
     if known is None:
         return ""
     if task is not None and (known.task is None or known.task() is not task):
         # Made on a loop that we do not watch, as after asyncio.run() in a sync flow: named on arrival instead.
         known = known.child(task.get_coro())
         known.task = weakref.ref(task)
-        strand.set(known)
+        current_name.set(known)
     return known.name
 
 
 def responsible_task() -> asyncio.Task[Any] | None:
     """The running task or, in a thread, the task that started it."""
-    known = strand.get()
+    known = current_name.get()
     return current_task() or (known.task() if known and known.task else None)
 
 
@@ -58,15 +58,15 @@ class _NamingFactory:
         self._previous = previous
 
     def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> Any:
-        creator = strand.get()
+        creator = current_name.get()
         if creator is None or options.get("context") is not None:
             return self._create(loop, coroutine, options)
         child = creator.child(coroutine)
-        token = strand.set(child)  # the new task copies this context
+        token = current_name.set(child)  # the new task copies this context
         try:
             task = self._create(loop, coroutine, options)
         finally:
-            strand.reset(token)
+            current_name.reset(token)
         child.task = weakref.ref(task)
         return task
 

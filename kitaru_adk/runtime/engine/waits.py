@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kitaru_adk import settings, values
-from kitaru_adk.runtime.engine.history import Recording
+from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.journal import Journal
 from kitaru_adk.runtime.engine.replay import Source
 from kitaru_adk.runtime.engine.task_names import task_name
@@ -55,15 +55,15 @@ class Answer:
 
 
 class Waits:
-    def __init__(self, store: Store, recording: Recording, journal: Journal, source: Source | None) -> None:
-        self._store, self._recording, self._journal = store, recording, journal
+    def __init__(self, store: Store, history: History, journal: Journal, source: Source | None) -> None:
+        self._store, self._history, self._journal = store, history, journal
         self._lock = threading.Lock()
-        self._unclaimed = _grouped(recording.waits, lambda wait: wait.key)
-        self._counts = collections.Counter(wait.key for wait in recording.waits)
-        is_of_import = source is not None and source.recording.execution.imported is not None
+        self._unclaimed = _grouped(history.waits, lambda wait: wait.key)
+        self._counts = collections.Counter(wait.key for wait in history.waits)
+        is_of_import = source is not None and source.history.execution.imported is not None
         self._lineage: Callable[[WaitRecord], str] = key_after_export if is_of_import else lambda wait: wait.key
-        self._inheritance = _grouped(source.recording.waits if source else [], self._lineage)
-        for wait in recording.waits:  # each has had its turn at the source's answers
+        self._inheritance = _grouped(source.history.waits if source else [], self._lineage)
+        for wait in history.waits:  # each has had its turn at the source's answers
             _take(self._inheritance[self._lineage(wait)], wait.task)
         self.open: dict[str, WaitRecord] = {}
         """The waits that this attempt has reached and found unanswered."""
@@ -102,17 +102,17 @@ class Waits:
         """Withdraw the waits whose expiry failed the execution: otherwise no retry or replay could ever pass them."""
         causes = cause_chain(failure)
         expired = {wait_id for error, wait_id in self._expiries if id(error) in causes}
-        for wait in self._recording.waits:
+        for wait in self._history.waits:
             if wait.wait_id in expired:
                 wait.status = WaitStatus.WITHDRAWN
                 self._journal.put_wait(wait)
 
     def _open(self, question: Question, key: str, task: str, content: dict[str, Any]) -> WaitRecord:
-        now, waits = self._store.database.now(), self._recording.waits
+        now, waits = self._store.database.now(), self._history.waits
         self._counts[key] += 1
         wait = WaitRecord(
             position=len(waits),
-            wait_id=question.wait_id or values.hash_of(self._recording.execution.exec_id, key, self._counts[key])[:12],
+            wait_id=question.wait_id or values.hash_of(self._history.execution.exec_id, key, self._counts[key])[:12],
             name=question.name,
             key=key,
             task=task,

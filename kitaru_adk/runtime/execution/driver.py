@@ -13,7 +13,7 @@ from kitaru_adk import hints, settings, values
 from kitaru_adk.errors import KitaruBackendError, KitaruExecutionError, KitaruStateError
 from kitaru_adk.runtime.engine import tracing
 from kitaru_adk.runtime.engine.attempt import POLL_SECONDS, Attempt, superseded
-from kitaru_adk.runtime.engine.history import Recording
+from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.replay import Plan, Source
 from kitaru_adk.runtime.engine.retries import with_retries
 from kitaru_adk.runtime.engine.scope import Scope
@@ -24,7 +24,7 @@ from kitaru_adk.runtime.execution.registry import Definition, Options
 from kitaru_adk.runtime.execution.views import PendingWait, moment, pending_waits
 from kitaru_adk.runtime.failures import describe_error, message_of
 from kitaru_adk.runtime.interruptions import Abandoned, Cancelled, DryRunOver, Interruption, Parked, Refused
-from kitaru_adk.runtime.sync_async import Pace, current_task, on_new_loop
+from kitaru_adk.runtime.sync_async import IOMode, current_task, on_new_loop
 from kitaru_adk.store import Store
 from kitaru_adk.store.attempts import Superseded
 from kitaru_adk.store.records import Batch, Ending, ExecutionRecord, ExecutionStatus, Lease, Value
@@ -33,7 +33,7 @@ logger = logging.getLogger("kitaru_adk")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class AttemptResult:
     execution: ExecutionRecord
     error: BaseException | None = None
     """What failed the execution, if that happened in this process."""
@@ -51,13 +51,13 @@ class Driver:
     ) -> None:
         self._definition, self._options, self._store, self._execution = definition, options, store, execution
         self._listener, self._leaving = listener, leaving
-        self._pace: Pace = definition.pace
+        self._io: IOMode = definition.io
         self._lease = Lease(execution.number, execution.exec_id, execution.epoch)
         self._attempt: Attempt | None = None
         self._plan: Plan | None = None
 
-    async def drive(self) -> Outcome:
-        if not self._pace.blocking:
+    async def drive(self) -> AttemptResult:
+        if not self._io.blocking:
             name_tasks_on(asyncio.get_running_loop())
         with heartbeat.renewed(self._store, self._lease), tracing.of_attempt(self._execution) as span:
             try:
@@ -71,12 +71,12 @@ class Driver:
             tracing.note_ending(span, execution, error)
         if self._leaving is None:  # a worker keeps a log of its own
             self._say_what_next(execution, error)
-        return Outcome(execution, error)
+        return AttemptResult(execution, error)
 
     async def _conclusion(self) -> tuple[Ending, BaseException | None]:
         error: BaseException
         try:
-            stored = await self._pace.run(self._store.database, self._store.load, self._execution.options)
+            stored = await self._io.run(self._store.database, self._store.load, self._execution.options)
             self._options = self._options.over(Options(cache=stored["cache"], retries=stored["retries"]))
             self._options = self._options.over(self._definition.options)
             self._plan = Plan(**stored["plan"]) if stored["plan"] else None
@@ -107,10 +107,10 @@ class Driver:
 
     async def _result(self) -> Any:
         try:
-            return await with_retries(self._make_attempt, self._options.retries or 0, self._pace)
+            return await with_retries(self._make_attempt, self._options.retries or 0, self._io)
         except Parked:
             if self._attempt is not None and not self._attempt.was_handed_back:
-                await _announce(self._attempt, self._pace)
+                await _announce(self._attempt, self._io)
             raise
 
     def _stored(self, result: Any) -> Value:
@@ -124,27 +124,27 @@ class Driver:
         return self._attempt.journal.pack(describe_error(error))
 
     async def _make_attempt(self) -> Any:
-        pace, store = self._pace, self._store
+        io, store = self._io, self._store
         if last := self._attempt:
-            await last.commit(pace)
+            await last.commit(io)
             last.closed = True
         with last.guarded() if last else contextlib.nullcontext():
-            attempt = await pace.run(store.database, self._read_attempt, last is None)
-            inputs = await pace.run(store.database, self._definition.load, store, self._execution.inputs)
+            attempt = await io.run(store.database, self._read_attempt, last is None)
+            inputs = await io.run(store.database, self._definition.load, store, self._execution.inputs)
         args, kwargs = self._definition.signature.unbind(inputs)
         self._attempt, scope = attempt, Scope(attempt)
-        await attempt.sync(pace)
+        await attempt.flush(io)
         try:
             with scope.entered(), self._exit_as_failure():
                 result = self._definition.function(*args, **kwargs)
-                if not pace.blocking:
+                if not io.blocking:
                     result = await result
         except (Exception, Interruption, BaseExceptionGroup) as error:
-            scope.blame.has_failed = attempt.interruption is None
-            await self._land(scope)
+            scope.failures.has_failed = attempt.interruption is None
+            await self._drain(scope)
             scope.fail(error)
             raise
-        await self._land(scope)
+        await self._drain(scope)
         return result
 
     @contextlib.contextmanager
@@ -161,7 +161,7 @@ class Driver:
     def _read_attempt(self, is_first_try: bool) -> Attempt:
         store, execution = self._store, self._execution
         is_new = is_first_try and execution.epoch == 1
-        recording = Recording(execution) if is_new else Recording.read(store, execution)
+        history = History(execution) if is_new else History.read(store, execution)
         source = None
         if self._plan is not None and execution.source_id is not None:
             original = store.executions.get(execution.source_id)
@@ -170,20 +170,20 @@ class Driver:
                     f"Execution {execution.exec_id} is a replay of {execution.source_id}, which has been deleted, "
                     "so it cannot tell which calls have already run. Start a new execution."
                 )
-            source = Source(Recording.read(store, original), self._plan, recording)
-        attempt = Attempt(store, recording, source, self._options.cache or False)
+            source = Source(History.read(store, original), self._plan, history)
+        attempt = Attempt(store, history, source, self._options.cache or False)
         attempt.listener, attempt.leaving = self._listener, self._leaving
         if not is_new or source is not None:
-            attempt.distrust_disk()
+            attempt.flush_before_acting()
         return attempt
 
-    async def _land(self, scope: Scope) -> None:
+    async def _drain(self, scope: Scope) -> None:
         """Let the calls in flight finish and be recorded. Then raise what interrupted the body, caught or not."""
         attempt = scope.attempt
         attempt.over = not attempt.parking  # while parking, other branches may still come to their own waits
         while attempt.in_flight and not attempt.abandoned:
-            await self._pace.sleep(POLL_SECONDS)
-        await scope.land(self._pace)
+            await self._io.sleep(POLL_SECONDS)
+        await scope.drain(self._io)
         attempt.over = True
         if attempt.interruption is not None:
             raise attempt.interruption
@@ -192,13 +192,13 @@ class Driver:
         database = self._store.database
         try:
             if self._attempt is None:
-                execution = await self._pace.run(database, self._store.attempts.end, self._lease, Batch(), ending)
+                execution = await self._io.run(database, self._store.attempts.end, self._lease, Batch(), ending)
             else:
                 self._attempt.closed = True
-                execution = await self._pace.run(database, self._attempt.journal.end, ending)
+                execution = await self._io.run(database, self._attempt.journal.end, ending)
         except Superseded:
             raise superseded(self._execution.exec_id) from None
-        await self._pace.sync(database, database.commits)
+        await self._io.flush(database, database.commits)
         return execution
 
     def _say_what_next(self, execution: ExecutionRecord, error: BaseException | None) -> None:
@@ -227,7 +227,7 @@ class Driver:
         assert self._attempt is not None
         retry, replay = (hints.command(self._store, verb, self._execution.exec_id) for verb in ("retry", "replay"))
         advice = f"Once that is put right: {retry}"
-        failed = [call for call in self._attempt.recording.children.get(None, ()) if call.failure is not None]
+        failed = [call for call in self._attempt.history.children.get(None, ()) if call.failure is not None]
         if failed and not any(call.rerun for call in failed):
             advice += (
                 f"\nA retry runs none of its failed calls again ({len(failed)}), since the flow handled their errors. "
@@ -236,27 +236,27 @@ class Driver:
         return advice
 
 
-async def _announce(attempt: Attempt, pace: Pace) -> None:
+async def _announce(attempt: Attempt, io: IOMode) -> None:
     """Before the attempt parks, so that after a crash in between the next attempt announces them."""
     hook, store = settings.on_wait(), attempt.store
     new = {wait.wait_id for wait in attempt.waits.open.values() if not (wait.timer or wait.announced)}
     if hook is None or not new:
         return
-    await attempt.commit(pace)  # whoever is told can then answer at once
-    await attempt.sync(pace)
-    for wait in await attempt.ask_store(pace, pending_waits, store, attempt.recording.execution):
+    await attempt.commit(io)  # whoever is told can then answer at once
+    await attempt.flush(io)
+    for wait in await attempt.ask_store(io, pending_waits, store, attempt.history.execution):
         if wait.wait_id in new:
             try:
-                await _call(hook, wait, pace)
+                await _call(hook, wait, io)
             except Exception:
                 logger.exception("on_wait failed for wait %r of execution %s, which is open", wait.name, wait.exec_id)
 
 
-async def _call(hook: settings.OnWait, wait: PendingWait, pace: Pace) -> None:
-    outcome = hook(wait) if pace.blocking else await asyncio.to_thread(hook, wait)
+async def _call(hook: settings.OnWait, wait: PendingWait, io: IOMode) -> None:
+    outcome = hook(wait) if io.blocking else await asyncio.to_thread(hook, wait)
     if not inspect.iscoroutine(outcome):
         return
-    if pace.blocking:
+    if io.blocking:
         on_new_loop(outcome)
     else:
         await outcome

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Final
 
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime.execution.views import require_execution
-from kitaru_adk.runtime.sync_async import BLOCKING, LOOPING, Pace, complete
+from kitaru_adk.runtime.sync_async import ASYNC, BLOCKING, IOMode, complete
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import ExecutionStatus
 
@@ -30,17 +30,17 @@ class EventFeed:
                 yield event
 
     async def __aiter__(self) -> AsyncIterator[Any]:
-        while batch := await self._next_batch(LOOPING):
+        while batch := await self._next_batch(ASYNC):
             for self._position, event in batch:
                 yield event
 
-    async def _next_batch(self, pace: Pace) -> list[tuple[int, Any]]:
+    async def _next_batch(self, io: IOMode) -> list[tuple[int, Any]]:
         """Each new event with the position after it. Empty once no more can come."""
         while True:
-            is_live, batch = await pace.run(self._store.database, self._read)
+            is_live, batch = await io.run(self._store.database, self._read)
             if batch or not is_live:
                 return batch
-            await pace.sleep(_POLL_SECONDS)
+            await io.sleep(_POLL_SECONDS)
 
     def _read(self) -> tuple[bool, list[tuple[int, Any]]]:
         execution = require_execution(self._store, self._exec_id)

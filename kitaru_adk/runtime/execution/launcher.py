@@ -9,15 +9,15 @@ from typing import Any
 
 from kitaru_adk import hints, settings, values
 from kitaru_adk.errors import KitaruError, KitaruExecutionError, KitaruStateError, KitaruUsageError
-from kitaru_adk.runtime.engine.history import Recording
+from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.journal import Journal
 from kitaru_adk.runtime.engine.replay import Plan
 from kitaru_adk.runtime.execution import dispatch
-from kitaru_adk.runtime.execution.driver import Driver, Outcome
+from kitaru_adk.runtime.execution.driver import AttemptResult, Driver
 from kitaru_adk.runtime.execution.registry import Definition, Options, stop_if_importing
 from kitaru_adk.runtime.execution.views import find_execution
 from kitaru_adk.runtime.failures import describe_error
-from kitaru_adk.runtime.sync_async import BLOCKING, Pace
+from kitaru_adk.runtime.sync_async import BLOCKING, IOMode
 from kitaru_adk.store import Store, reachable
 from kitaru_adk.store.records import Ending, ExecutionRecord, ExecutionStatus
 from kitaru_adk.values import Packed
@@ -27,7 +27,7 @@ logger = logging.getLogger("kitaru_adk")
 
 @dataclasses.dataclass
 class Launcher:
-    """Its coroutines go at the flow's pace: run them through `Definition.run` or `run_async`."""
+    """Its coroutines run in the flow's I/O mode: run them through `Definition.run` or `run_async`."""
 
     definition: Definition
     store: Store
@@ -40,7 +40,7 @@ class Launcher:
     crash_limit: int | None = None
     """An execution fails, and is not run, once this many owners in a row have died without finishing a call."""
 
-    async def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
+    async def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AttemptResult:
         try:
             arguments = self.definition.signature.bind(args, kwargs)
         except TypeError as error:
@@ -55,7 +55,7 @@ class Launcher:
         outputs: dict[str, Any] | None,
         dry_run: bool,
         offline: bool = False,
-    ) -> Outcome:
+    ) -> AttemptResult:
         for name, given in (("flow_overrides", flow_overrides), ("outputs", outputs)):
             if not isinstance(given, dict | None):
                 raise KitaruUsageError(f"{name} must map names to values; got {given!r}.")
@@ -69,10 +69,10 @@ class Launcher:
         overrides = {name: signature.typed(name, value) for name, value in (flow_overrides or {}).items()}
         arguments = await self._ask(self._inputs_of, source) | overrides
         signature.unbind(arguments)
-        plan = Plan.make(await self._ask(Recording.read, self.store, source), at, outputs or {}, dry_run, offline)
+        plan = Plan.make(await self._ask(History.read, self.store, source), at, outputs or {}, dry_run, offline)
         return await self._launch(self._frozen(arguments), source.exec_id, plan)
 
-    async def carry_on(self, execution: ExecutionRecord) -> Outcome | None:
+    async def resume(self, execution: ExecutionRecord) -> AttemptResult | None:
         """Make a new attempt. None if someone else has the execution, or has moved it on since it was read."""
         stop_if_importing()
         # Before the claim, so that an execution whose inputs no longer fit the flow is left as it is.
@@ -87,7 +87,7 @@ class Launcher:
 
     async def _launch(
         self, inputs: dict[str, Packed], source_id: str | None = None, plan: Plan | None = None
-    ) -> Outcome:
+    ) -> AttemptResult:
         stop_if_importing()
         options, definition = self.options, self.definition
         execution, blobs = new_execution(
@@ -99,23 +99,23 @@ class Launcher:
                 if self.queues:
                     return await self._queued(owned)
                 outcome = await self._drive(owned)
-                again = await self.carry_on(outcome.execution) if self._is_ready_again(outcome.execution) else None
+                again = await self.resume(outcome.execution) if self._is_ready_again(outcome.execution) else None
                 return again or outcome
             if existing := await self._ask(self.store.executions.get, execution.exec_id):
                 await self._ask(self._refuse_other_inputs, existing, source_id, plan, inputs)
                 is_over = existing.status in (ExecutionStatus.COMPLETED, ExecutionStatus.CANCELLED)
                 if is_over or self.store.executions.has_live_owner(existing):
-                    return Outcome(existing)
+                    return AttemptResult(existing)
                 if self.queues:
                     await self._ask(self.store.attempts.requeue, existing)
                     return await self._queued(await self._ask(find_execution, self.store, existing.exec_id))
-                if continued := await self.carry_on(existing):
+                if continued := await self.resume(existing):
                     return continued
 
-    async def _queued(self, execution: ExecutionRecord) -> Outcome:
-        await self._pace.sync(self.store.database, self.store.database.commits)
+    async def _queued(self, execution: ExecutionRecord) -> AttemptResult:
+        await self._io.flush(self.store.database, self.store.database.commits)
         dispatch.wake(self.store, execution)
-        return Outcome(execution)
+        return AttemptResult(execution)
 
     def _refuse_other_inputs(
         self, existing: ExecutionRecord, source_id: str | None, plan: Plan | None, inputs: dict[str, Packed]
@@ -154,33 +154,33 @@ class Launcher:
         """Whether it parked on a wait that was settled while the attempt ran."""
         return execution.status == ExecutionStatus.WAITING and self.store.executions.can_continue(execution)
 
-    async def _drive(self, owned: ExecutionRecord) -> Outcome:
+    async def _drive(self, owned: ExecutionRecord) -> AttemptResult:
         if self.crash_limit is not None and owned.crashes >= self.crash_limit:
             return await self._give_up(owned)
         return await Driver(self.definition, self.options, self.store, owned, self.listener, self.leaving).drive()
 
-    async def _give_up(self, owned: ExecutionRecord) -> Outcome:
+    async def _give_up(self, owned: ExecutionRecord) -> AttemptResult:
         error = KitaruExecutionError(
             f"Its worker died {owned.crashes} times in a row without finishing a call. Look for a call that runs out "
             f"of memory or ends the process, then use `{hints.command(self.store, 'retry', owned.exec_id)}`.",
             exec_id=owned.exec_id,
         )
-        journal = Journal(self.store, Recording(owned))
+        journal = Journal(self.store, History(owned))
         ending = Ending(ExecutionStatus.FAILED, failure=journal.pack(describe_error(error)))
-        return Outcome(await self._ask(journal.end, ending), error)
+        return AttemptResult(await self._ask(journal.end, ending), error)
 
     @property
-    def _pace(self) -> Pace:
-        return BLOCKING if self.queues else self.definition.pace
+    def _io(self) -> IOMode:
+        return BLOCKING if self.queues else self.definition.io
 
     async def _ask(self, operation: Callable[..., Any], *arguments: Any) -> Any:
-        return await self._pace.run(self.store.database, operation, *arguments)
+        return await self._io.run(self.store.database, operation, *arguments)
 
 
 def queue_replay(store: Store, source: ExecutionRecord, at: str | None) -> ExecutionRecord:
     """Leave a replay to a worker. The source's inputs are copied as they are stored, so its flow is never imported."""
     refuse_if_running(store, source)
-    plan = Plan.make(Recording.read(store, source), at, outputs={}, dry_run=False)
+    plan = Plan.make(History.read(store, source), at, outputs={}, dry_run=False)
     # With their blobs, which go if the source is deleted meanwhile.
     needed = reachable.blobs(reachable.addresses_in(source.inputs.encode()), store.blob, set())
     inputs, reference = Packed(source.inputs, dict(needed)), store.load(source.reference)
@@ -189,7 +189,7 @@ def queue_replay(store: Store, source: ExecutionRecord, at: str | None) -> Execu
     )
     queued = store.attempts.create(replay, blobs, (), settings.lease_seconds())
     assert queued is not None  # its id is 64 random bits
-    store.database.sync()
+    store.database.flush()
     dispatch.wake(store, queued)
     return queued
 
@@ -239,16 +239,16 @@ def new_execution(
 
 def resume_all(
     store: Store, flows: Container[str] | None, launcher_of: Callable[[ExecutionRecord], Launcher]
-) -> Iterator[Outcome]:
+) -> Iterator[AttemptResult]:
     """Oldest first. One that cannot be continued is logged and given as it stands; one that another took is not."""
     for execution in store.executions.continuable():
         if flows is not None and execution.flow not in flows:
             continue
         try:
             launcher = launcher_of(execution)
-            outcome = launcher.definition.run(launcher.carry_on(execution))
+            outcome = launcher.definition.run(launcher.resume(execution))
         except KitaruError as error:
             logger.warning("Execution %s could not be continued: %s", execution.exec_id, error)
-            outcome = Outcome(execution)
+            outcome = AttemptResult(execution)
         if outcome is not None:
             yield outcome

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from kitaru_adk.errors import KitaruStateError
 from kitaru_adk.runtime.execution.signature import Signature
 from kitaru_adk.runtime.options import Cache, Retries
-from kitaru_adk.runtime.sync_async import BLOCKING, LOOPING, complete, in_thread, on_new_loop
+from kitaru_adk.runtime.sync_async import ASYNC, BLOCKING, complete, in_thread, on_new_loop
 from kitaru_adk.settings import StoreLocation
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import Value
@@ -44,7 +44,7 @@ class Definition:
         self.function, self.name, self.names, self.options = function, name, (name, *aliases), options
         self.label = f"flow {name}()"
         self.signature = Signature(function, self.label)
-        self.pace = LOOPING if inspect.iscoroutinefunction(function) else BLOCKING
+        self.io = ASYNC if inspect.iscoroutinefunction(function) else BLOCKING
         self.was_looked_up = is_importing()
         """It was loaded only to continue an execution."""
         file = getattr(inspect.unwrap(function), "__globals__", {}).get("__file__")
@@ -58,11 +58,11 @@ class Definition:
         return store.load(stored)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """Run work that goes at this flow's pace, from sync code."""
-        return complete(work) if self.pace.blocking else on_new_loop(work)
+        """Run work that is written for this flow's I/O mode, from sync code."""
+        return complete(work) if self.io.blocking else on_new_loop(work)
 
     async def run_async(self, work: Coroutine[Any, Any, T]) -> T:
-        return await (asyncio.wrap_future(in_thread(lambda: complete(work))) if self.pace.blocking else work)
+        return await (asyncio.wrap_future(in_thread(lambda: complete(work))) if self.io.blocking else work)
 
 
 _loaded: dict[str, dict[str | None, Definition]] = {}

@@ -69,7 +69,7 @@ class PostgresDatabase:
 
     def __init__(self, address: Address, *, create: bool = True) -> None:
         self._address, self.location = address, address.shown
-        self.commits = self.synced = 0
+        self.commits = self.flushed = 0
         self.up_since = self._clock_offset = self._clock_read_at = 0.0
         self._start_in_process()
         # Not from the pool, which would retry a wrong password until its timeout and keep the reason to itself.
@@ -168,7 +168,7 @@ class PostgresDatabase:
 
         result = self._patiently(commit)
         with self._counting:
-            self.commits = self.synced = self.commits + 1
+            self.commits = self.flushed = self.commits + 1
         if not routine:
             probes.reach("after commit")
         return result
@@ -198,13 +198,13 @@ class PostgresDatabase:
                 self._pool.check()  # after a restart its other connections are dead too
             raise
 
-    def sync(self) -> None:
+    def flush(self) -> None:
         pass
 
-    def start_sync(self) -> None:
+    def start_flush(self) -> None:
         pass
 
-    def sync_soon(self) -> Future[None]:
+    def flush_soon(self) -> Future[None]:
         done: Future[None] = Future()
         done.set_result(None)
         return done

@@ -35,8 +35,8 @@ from kitaru_adk.store.database import (
 )
 from kitaru_adk.store.sqlite import creation
 from kitaru_adk.store.sqlite.creation import Connection
+from kitaru_adk.store.sqlite.flusher import Flusher
 from kitaru_adk.store.sqlite.presence import Presence
-from kitaru_adk.store.sqlite.syncer import Syncer
 from kitaru_adk.store.sqlite.write_ahead_log import WriteAheadLog
 
 _COMMITS_PER_CHECKPOINT: Final = 500
@@ -64,7 +64,7 @@ class SqliteDatabase:
         self.location = str(path)
         if not create and _is_absent(path):
             raise no_store(self.location)
-        self.commits = self.synced = self._checkpointed = 0
+        self.commits = self.flushed = self._checkpointed = 0
         self._connection: Connection | None = None
         self._log = WriteAheadLog(self.location)
         self._start_in_process()
@@ -92,7 +92,7 @@ class SqliteDatabase:
 
     def _start_in_process(self) -> None:
         self._lock = threading.RLock()
-        self._syncer = Syncer()
+        self._flusher = Flusher()
         self._presence = Presence(f"{self.location}-owners")
 
     @property
@@ -123,7 +123,7 @@ class SqliteDatabase:
 
     def write_alone(self, operation: Callable[[Transaction], T]) -> T:
         result = self.write(operation)
-        self.sync()
+        self.flush()
         with contextlib.suppress(Busy):  # such writes are large, and 500 of them would make a log of gigabytes
             self._once(self._checkpoint, ())
         return result
@@ -187,24 +187,24 @@ class SqliteDatabase:
         self._log = WriteAheadLog(self.location, self._log.failure)  # with no connection open, it may have been removed
         return connection
 
-    def sync(self) -> None:
+    def flush(self) -> None:
         commits = self.commits
-        if commits > self.synced:
+        if commits > self.flushed:
             try:
-                self._log.sync()
+                self._log.flush()
             except OSError as error:
                 raise self._error(f"{_ADVICE[sqlite3.SQLITE_IOERR]} ({error.strerror})") from error
-            self.synced = max(self.synced, commits)
+            self.flushed = max(self.flushed, commits)
         if commits - self._checkpointed >= _COMMITS_PER_CHECKPOINT:
             self._checkpointed = commits
             with contextlib.suppress(Busy, KitaruBackendError):  # the log still holds everything
                 self._once(self._checkpoint, ())
 
-    def sync_soon(self) -> Future[None]:
-        return self._syncer.request(self.sync)
+    def flush_soon(self) -> Future[None]:
+        return self._flusher.request(self.flush)
 
-    def start_sync(self) -> None:
-        self._syncer.start(self.sync)
+    def start_flush(self) -> None:
+        self._flusher.start(self.flush)
 
     def _checkpoint(self, connection: Connection) -> None:
         connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
@@ -216,7 +216,7 @@ class SqliteDatabase:
             if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]:
                 raise Busy
 
-        self.sync()
+        self.flush()
         self.read(empty_the_log)
 
     def vacuum(self) -> None:

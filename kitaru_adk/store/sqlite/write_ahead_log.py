@@ -13,7 +13,7 @@ class WriteAheadLog:
         self.failure = failure
         """The kernel reports a lost write only once, so after one failure no later sync can vouch for the log."""
 
-    def sync(self) -> None:
+    def flush(self) -> None:
         if self.failure is not None:
             raise self.failure
         if self._descriptor is None:

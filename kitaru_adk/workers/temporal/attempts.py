@@ -13,7 +13,7 @@ from temporalio import activity
 from kitaru_adk.errors import KitaruError
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 from kitaru_adk.workers.temporal.workflow import ACTIVITY, Report
-from kitaru_adk.workers.worker import Crew
+from kitaru_adk.workers.worker import Worker
 
 logger = logging.getLogger("kitaru_adk")
 
@@ -25,12 +25,12 @@ _TROUBLE_SECONDS: Final = 10.0
 
 
 class Attempts:
-    """Made on the crew's event loop, where the flows run, and used on Temporal's."""
+    """Made on the worker's event loop, where the flows run, and used on Temporal's."""
 
-    def __init__(self, crew: Crew) -> None:
-        self._crew, self._store = crew, crew.store
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._store = worker, worker.store
         self._loop, self._context = asyncio.get_running_loop(), contextvars.copy_context()
-        self._places = asyncio.Semaphore(crew.concurrency)
+        self._places = asyncio.Semaphore(worker.concurrency)
         self.under_way: set[asyncio.Task[Report]] = set()
 
     @activity.defn(name=ACTIVITY)
@@ -49,7 +49,7 @@ class Attempts:
         try:
             execution = await asyncio.to_thread(self._find, exec_id)
             if execution is not None and self._store.executions.can_continue(execution):
-                await self._carry_on(execution)
+                await self._continue(execution)
                 execution = await asyncio.to_thread(self._find, exec_id)
         except Exception as error:  # raised, its text would go into Temporal's history, and it may quote a value
             is_foreseen = isinstance(error, KitaruError)
@@ -62,17 +62,17 @@ class Attempts:
     def _find(self, exec_id: str) -> ExecutionRecord | None:
         execution = self._store.executions.get(exec_id)
         # Once an execution is deleted, one of another flow may take its id.
-        return execution if execution is not None and execution.flow in self._crew.flow_names else None
+        return execution if execution is not None and execution.flow in self._worker.flow_names else None
 
-    async def _carry_on(self, execution: ExecutionRecord) -> None:
+    async def _continue(self, execution: ExecutionRecord) -> None:
         try:
             async with asyncio.timeout(_PLACE_SECONDS):
                 await self._places.acquire()
         except TimeoutError:
             return
         try:
-            if not self._crew.leaving.is_set():
-                await self._with_the_crew(self._crew.carry_on(execution))
+            if not self._worker.leaving.is_set():
+                await self._with_the_crew(self._worker.resume(execution))
         finally:
             self._places.release()
 
@@ -82,7 +82,7 @@ class Attempts:
 
     def _sleep(self, execution: ExecutionRecord) -> float | None:
         now = self._store.database.now()
-        if (rest := self._crew.set_aside_until(execution) - time.monotonic()) > 0:
+        if (rest := self._worker.set_aside_until(execution) - time.monotonic()) > 0:
             return min(rest, _TROUBLE_SECONDS)
         if execution.status != ExecutionStatus.RUNNING:
             return None if execution.wake_at is None else max(execution.wake_at - now, 0.0)

@@ -28,7 +28,7 @@ class Names:
         """A store keeps an id of its own, because machines may reach it under different URLs."""
         if store not in _store_ids:
             _store_ids[store] = store.database.write(_store_id, routine=True)
-            store.database.sync()
+            store.database.flush()
         return cls(f"{os.environ.get('TEMPORAL_TASK_QUEUE', '').strip() or 'kitaru-adk'}/{_store_ids[store]}")
 
     def queue(self, flow: str) -> str:

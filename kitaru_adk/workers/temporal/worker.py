@@ -1,4 +1,4 @@
-"""Serving a crew's flows: a task queue for each, so that no worker is given a flow that it does not have."""
+"""Serving a worker's flows: a task queue for each, so that no worker is given a flow that it does not have."""
 
 import asyncio
 from datetime import timedelta
@@ -6,7 +6,8 @@ from typing import Final
 
 from temporalio.client import Client
 from temporalio.exceptions import TemporalError
-from temporalio.worker import FixedSizeSlotSupplier, PollerBehaviorSimpleMaximum, Worker, WorkerTuner
+from temporalio.worker import FixedSizeSlotSupplier, PollerBehaviorSimpleMaximum, WorkerTuner
+from temporalio.worker import Worker as TemporalWorker
 from temporalio.workflow import NondeterminismError
 
 from kitaru_adk.workers.temporal import connection
@@ -15,39 +16,39 @@ from kitaru_adk.workers.temporal.names import Names
 from kitaru_adk.workers.temporal.slots import Slots
 from kitaru_adk.workers.temporal.sweep import Sweep
 from kitaru_adk.workers.temporal.workflow import Execution
-from kitaru_adk.workers.worker import Crew
+from kitaru_adk.workers.worker import Worker
 
 _CONNECT_SECONDS: Final = 10.0
 _PARTING_SECONDS: Final = 5.0
 """How long a worker that has handed everything back waits to tell Temporal so."""
 
 
-async def serve(crew: Crew, address: str) -> None:
-    """Run what Temporal hands out until the crew is leaving and its attempts have ended."""
-    names = await asyncio.to_thread(Names.of, crew.store)
-    await asyncio.wrap_future(connection.start(_serve(crew, address, names, Attempts(crew))))
+async def serve(worker: Worker, address: str) -> None:
+    """Run what Temporal hands out until the worker is leaving and its attempts have ended."""
+    names = await asyncio.to_thread(Names.of, worker.store)
+    await asyncio.wrap_future(connection.start(_serve(worker, address, names, Attempts(worker))))
 
 
-async def _serve(crew: Crew, address: str, names: Names, attempts: Attempts) -> None:
+async def _serve(worker: Worker, address: str, names: Names, attempts: Attempts) -> None:
     try:
         async with asyncio.timeout(_CONNECT_SECONDS):
             client = await connection.client(address)
-        slots = Slots(crew.concurrency)
-        workers = [_worker(client, names.queue(flow), attempts, slots) for flow in crew.flow_names]
-        await _run(workers, crew, attempts, Sweep(crew.store, crew.flow_names, address, names))
+        slots = Slots(worker.concurrency)
+        pollers = [_poller(client, names.queue(flow), attempts, slots) for flow in worker.flow_names]
+        await _run(pollers, worker, attempts, Sweep(worker.store, worker.flow_names, address, names))
     except (TemporalError, *connection.FAILURES) as error:
         raise connection.unusable(address, error) from None
 
 
-async def _run(workers: list[Worker], crew: Crew, attempts: Attempts, sweep: Sweep) -> None:
+async def _run(pollers: list[TemporalWorker], worker: Worker, attempts: Attempts, sweep: Sweep) -> None:
     sweeping = asyncio.create_task(sweep.run())
-    tasks = [sweeping, *(asyncio.create_task(worker.run()) for worker in workers)]
+    tasks = [sweeping, *(asyncio.create_task(poller.run()) for poller in pollers)]
     ended: set[asyncio.Task[None]] = set()
-    while not ended and not crew.leaving.is_set():
+    while not ended and not worker.leaving.is_set():
         ended, _ = await asyncio.wait(tasks, timeout=0.1, return_when=asyncio.FIRST_COMPLETED)
-    crew.leaving.set()  # also when a task has failed
+    worker.leaving.set()  # also when a task has failed
     sweeping.cancel()
-    stopping = [asyncio.create_task(worker.shutdown()) for worker in workers]
+    stopping = [asyncio.create_task(poller.shutdown()) for poller in pollers]
     while attempts.under_way:
         await asyncio.wait(attempts.under_way)
     await asyncio.wait(stopping, timeout=_PARTING_SECONDS)
@@ -55,9 +56,9 @@ async def _run(workers: list[Worker], crew: Crew, attempts: Attempts, sweep: Swe
         task.result()
 
 
-def _worker(client: Client, queue: str, attempts: Attempts, slots: Slots) -> Worker:
+def _poller(client: Client, queue: str, attempts: Attempts, slots: Slots) -> TemporalWorker:
     few = FixedSizeSlotSupplier(4)
-    return Worker(
+    return TemporalWorker(
         client,
         task_queue=queue,
         workflows=[Execution],

@@ -12,7 +12,7 @@ from google.genai import types
 
 from kitaru_adk import ADKRunRequest, KitaruADKRunner, KitaruClient, flow, wait_for_tool_confirmation
 from kitaru_adk.testing import comparable_session
-from kitaru_adk.testing.preload import Warmth
+from kitaru_adk.testing.preload import Preload
 from tests.adk.shapes.parts import APPROVE
 from tests.support.ledger import Ledger
 from tests.support.processes import KILLED, in_child
@@ -29,14 +29,14 @@ def in_process(function, *args):
 
     def run():
         modules = len(sys.modules)
-        return function(*args), Warmth.of_this_process() if len(sys.modules) > modules else None
+        return function(*args), Preload.of_this_process() if len(sys.modules) > modules else None
 
     ending = in_child(run)
     if ending == KILLED:
         return KILLED
-    result, warmth = ending
-    if warmth:
-        warmth.take_on()
+    result, preload = ending
+    if preload:
+        preload.apply()
     return result
 
 

@@ -11,23 +11,23 @@ import kitaru_adk
 from kitaru_adk import checkpoint, flow
 from kitaru_adk.store import executions, open_store, workers
 from kitaru_adk.workers import polling
-from kitaru_adk.workers.worker import Crew
+from kitaru_adk.workers.worker import Worker
 from tests.support.processes import wait_until
 from tests.workers import flows
 
 both_stores = pytest.mark.both_stores
 
 
-def crew_of(*given, concurrency=10):
-    return Crew(open_store(), [each._definition for each in given], concurrency)
+def worker_of(*given, concurrency=10):
+    return Worker(open_store(), [each._definition for each in given], concurrency)
 
 
-async def serve_until(crew, condition):
-    serving = asyncio.create_task(polling.serve(crew))
+async def serve_until(worker, condition):
+    serving = asyncio.create_task(polling.serve(worker))
     try:
         await asyncio.to_thread(wait_until, condition)
     finally:
-        crew.leaving.set()
+        worker.leaving.set()
         await serving
 
 
@@ -69,7 +69,7 @@ async def test_it_takes_only_its_own_flows_by_name_or_alias():
     def before_the_renaming(tag): ...
 
     other, old = flows.nap.submit("N", 0), before_the_renaming.submit("A")
-    await serve_until(crew_of(flows.steps), lambda: old.status == "completed")
+    await serve_until(worker_of(flows.steps), lambda: old.status == "completed")
     assert (old.get(), other.status) == (2, "queued")
 
 
@@ -79,7 +79,7 @@ async def test_a_look_at_the_queue_costs_the_same_however_long_it_is():
     async def steps_of_a_look():
         counted = []
         database.read(lambda db: db.set_progress_handler(lambda: counted.append(1), 10))
-        assert len(await polling._Backlog(crew_of(flows.steps, flows.question)).take(10, set())) == 10
+        assert len(await polling._Backlog(worker_of(flows.steps, flows.question)).take(10, set())) == 10
         database.read(lambda db: db.set_progress_handler(None, 0))
         return len(counted)
 
@@ -112,7 +112,7 @@ async def test_executions_that_no_longer_fit_are_tried_once_and_hold_up_no_other
         time.sleep(3 * polling.POLL_SECONDS)
         return True
 
-    await serve_until(crew_of(flows.steps, concurrency=2), is_done_and_idle)
+    await serve_until(worker_of(flows.steps, concurrency=2), is_done_and_idle)
     assert rows_read == []
     assert len(caplog.messages) == 25 and all("colour" in message for message in caplog.messages)
     assert {handle.status for handle in misfits} == {"queued"}  # for a worker whose code fits
@@ -124,17 +124,17 @@ async def test_what_was_set_aside_is_tried_again_later(caplog, monkeypatch):
 
     monkeypatch.setattr("kitaru_adk.workers.worker.LONGEST_PAUSE_SECONDS", 0.25)
     older.submit("A", "red")
-    await serve_until(crew_of(flows.steps), lambda: len(caplog.records) >= 2)
+    await serve_until(worker_of(flows.steps), lambda: len(caplog.records) >= 2)
     assert caplog.records[1].created - caplog.records[0].created > 0.2
 
 
 async def test_an_attempt_is_made_only_at_what_can_be_continued(ledger):
-    crew, record = crew_of(flows.steps, flows.question), open_store().executions.get
+    worker, record = worker_of(flows.steps, flows.question), open_store().executions.get
     waiting, queued = record(flows.question.run("Q").exec_id), record(flows.steps.submit("A").exec_id)
-    await crew.carry_on(waiting)
-    await crew.carry_on(dataclasses.replace(queued, flow="another"))
+    await worker.resume(waiting)
+    await worker.resume(dataclasses.replace(queued, flow="another"))
     assert (record(waiting.exec_id), record(queued.exec_id)) == (waiting, queued)
-    await asyncio.gather(crew.carry_on(queued), crew.carry_on(queued))
+    await asyncio.gather(worker.resume(queued), worker.resume(queued))
     assert ledger.calls == ["A 1", "A 2"]
 
 
@@ -186,7 +186,7 @@ def test_the_store_knows_which_flows_have_a_live_worker(fleet, monkeypatch):
     assert not is_served()
 
     monkeypatch.setenv("KITARU_ADK_LEASE_SECONDS", "0.5")
-    with crew_of(flows.steps):
+    with worker_of(flows.steps):
         time.sleep(0.7)
         assert is_served()
     assert not is_served()

@@ -17,7 +17,7 @@ _SETTINGS_KEPT: Final = 64
 
 
 @dataclass(slots=True)
-class _History:
+class _LastRequest:
     """The last request's contents, for the next to be compared with: hashing them all anew would be quadratic."""
 
     traces: list[Any]
@@ -25,10 +25,10 @@ class _History:
     links: list[Link | None]
 
 
-class Requests:
+class ModelInputs:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        self._histories: dict[tuple[str, bool], _History] = {}
+        self._last_requests: dict[tuple[str, bool], _LastRequest] = {}
         self._settings: dict[bytes, dict[str, Packed]] = {}
 
     def inputs(self, request: LlmRequest, asker: str, *, keeps_contents: bool) -> dict[str, Any]:
@@ -62,7 +62,7 @@ class Requests:
         return known
 
     def _history(self, contents: list[types.Content], asker: str, keeps_contents: bool) -> tuple[Digest, Link | None]:
-        last = self._histories.get((asker, keeps_contents)) or _History([], [""], [None])
+        last = self._last_requests.get((asker, keeps_contents)) or _LastRequest([], [""], [None])
         known = _common_length(contents, last.traces)
         traces = last.traces[:known] + list(map(_trace, contents[known:]))
         digests, links, blobs = last.digests[: known + 1], last.links[: known + 1], dict[str, bytes]()
@@ -73,7 +73,7 @@ class Requests:
                 packed = values.pack(plain, self._attempt.store.sealer, envelope=True)
                 links.append(values.extend_chain(links[-1], packed, blobs))
         self._attempt.journal.keep_blobs(blobs)
-        self._histories[asker, keeps_contents] = _History(traces, digests, links)
+        self._last_requests[asker, keeps_contents] = _LastRequest(traces, digests, links)
         return Digest(digests[-1]), links[-1]
 
 
