@@ -1,7 +1,7 @@
 import pytest
 
 from kitaru_adk import checkpoint, flow
-from tests.adk.turns.shop import Shop
+from tests.adk.turn.shop import Shop
 from tests.cli.terminal import executions
 
 

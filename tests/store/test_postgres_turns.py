@@ -5,7 +5,7 @@ import pytest
 from kitaru_adk.runtime.sync_async import running_loop
 from kitaru_adk.store import open_store
 from kitaru_adk.store.postgres.database import PostgresDatabase
-from tests.adk.turns.shop import Shop, die_once, text
+from tests.adk.turn.shop import Shop, die_once, text
 from tests.support.processes import KILLED, in_child
 
 pytestmark = pytest.mark.parametrize("store", ["postgres"], indirect=True)

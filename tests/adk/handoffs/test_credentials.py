@@ -15,9 +15,9 @@ from google.adk.workflow import FunctionNode
 import kitaru_adk
 from kitaru_adk import KitaruStateError
 from kitaru_adk.testing import call
+from tests.adk.calls.loopback import serving
 from tests.adk.handoffs.desk import agent, desk, give, pending, refund, run_elsewhere, settle, workflow
 from tests.adk.handoffs.leaks import leaks
-from tests.adk.providers.loopback import serving
 from tests.support.ledger import Ledger
 from tests.support.processes import KILLED, die, in_child
 from tests.support.services import STRATEGIES

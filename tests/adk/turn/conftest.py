@@ -1,6 +1,6 @@
 import pytest
 
-from tests.adk.turns.shop import Shop
+from tests.adk.turn.shop import Shop
 from tests.support.services import SERVICES, STRATEGIES
 
 

@@ -8,8 +8,8 @@ import pytest
 from kitaru_adk import KitaruClient, KitaruUsageError, checkpoint, flow, wait
 from kitaru_adk.client.exports import archive
 from tests.cli.terminal import executions
-from tests.exports import files
-from tests.exports.files import add_blob, first
+from tests.client.exports import files
+from tests.client.exports.files import add_blob, first
 
 
 @flow

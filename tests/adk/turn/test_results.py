@@ -19,7 +19,7 @@ from kitaru_adk import (
     require_google_credentials,
 )
 from kitaru_adk.testing import ScriptedModel
-from tests.adk.turns.shop import Shop, ask, fail_once, text
+from tests.adk.turn.shop import Shop, ask, fail_once, text
 
 
 def test_tokens_and_cost_are_summed_over_the_turn(ledger, client, strategy):

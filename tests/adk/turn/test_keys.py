@@ -8,7 +8,7 @@ from google.genai import types
 
 from kitaru_adk import KitaruExecutionError, flow
 from kitaru_adk.testing import ScriptedModel, call
-from tests.adk.turns.shop import Shop, ask, statuses
+from tests.adk.turn.shop import Shop, ask, statuses
 
 
 def another_model(shop):

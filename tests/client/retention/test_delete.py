@@ -7,7 +7,8 @@ from kitaru_adk.governance.evidence import Evidence
 from kitaru_adk.store import open_store
 from kitaru_adk.store.sqlite import database as sqlite
 from kitaru_adk.values import pack
-from tests.cleanup.parts import (
+from tests.cli.terminal import cli, executions
+from tests.client.retention.parts import (
     assert_sound,
     delete,
     ids,
@@ -21,7 +22,6 @@ from tests.cleanup.parts import (
     succeeding,
     tables_with_rows,
 )
-from tests.cli.terminal import cli, executions
 from tests.governance.gate.desk import ASK, answer, clerk, desk, evidence, governed
 from tests.support.postgres import stored_bytes
 

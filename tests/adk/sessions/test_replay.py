@@ -3,7 +3,7 @@ from google.adk.events import Event, EventActions
 
 from kitaru_adk import KitaruExecutionError, KitaruUsageError, checkpoint, flow
 from kitaru_adk.testing import ScriptedModel, call
-from tests.adk.turns.shop import Shop, ask, die_once, fail_once, statuses, text
+from tests.adk.turn.shop import Shop, ask, die_once, fail_once, statuses, text
 from tests.support.processes import KILLED, in_child
 from tests.support.services import SERVICES
 

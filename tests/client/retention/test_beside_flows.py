@@ -10,7 +10,8 @@ from kitaru_adk import KitaruClient, KitaruStateError, checkpoint, flow, log, pr
 from kitaru_adk.runtime.engine.attempt import Attempt
 from kitaru_adk.runtime.execution import launcher
 from kitaru_adk.store.cleanup import janitor, sweep, tombstones
-from tests.cleanup.parts import (
+from tests.cli.terminal import executions
+from tests.client.retention.parts import (
     PRUNE_ALL,
     Stepwise,
     assert_sound,
@@ -29,7 +30,6 @@ from tests.cleanup.parts import (
     succeeding,
     tables_with_rows,
 )
-from tests.cli.terminal import executions
 from tests.support.processes import KILLED, Child, die, in_child, wait_until
 
 pytestmark = pytest.mark.both_stores

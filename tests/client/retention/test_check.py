@@ -9,7 +9,8 @@ from kitaru_adk import KitaruClient, flow
 from kitaru_adk.store import open_store, schema
 from kitaru_adk.testing import call
 from tests.adk.shapes.parts import agent
-from tests.cleanup.parts import (
+from tests.cli.terminal import cli, executions
+from tests.client.retention.parts import (
     PRUNE_ALL,
     Stepwise,
     assert_sound,
@@ -23,7 +24,6 @@ from tests.cleanup.parts import (
     succeeding,
     tables_with_rows,
 )
-from tests.cli.terminal import cli, executions
 from tests.governance.gate.desk import ASK, answer, clerk, desk, governed, pending, say
 from tests.support.postgres import query
 

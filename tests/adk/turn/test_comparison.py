@@ -1,7 +1,7 @@
 import pytest
 
 from kitaru_adk.client.comparison import Change
-from tests.adk.turns.shop import Shop
+from tests.adk.turn.shop import Shop
 
 
 def by_token(usage):

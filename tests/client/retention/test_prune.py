@@ -11,7 +11,8 @@ from kitaru_adk import KitaruExecutionError, KitaruUsageError, flow, wait
 from kitaru_adk.client.retention import age_in_seconds
 from kitaru_adk.store.cleanup import tombstones, walk
 from tests.benchmarks.agents import durable_turn, make_runner
-from tests.cleanup.parts import (
+from tests.cli.terminal import cli, executions
+from tests.client.retention.parts import (
     PRUNE_ALL,
     assert_sound,
     ids,
@@ -26,7 +27,6 @@ from tests.cleanup.parts import (
     succeeding,
     tables_with_rows,
 )
-from tests.cli.terminal import cli, executions
 from tests.support.processes import Child, wait_until
 
 both_stores = pytest.mark.both_stores

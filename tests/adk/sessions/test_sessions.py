@@ -11,7 +11,7 @@ from google.adk.runners import Runner
 
 from kitaru_adk import KitaruADKRunner, KitaruClient, KitaruExecutionError, KitaruStateError, configure, flow, recover
 from kitaru_adk.store import open_store
-from tests.adk.turns.shop import Shop, ask, die_once, fail_once, text
+from tests.adk.turn.shop import Shop, ask, die_once, fail_once, text
 from tests.support.processes import KILLED, Child, in_child, wait_until
 
 persistent = pytest.mark.parametrize("service", ["sqlite", "database"])

@@ -18,8 +18,8 @@ from kitaru_adk.testing import StillWaiting, replay_export
 from tests.adk.handoffs import desk, test_credentials
 from tests.adk.handoffs.leaks import spellings
 from tests.adk.handoffs.test_credentials import API_KEY, CLIENT_SECRET, CODE, PROOF, SECRET, redirect
-from tests.adk.turns.shop import Shop, ask, fail_once, text
-from tests.exports import files
+from tests.adk.turn.shop import Shop, ask, fail_once, text
+from tests.client.exports import files
 from tests.support.ledger import Ledger
 from tests.support.services import STRATEGIES
 

@@ -14,7 +14,7 @@ from kitaru_adk import (
     wait_for_tool_confirmation,
 )
 from kitaru_adk.testing import ScriptedModel, call
-from tests.adk.turns.shop import Shop, ask, die_once, fail_once, statuses, text
+from tests.adk.turn.shop import Shop, ask, die_once, fail_once, statuses, text
 from tests.support.processes import KILLED, in_child
 from tests.support.services import SERVICES
 

@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from kitaru_adk import KitaruExecutionError, checkpoint, flow, wait
-from tests.adk.turns.shop import Shop, die_once
+from tests.adk.turn.shop import Shop, die_once
 from tests.support.processes import KILLED, in_child
 
 pytestmark = pytest.mark.both_stores

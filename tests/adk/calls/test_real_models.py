@@ -19,9 +19,9 @@ from kitaru_adk import (
     final_output_preview,
     flow,
 )
+from tests.adk.calls.loopback import serving
+from tests.adk.calls.servers import WORDS, GeminiProvider, OpenAIProvider
 from tests.adk.handoffs.leaks import leaks
-from tests.adk.providers.loopback import serving
-from tests.adk.providers.servers import WORDS, GeminiProvider, OpenAIProvider
 from tests.support.ledger import Ledger
 
 KEY, HEADER = "marker-key-71d0c3be", "marker-header-e29a40f6"

@@ -9,7 +9,7 @@ import kitaru_adk
 from kitaru_adk import KitaruClient, KitaruExecutionError, KitaruStateError, checkpoint, flow, recover, sleep, wait
 from kitaru_adk.store import open_store, workers
 from tests.cli.terminal import executions
-from tests.exports import files
+from tests.client.exports import files
 from tests.support.ledger import Ledger
 from tests.support.processes import die, in_child
 
