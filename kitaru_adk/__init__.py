@@ -15,15 +15,24 @@ from kitaru_adk.errors import (
     KitaruUsageError,
     KitaruWaitValidationError,
 )
-from kitaru_adk.runtime.api.checkpoint import checkpoint
-from kitaru_adk.runtime.api.flow import Flow, flow, recover
-from kitaru_adk.runtime.api.handle import FlowHandle
-from kitaru_adk.runtime.api.wait import sleep, wait
-from kitaru_adk.runtime.engine.scope import current_execution_id, idempotency_key, log
-from kitaru_adk.runtime.execution import dispatch as _dispatch
-from kitaru_adk.runtime.execution.events import EventFeed
-from kitaru_adk.runtime.execution.views import Checkpoint, Execution, FailureInfo, PendingWait, Usage
-from kitaru_adk.runtime.options import CheckpointConfig
+from kitaru_adk.runtime import (
+    Checkpoint,
+    CheckpointConfig,
+    Execution,
+    FailureInfo,
+    Flow,
+    FlowHandle,
+    PendingWait,
+    Usage,
+    checkpoint,
+    current_execution_id,
+    flow,
+    idempotency_key,
+    log,
+    recover,
+    sleep,
+    wait,
+)
 from kitaru_adk.settings import configure
 from kitaru_adk.store.records import CheckpointStatus, ExecutionStatus
 
@@ -100,24 +109,11 @@ __all__ = [
 ]
 
 
-def _adk() -> Any:
-    """Importing ADK takes a second, so it waits until a name needs it."""
-    return importlib.import_module("kitaru_adk.adk")
-
-
 def __getattr__(name: str) -> Any:
-    if name in __all__:
-        return getattr(_adk(), name)
+    if name in __all__:  # importing ADK takes a second, so it waits until a name needs it
+        return getattr(importlib.import_module("kitaru_adk.adk"), name)
     raise AttributeError(f"module 'kitaru_adk' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
     return __all__
-
-
-def _signal(store: Any, execution: Any) -> None:
-    importlib.import_module("kitaru_adk.workers.temporal").signal(store, execution)
-
-
-EventFeed.load_event_classes = _adk
-_dispatch.signal = _signal

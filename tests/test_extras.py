@@ -27,7 +27,12 @@ FEATURES = [
     ("temporal", "temporalio", "worker jobs.py --temporal 127.0.0.1:{port}"),
 ]
 # Each imports its extra's libraries at the top, and an earlier test may have loaded it.
-OPTIONAL_PACKAGES = ("kitaru_adk.dashboard", "kitaru_adk.store.postgres", "kitaru_adk.workers.temporal")
+OPTIONAL_PACKAGES = (
+    "kitaru_adk.dashboard",
+    "kitaru_adk.store.postgres",
+    "kitaru_adk.temporal",
+    "kitaru_adk.workers.temporal",
+)
 DISTRIBUTIONS = {
     "cel": "common-expression-language",
     "opentelemetry": "opentelemetry-api",

@@ -22,10 +22,7 @@ from kitaru_adk.adk.handoffs import waits
 from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult, text_of
 from kitaru_adk.adk.runner import KitaruADKRunner
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError
-from kitaru_adk.runtime.api.checkpoint import checkpoint
-from kitaru_adk.runtime.api.flow import flow
-from kitaru_adk.runtime.engine.scope import log
-from kitaru_adk.runtime.sync_async import on_new_loop
+from kitaru_adk.runtime import checkpoint, flow, log, on_new_loop
 
 logger = logging.getLogger("kitaru_adk")
 

@@ -9,7 +9,7 @@ from google.genai import types
 
 from kitaru_adk import values
 from kitaru_adk.adk.serialization import UNSEEN_SETTINGS, frozen_arguments, keyed_form, without_drawn_ids
-from kitaru_adk.runtime.engine.attempt import Attempt
+from kitaru_adk.runtime import Scope
 from kitaru_adk.values import Digest, Link, Packed
 
 _UNSEEN: Final = UNSEEN_SETTINGS | {"response_schema"}
@@ -26,8 +26,8 @@ class _LastRequest:
 
 
 class ModelInputs:
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
         self._last_requests: dict[tuple[str, bool], _LastRequest] = {}
         self._settings: dict[bytes, dict[str, Packed]] = {}
 
@@ -56,7 +56,7 @@ class ModelInputs:
             }
             if len(self._settings) >= _SETTINGS_KEPT:
                 self._settings.clear()
-            frozen = frozen_arguments(parts, self._attempt.store.sealer, "a model request")
+            frozen = frozen_arguments(parts, self._scope.journal.sealer, "a model request")
             known = {name: values.shared(part) for name, part in frozen.items()}
             self._settings[dumped + schema] = known
         return known
@@ -70,9 +70,9 @@ class ModelInputs:
             plain = without_drawn_ids(content)
             digests.append(values.hash_of(digests[-1], values.fingerprint(plain, "A model request")))
             if keeps_contents:
-                packed = values.pack(plain, self._attempt.store.sealer, envelope=True)
+                packed = values.pack(plain, self._scope.journal.sealer, envelope=True)
                 links.append(values.extend_chain(links[-1], packed, blobs))
-        self._attempt.journal.keep_blobs(blobs)
+        self._scope.journal.keep_blobs(blobs)
         self._last_requests[asker, keeps_contents] = _LastRequest(traces, digests, links)
         return Digest(digests[-1]), links[-1]
 

@@ -36,7 +36,7 @@ from kitaru_adk.adk.gates.base import GateNotifier, active_gates, approaching, g
 from kitaru_adk.adk.sessions.recording_service import RecordingSessionService, transcript_of
 from kitaru_adk.adk.sessions.transcript import Transcript
 from kitaru_adk.adk.turn_context import ModelSite, enclosing_turn, model_site
-from kitaru_adk.runtime.engine.scope import Scope, current_scope
+from kitaru_adk.runtime import Scope, current_scope
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -212,10 +212,10 @@ class _Watcher(BasePlugin):
 
 def _refuse_if_recorded(scope: Scope, name: str, call_id: str) -> None:
     """Told that the tool does not exist, the model would do the same again under its new name."""
-    records = scope.attempt.history.children.get(scope.slot, ())
+    records = scope.history.children.get(scope.slot, ())
     if any(record.name == name and record.task == call_id for record in records):
         what = f"the unfinished turn called tool {name!r}, which its agent no longer has"
-        raise scope.attempt.diverge(what, "Give the tool its name back and retry")
+        raise scope.diverge(what, "Give the tool its name back and retry")
 
 
 _WATCHER, _GATE_NOTIFIER = _Watcher(name="kitaru_adk"), GateNotifier(name="kitaru_adk_gate_notifier")

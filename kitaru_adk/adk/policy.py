@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime.options import CheckpointConfig, checked_config
+from kitaru_adk.runtime import CheckpointConfig, checked_config
 from kitaru_adk.settings import checked_names
 
 Choice: TypeAlias = CheckpointConfig | Literal[False] | None

@@ -103,7 +103,7 @@ class ADKRunResult(_Record):
     @field_validator("final_output")
     @classmethod
     def _content_from_its_dump(cls, value: Any) -> Any:
-        """A dump spells out every field, which tells it from a dict that a stand-in runner gave as its output."""
+        """So that a result that went through JSON has its `Content` again. A dump spells out every field."""
         if isinstance(value, dict) and value.keys() == {"role", "parts"}:
             with contextlib.suppress(ValidationError):
                 content = types.Content.model_validate(value)
@@ -124,7 +124,7 @@ def final_output_preview(final_output: Any, *, max_chars: int = 500) -> str:
 
 
 def text_of(value: Any, separator: str = "") -> str:
-    """Of a `Content`, its parts or their dumps, or of whatever a stand-in runner gave."""
+    """Of a `Content`, its parts or their dumps. Any other value is given as it prints."""
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, bytes):

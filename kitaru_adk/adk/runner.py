@@ -5,23 +5,24 @@ import contextlib
 from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Any, Final, Literal
 
+from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.events.event import Event
 from google.adk.runners import Runner
 
-from kitaru_adk.adk import passthrough
+from kitaru_adk.adk import usage
+from kitaru_adk.adk.attempt_state import adk_state
 from kitaru_adk.adk.policy import ADKCallCheckpointPolicy, checked_policy
 from kitaru_adk.adk.relay import Relay
 from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult
 from kitaru_adk.adk.serialization import as_message
+from kitaru_adk.adk.sessions.pending import Pending
 from kitaru_adk.adk.turn.call import Turn
-from kitaru_adk.adk.turn.run import Sessions, run_turn
+from kitaru_adk.adk.turn.report import build_report
+from kitaru_adk.adk.turn.run import run_turn
 from kitaru_adk.adk.turn_context import TurnContext
 from kitaru_adk.adk.usage import CostCalculator
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime.engine.scope import Scope, current_scope
-from kitaru_adk.runtime.engine.task_names import name_tasks_on
-from kitaru_adk.runtime.options import CheckpointConfig, checked_config
-from kitaru_adk.runtime.sync_async import on_new_loop
+from kitaru_adk.runtime import CheckpointConfig, Scope, checked_config, current_scope, name_tasks_on, on_new_loop
 from kitaru_adk.settings import checked_name
 
 _OPTIONS_OF_CALLS: Final = ("cache", "version", "on_interrupt")
@@ -37,7 +38,7 @@ class KitaruADKRunner:
 
     def __init__(
         self,
-        runner: Any,
+        runner: Runner,
         *,
         name: str | None = None,
         checkpoint_strategy: Literal["calls", "runner_call"] = "calls",
@@ -48,7 +49,7 @@ class KitaruADKRunner:
     ) -> None:
         if isinstance(runner, KitaruADKRunner):
             raise KitaruUsageError(f"Runner {runner.name!r} is already a KitaruADKRunner. Wrap its .runner instead.")
-        if hasattr(runner, "sub_agents") or not (hasattr(runner, "run_async") or hasattr(runner, "run")):
+        if not isinstance(runner, Runner):
             raise KitaruUsageError(
                 f"KitaruADKRunner wraps an ADK Runner, such as InMemoryRunner(agent=...); got {type(runner).__name__}."
             )
@@ -62,8 +63,7 @@ class KitaruADKRunner:
             raise KitaruUsageError(
                 f"cost_calculator must be a function of an ADKUsageSummary; got {cost_calculator!r}."
             )
-        own_name: Any = getattr(runner, "app_name", None) or getattr(runner, "name", None)
-        self.name: str = checked_name(own_name if name is None else name, "A runner's name").strip()
+        self.name: str = checked_name(runner.app_name if name is None else name, "A runner's name").strip()
         self.runner, self.checkpoint_strategy = runner, checkpoint_strategy
         self._auto_wrap, self._cost_calculator = auto_wrap, cost_calculator
         self._config = checked_config(
@@ -74,8 +74,8 @@ class KitaruADKRunner:
     async def run(self, request: ADKRunRequest | Mapping[str, Any]) -> ADKRunResult:
         """Run one turn. The runner's exceptions reach the caller."""
         if scope := current_scope():
-            return await self._play(scope, _checked(request), None)
-        *_, result = [item async for item in passthrough.stream(self.runner, _checked(request), self._cost_calculator)]
+            return await self._run_in_flow(scope, _checked(request), None)
+        *_, result = [item async for item in self._pass_through(_checked(request))]
         assert isinstance(result, ADKRunResult)
         return result
 
@@ -83,31 +83,56 @@ class KitaruADKRunner:
         """`run`, from sync code."""
         return on_new_loop(self.run(request))
 
-    async def run_stream(self, request: ADKRunRequest | Mapping[str, Any]) -> AsyncGenerator[Any]:
+    async def run_stream(self, request: ADKRunRequest | Mapping[str, Any]) -> AsyncGenerator[Event | ADKRunResult]:
         """Yield the turn's ADK events as they come, partials too, and last its `ADKRunResult`.
 
         In a flow the turn goes on if the reader leaves. A call that is reused has no partials.
         """
         scope, checked = current_scope(), _checked(request)
         relay: Relay[Event] = Relay()
+        items: AsyncGenerator[Event | ADKRunResult]
         if scope is None:
-            items = passthrough.stream(self.runner, checked, self._cost_calculator)
+            items = self._pass_through(checked)
         else:
-            items = relay.stream(lambda: self._play(scope, checked, relay.send), outlives_reader=True)
+            items = relay.stream(lambda: self._run_in_flow(scope, checked, relay.send), outlives_reader=True)
         async with contextlib.aclosing(items):
             async for item in items:
                 yield item
         if scope is not None:
             yield relay.result
 
-    async def _play(self, scope: Scope, request: ADKRunRequest, reader: Callable[[Event], None] | None) -> ADKRunResult:
-        if not isinstance(self.runner, Runner):
-            raise KitaruUsageError(
-                f"Runner {self.name!r} is a {type(self.runner).__name__}. Inside a flow it must be a "
-                "google.adk Runner, whose session can be recorded."
-            )
+    async def _pass_through(self, request: ADKRunRequest) -> AsyncGenerator[Event | ADKRunResult]:
+        """Outside a flow the runner is called as it is, and nothing is stored."""
+        runner, message = self.runner, as_message(request.message)
+        ids: Any = {"user_id": request.user_id, "session_id": request.session_id}
+        if await runner.session_service.get_session(app_name=runner.app_name, **ids) is None:
+            with contextlib.suppress(AlreadyExistsError):  # another first turn was quicker
+                await runner.session_service.create_session(
+                    app_name=runner.app_name, state=request.initial_state, **ids
+                )
+        events: list[Event] = []
+        state_delta = dict(request.run_kwargs.get("state_delta") or {})
+        async with contextlib.aclosing(runner.run_async(new_message=message, **ids, **request.run_kwargs)) as yielded:
+            async for event in yielded:
+                yield event
+                if not event.partial:
+                    events.append(event)
+                    state_delta.update(event.actions.state_delta)
+        yield build_report(
+            events,
+            session_id=request.session_id,
+            pending=Pending(),
+            answered=(),
+            state_delta=state_delta,
+            counts=[count for event in events if (count := usage.of_responses([event], None))],
+            cost_calculator=self._cost_calculator,
+        )
+
+    async def _run_in_flow(
+        self, scope: Scope, request: ADKRunRequest, reader: Callable[[Event], None] | None
+    ) -> ADKRunResult:
         name_tasks_on(asyncio.get_running_loop())
-        listeners = [listener for listener in (reader, scope.attempt.listener) if listener is not None]
+        listeners = [listener for listener in (reader, scope.host.listener) if listener is not None]
 
         def tell_all(event: Event) -> None:
             for listener in listeners:
@@ -129,7 +154,7 @@ class KitaruADKRunner:
             runner=self.runner,
             request=request,
             message=as_message(request.message),
-            real=scope.attempt.companion(Sessions).find(self.runner, request.user_id, request.session_id),
+            real=adk_state(scope).sessions.find(self.runner, request.user_id, request.session_id),
             listener=tell_all if listeners else None,
             lock=contextlib.AsyncExitStack(),
         )

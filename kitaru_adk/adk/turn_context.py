@@ -7,10 +7,7 @@ from typing import Any, Literal
 
 from kitaru_adk.adk.policy import ADKCallCheckpointPolicy, Rules
 from kitaru_adk.adk.usage import CostCalculator, Count
-from kitaru_adk.runtime.engine.call import Call
-from kitaru_adk.runtime.engine.scope import Scope, current_scope
-from kitaru_adk.runtime.interruptions import DryRunOver
-from kitaru_adk.runtime.options import CheckpointConfig
+from kitaru_adk.runtime import Call, CheckpointConfig, Scope, current_scope
 
 logger = logging.getLogger("kitaru_adk")
 
@@ -62,8 +59,8 @@ class TurnContext:
 
     def _note_untracked(self, kind: str, name: str, *, by_choice: bool) -> None:
         reason = "its checkpoint config is False" if by_choice else "it is not wrapped, and auto_wrap is off"
-        if (scope := current_scope()) and scope.attempt.is_dry_run:
-            raise scope.attempt.interrupt(DryRunOver(f"{kind} {name!r} would run: {reason}"))
+        if (scope := current_scope()) and scope.mode.is_dry_run:
+            raise scope.end_dry_run(f"{kind} {name!r} would run: {reason}")
         self.untracked.append({"kind": kind, "name": name, "status": "untracked", "reason": reason})
         if not by_choice:
             self.warn(f"The {kind} {name!r} is not recorded, and runs again after a crash: {reason}.")

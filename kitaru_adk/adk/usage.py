@@ -1,13 +1,12 @@
 """Counting tokens. A count is a dict of `ADKUsageSummary`'s fields."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, Final, TypeAlias
 
 from google.adk.models.llm_response import LlmResponse
 
 from kitaru_adk.adk.results import ADKUsageSummary
-from kitaru_adk.adk.serialization import camel_case
 
 Count: TypeAlias = dict[str, Any]
 CostCalculator: TypeAlias = Callable[[ADKUsageSummary], float | None]
@@ -24,12 +23,10 @@ _ADK_NAMES: Final = {
 def of_responses(responses: Iterable[LlmResponse], model: str | None) -> Count | None:
     """One call's tokens. Each response of a stream counts those before it too, so the last one stands."""
     reports = [response for response in responses if response.usage_metadata]
-    return of_report(vars(reports[-1].usage_metadata), reports[-1].model_version or model) if reports else None
-
-
-def of_report(report: Mapping[str, Any], model: str | None) -> Count:
-    counts = {ours: report.get(theirs) or report.get(camel_case(theirs)) or 0 for ours, theirs in _ADK_NAMES.items()}
-    return {"model_name": model, **counts}
+    if not reports:
+        return None
+    counts = {ours: getattr(reports[-1].usage_metadata, theirs) or 0 for ours, theirs in _ADK_NAMES.items()}
+    return {"model_name": reports[-1].model_version or model, **counts}
 
 
 def total(counts: list[Count]) -> Count:

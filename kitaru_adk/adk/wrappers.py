@@ -53,6 +53,10 @@ class KitaruADKModel(internals.ModelForwarding, BaseLlm):
     def capabilities(self) -> Any:
         return getattr(self.wrapped, "capabilities", None) or BaseLlm.capabilities.__get__(self)
 
+    def supported_models(self: "KitaruADKModel | None" = None) -> list[str]:  # type: ignore[override]
+        """The wrapped model's. ADK's registry asks the class, which wraps none."""
+        return [] if self is None else list(getattr(self.wrapped, "supported_models", list)())
+
     def connect(self, llm_request: LlmRequest) -> Any:
         return self.wrapped.connect(llm_request)
 

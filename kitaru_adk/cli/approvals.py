@@ -13,8 +13,8 @@ from kitaru_adk.cli.output import Line, Output, Span
 from kitaru_adk.cli.reports import Report, unless_well
 from kitaru_adk.client.executions import Executions
 from kitaru_adk.errors import KitaruExecutionError
+from kitaru_adk.governance import os_users
 from kitaru_adk.governance.approvals import Approval, Approvals
-from kitaru_adk.governance.signer import users
 from kitaru_adk.store import Store, approvals, open_existing_store
 from kitaru_adk.store.records import ExecutionStatus
 
@@ -70,7 +70,7 @@ def _add_answer(name: str, is_approved: bool, summary: str) -> None:
     ) -> None:
         if signer is None:
             store = open_existing_store()
-            approval = Approvals(store).answer(approval_id, is_approved, by=by or users.own_name(), comment=comment)
+            approval = Approvals(store).answer(approval_id, is_approved, by=by or os_users.own_name(), comment=comment)
             return _follow_up(output, store, approval, then_resume)
         if by is not None:
             raise click.UsageError("--by cannot be used with --signer, which records the OS user who connects.")

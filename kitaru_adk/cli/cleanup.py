@@ -15,7 +15,7 @@ from kitaru_adk.cli.layout import counted, some_of
 from kitaru_adk.cli.output import Line, Output, Span, one_line
 from kitaru_adk.client.retention import Cleanup, Deletion, age_in_seconds, tidy_command
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime.api.terminal import has_terminal
+from kitaru_adk.runtime import has_terminal
 from kitaru_adk.store import Store, open_existing_store
 
 

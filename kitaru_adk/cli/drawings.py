@@ -11,7 +11,7 @@ from kitaru_adk.cli import layout
 from kitaru_adk.cli.next_steps import NextCommand
 from kitaru_adk.cli.output import Line, Span
 from kitaru_adk.errors import KitaruExecutionError
-from kitaru_adk.runtime.execution.views import Checkpoint, Execution, FailureInfo, PendingWait, Usage
+from kitaru_adk.runtime import Checkpoint, Execution, FailureInfo, PendingWait, Usage
 from kitaru_adk.store.records import CheckpointStatus, ExecutionStatus
 from kitaru_adk.values import as_json
 

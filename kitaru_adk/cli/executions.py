@@ -13,8 +13,8 @@ from kitaru_adk.cli.output import Line, Output, Span
 from kitaru_adk.cli.reports import Report, unless_well
 from kitaru_adk.client.executions import Executions
 from kitaru_adk.errors import KitaruExecutionError, KitaruStateError, KitaruUsageError
-from kitaru_adk.governance.signer import users
-from kitaru_adk.runtime.execution.views import Execution
+from kitaru_adk.governance import os_users
+from kitaru_adk.runtime import Execution
 from kitaru_adk.store import Store, open_existing_store
 from kitaru_adk.store.records import ExecutionStatus
 from kitaru_adk.workers.loading import flows_of
@@ -99,7 +99,7 @@ def input_(
     store = open_existing_store()
     executions = Executions(store)
     wait = _only_wait(executions, exec_id) if wait is None else wait
-    execution = executions.input(exec_id, wait=wait, value=value, by=by or users.own_name(), comment=comment)
+    execution = executions.input(exec_id, wait=wait, value=value, by=by or os_users.own_name(), comment=comment)
     if not then_resume:
         return _report(output, store, execution, "The answer is recorded.")
     if execution.status is not ExecutionStatus.WAITING and not execution.crashed:

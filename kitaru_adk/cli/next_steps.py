@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from kitaru_adk import hints
-from kitaru_adk.runtime.execution.views import Execution, PendingWait
+from kitaru_adk.runtime import Execution, PendingWait
 from kitaru_adk.store import Store, workers
 from kitaru_adk.store.records import ExecutionStatus
 

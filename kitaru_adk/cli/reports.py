@@ -8,7 +8,7 @@ from kitaru_adk.cli.next_steps import next_steps
 from kitaru_adk.cli.output import Line
 from kitaru_adk.client.executions import Executions
 from kitaru_adk.errors import KitaruExecutionError
-from kitaru_adk.runtime.execution.views import Execution
+from kitaru_adk.runtime import Execution
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import ExecutionStatus
 

@@ -13,9 +13,7 @@ from kitaru_adk.cli.output import Line, Output, Span
 from kitaru_adk.cli.reports import Report, unless_well
 from kitaru_adk.client.executions import Executions
 from kitaru_adk.errors import KitaruExecutionError, KitaruTimeoutError, KitaruUsageError
-from kitaru_adk.runtime.api.handle import FlowHandle
-from kitaru_adk.runtime.api.terminal import ask_on_terminal, has_terminal
-from kitaru_adk.runtime.execution.views import find_execution
+from kitaru_adk.runtime import FlowHandle, ask_on_terminal, find_execution, has_terminal
 from kitaru_adk.store import Store, open_store
 from kitaru_adk.store.records import ExecutionStatus
 

@@ -9,7 +9,7 @@ import click
 from kitaru_adk.cli import layout
 from kitaru_adk.cli.commands import Group, pass_output
 from kitaru_adk.cli.output import Output, Span
-from kitaru_adk.governance.signer import users
+from kitaru_adk.governance import os_users
 from kitaru_adk.store import open_store
 
 
@@ -19,7 +19,7 @@ def command() -> None:
 
 
 def _uids(context: click.Context, option: click.Parameter, names: tuple[str, ...]) -> frozenset[int]:
-    return frozenset(map(users.uid_of, names)) or frozenset([os.geteuid()])
+    return frozenset(map(os_users.uid_of, names)) or frozenset([os.geteuid()])
 
 
 @command.command()
@@ -63,11 +63,13 @@ def serve(
     def announce() -> None:
         for uid in sorted(agents):
             if uid in (0, os.geteuid()):
-                output.note(f"Warning: agents of {users.name_of(uid)} can read the signer's key. Name another --agent.")
+                output.note(
+                    f"Warning: agents of {os_users.name_of(uid)} can read the signer's key. Name another --agent."
+                )
             if approvers == {uid}:
-                output.note(f"Warning: no one can approve what {users.name_of(uid)} asks. Name another --approver.")
+                output.note(f"Warning: no one can approve what {os_users.name_of(uid)} asks. Name another --approver.")
         facts = {"socket": path, "store": service.store.database.location}
-        roles = {"agents": sorted(map(users.name_of, agents)), "approvers": sorted(map(users.name_of, approvers))}
+        roles = {"agents": sorted(map(os_users.name_of, agents)), "approvers": sorted(map(os_users.name_of, approvers))}
         rows = [*facts.items(), ("policy", policy.digest), *((role, ", ".join(names)) for role, names in roles.items())]
         output.item(
             lambda: {**facts, "policy_digest": policy.digest, **roles, "vault": vault},
@@ -81,5 +83,5 @@ def serve(
     server.logger.addHandler(logging.StreamHandler())
     server.logger.propagate = False
     with server.listening(path) as listener:
-        service = Service(open_store(), policy, users.Roles(agents, approvers), vault=vault)
+        service = Service(open_store(), policy, os_users.Roles(agents, approvers), vault=vault)
         asyncio.run(server.serve(listener, service, announce))

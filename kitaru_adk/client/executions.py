@@ -12,12 +12,21 @@ from kitaru_adk.client import comparison, exports
 from kitaru_adk.client.comparison import Comparison
 from kitaru_adk.client.retention import Cleanup, Deletion, age_in_seconds
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError
-from kitaru_adk.runtime.api.handle import handle_or_raise
-from kitaru_adk.runtime.execution import dispatch
-from kitaru_adk.runtime.execution.answers import give_answer
-from kitaru_adk.runtime.execution.launcher import Launcher, resume_all
-from kitaru_adk.runtime.execution.registry import find_flow, is_flow_loaded
-from kitaru_adk.runtime.execution.views import Execution, PendingWait, execution_view, find_execution, pending_waits
+from kitaru_adk.runtime import (
+    Execution,
+    Launcher,
+    Mode,
+    PendingWait,
+    execution_view,
+    find_execution,
+    find_flow,
+    give_answer,
+    handle_or_raise,
+    is_flow_loaded,
+    pending_waits,
+    resume_all,
+    wake,
+)
 from kitaru_adk.settings import StoreLocation, checked_names
 from kitaru_adk.store import Store, open_store
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
@@ -95,7 +104,7 @@ class Executions:
         """Answer the wait with this id or name. Nothing runs until the execution is resumed."""
         execution = find_execution(self._store, exec_id)
         give_answer(self._store, execution, wait, value, by, comment)
-        dispatch.wake(self._store, execution)
+        wake(self._store, execution)
         return self.get(execution.exec_id)
 
     def resume(self, exec_id: str) -> Execution:
@@ -118,7 +127,8 @@ class Executions:
         """Start a new execution from this one, as `Flow.replay` does."""
         source = find_execution(self._store, exec_id)
         launcher = self._launcher(source)
-        outcome = launcher.definition.run(launcher.replay(source, at, flow_overrides, outputs, dry_run))
+        mode = Mode.DRY_RUN if dry_run else Mode.REPLAY
+        outcome = launcher.definition.run(launcher.replay(source, at, flow_overrides, outputs, mode))
         return self.get(handle_or_raise(launcher, outcome).exec_id)
 
     def cancel(self, exec_id: str) -> Execution:
@@ -128,7 +138,7 @@ class Executions:
         execution = self.get(record.exec_id)
         if execution.status is not ExecutionStatus.CANCELLED:
             raise KitaruStateError(f"Execution {record.exec_id} has completed, so there is nothing to cancel.")
-        dispatch.wake(self._store, record)
+        wake(self._store, record)
         return execution
 
     def recover(self, *, flow: str | None = None) -> builtins.list[Execution]:

@@ -10,7 +10,7 @@ from typing import Final
 
 from kitaru_adk import hints
 from kitaru_adk.errors import KitaruBackendError, KitaruStateError, KitaruUsageError
-from kitaru_adk.runtime.execution.views import find_execution
+from kitaru_adk.runtime import find_execution
 from kitaru_adk.store import Store
 from kitaru_adk.store.cleanup import removal, sweep, tombstones, walk
 from kitaru_adk.store.cleanup.janitor import Janitor

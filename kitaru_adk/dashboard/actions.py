@@ -11,8 +11,7 @@ from kitaru_adk.dashboard import questions, rendering
 from kitaru_adk.dashboard.guard import checked_form
 from kitaru_adk.dashboard.pages import TheStore, found
 from kitaru_adk.errors import KitaruError, KitaruStateError
-from kitaru_adk.runtime.execution import dispatch
-from kitaru_adk.runtime.execution.launcher import queue_replay
+from kitaru_adk.runtime import queue_replay, wake
 from kitaru_adk.store.records import ExecutionStatus
 
 router: Final = APIRouter()
@@ -26,7 +25,7 @@ def retry(store: TheStore, fields: Fields) -> Response:
     if record.status != ExecutionStatus.FAILED:
         raise KitaruStateError(f"Cannot retry execution {record.exec_id}: it is {record.status}, not failed.")
     store.attempts.requeue(record)
-    dispatch.wake(store, record)
+    wake(store, record)
     return _go_to(rendering.execution_link(record.exec_id))
 
 

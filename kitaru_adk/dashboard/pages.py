@@ -11,7 +11,7 @@ from kitaru_adk.dashboard import panel, questions, rendering, standing
 from kitaru_adk.dashboard.paging import page_of
 from kitaru_adk.dashboard.timeline import STATES, Timeline
 from kitaru_adk.errors import KitaruStateError
-from kitaru_adk.runtime.execution.views import execution_view, find_execution
+from kitaru_adk.runtime import execution_view, find_execution
 from kitaru_adk.store import Store, open_existing_store
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 

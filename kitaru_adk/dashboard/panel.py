@@ -6,7 +6,7 @@ from kitaru_adk.dashboard import calls
 from kitaru_adk.dashboard.calls import Section
 from kitaru_adk.dashboard.timeline import Timeline
 from kitaru_adk.governance.approvals import Approvals
-from kitaru_adk.runtime.execution.views import checkpoint_view
+from kitaru_adk.runtime import checkpoint_view
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import CheckpointRecord, ExecutionRecord, WaitRecord, WaitStatus
 from kitaru_adk.values import View, hash_of

@@ -6,10 +6,9 @@ from typing import Any, Final
 from kitaru_adk.client.executions import Executions
 from kitaru_adk.dashboard.forms import Form
 from kitaru_adk.errors import KitaruStateError
+from kitaru_adk.governance import os_users
 from kitaru_adk.governance.approvals import Approval, Approvals
-from kitaru_adk.governance.signer import users
-from kitaru_adk.runtime.engine.waits import read_question
-from kitaru_adk.runtime.execution.views import find_execution
+from kitaru_adk.runtime import find_execution, read_question
 from kitaru_adk.store import Store, approvals, inbox
 from kitaru_adk.store.records import ExecutionRecord, WaitRecord, WaitStatus
 from kitaru_adk.values import View
@@ -42,7 +41,7 @@ class Question:
         return self.execution.exec_id if self.execution else None
 
     def answer(self, store: Store, value: Any, comment: str | None) -> None:
-        by = users.own_name()
+        by = os_users.own_name()
         if self.execution is None or self.is_approval:
             Approvals(store).answer(self.question_id, value, by=by, comment=comment)
         else:

@@ -11,7 +11,7 @@ from fastapi import Request, Response
 from kitaru_adk import hints
 from kitaru_adk.dashboard import excerpts, standing
 from kitaru_adk.errors import KitaruBackendError, KitaruError, KitaruUsageError
-from kitaru_adk.runtime.execution.views import moment
+from kitaru_adk.runtime import moment
 from kitaru_adk.store import Store, inbox
 
 _MOST_COUNTED: Final = 99

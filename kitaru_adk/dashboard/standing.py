@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kitaru_adk import hints
-from kitaru_adk.runtime.execution.views import Execution
+from kitaru_adk.runtime import Execution
 from kitaru_adk.store import Store, workers
 from kitaru_adk.store.records import ExecutionRecord
 

@@ -8,7 +8,7 @@ from typing import Final
 
 from kitaru_adk.dashboard.paging import Page, page_of
 from kitaru_adk.dashboard.verdicts import Verdicts
-from kitaru_adk.runtime.execution.views import status_of, total_usage
+from kitaru_adk.runtime import status_of, total_usage
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus, ExecutionRecord, ExecutionStatus
 

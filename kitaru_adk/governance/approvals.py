@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias, cast
 
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError
-from kitaru_adk.runtime.execution import dispatch
+from kitaru_adk.runtime import wake
 from kitaru_adk.store import Store, approvals, waits
 from kitaru_adk.store.records import ApprovalRecord, WaitStatus
 from kitaru_adk.values import View
@@ -86,7 +86,7 @@ class Approvals:
         if approval.status in ("expired", "withdrawn"):
             raise KitaruStateError(f"Approval {approval_id} is {approval.status}, so its call did not run.")
         if execution := self._store.executions.get(approval.run_id):
-            dispatch.wake(self._store, execution)
+            wake(self._store, execution)
         if (approval.status == "approved") != is_approved:
             raise KitaruStateError(
                 f"Approval {approval_id} was already {approval.status} by {approval.approver}. The first answer stands."

@@ -13,9 +13,7 @@ from kitaru_adk.adk.gates.base import Step
 from kitaru_adk.adk.handoffs.reapproval import question_text
 from kitaru_adk.governance.authority import Authority, LocalAuthority, Petition, Ruling, Unreachable
 from kitaru_adk.governance.decisions import Decision, Verdict, combined
-from kitaru_adk.runtime.engine.scope import Scope
-from kitaru_adk.runtime.engine.waits import Question
-from kitaru_adk.runtime.sync_async import ASYNC
+from kitaru_adk.runtime import ASYNC, Question, Scope
 from kitaru_adk.store.records import WaitStatus
 
 logger = logging.getLogger("kitaru_adk")
@@ -44,9 +42,9 @@ async def has_needed_a_person(step: Step) -> bool:
     """In an outage: whether the execution has asked about this tool. If it is still asking, it parks again."""
     if (scope := step.scope) is None:
         return False
-    waits = [wait for wait in scope.attempt.history.waits if wait.name == _wait_name(step.name)]
+    waits = [wait for wait in scope.history.waits if wait.name == _wait_name(step.name)]
     if pending := [wait for wait in waits if wait.status == WaitStatus.PENDING]:
-        scope.attempt.waits.keep_open(pending, recheck_in=_OUTAGE_RECHECK_SECONDS)
+        scope.waits.keep_open(pending, recheck_in=_OUTAGE_RECHECK_SECONDS)
         raise await scope.park_after_others(step.io)
     return bool(waits)
 
@@ -77,28 +75,27 @@ async def _hold(authority: Authority, petition: Petition, ruling: Ruling) -> Non
 async def _park(authority: Authority, petition: Petition, ruling: Ruling, scope: Scope, step: Step) -> None:
     """Returns only if the answer has come in the meantime."""
     assert ruling.approval_id is not None and ruling.expires_at is not None
-    attempt, call = scope.attempt, petition.call
+    call = petition.call
     is_linked = isinstance(authority, LocalAuthority) and authority.lease is not None
     question = Question(
         name=_wait_name(call.name),
         text=_question(petition, ruling),
         json_schema={"type": "boolean"},
         metadata={"approval_id": ruling.approval_id, "tool_name": call.name, "tool_args": call.args},
-        expires_in=max(ruling.expires_at - attempt.store.database.now(), 0),
+        expires_in=max(ruling.expires_at - scope.journal.store.database.now(), 0),
         command=None if is_linked else _command(authority, ruling),
         about=f"approval {ruling.approval_id}",
         wait_id=ruling.approval_id,
         # An answer that is given elsewhere cannot wake the execution, so that looks for it.
         recheck_in=None if is_linked else _pause(ruling, _RECHECK_SECONDS),
     )
-    with attempt.guarded():
-        is_open = attempt.waits.ask(question) is None
+    is_open = scope.ask(question) is None
     # Whoever answers after this commit finds the wait, and an answer that came before it is found here.
-    await attempt.commit(ASYNC)
+    await scope.journal.commit(ASYNC)
     await asyncio.sleep(_POLL_SECONDS[0])  # for the calls beside it to come to their own asks
     if is_open and await authority.is_pending(ruling.approval_id):
         raise await scope.park_after_others(step.io)
-    attempt.waits.open.pop(ruling.approval_id, None)
+    scope.waits.note_settled(ruling.approval_id)
 
 
 def _pause(ruling: Ruling, bounds: tuple[float, float]) -> float:

@@ -12,7 +12,7 @@ from kitaru_adk.governance.approvals import view
 from kitaru_adk.governance.decisions import ALLOW, Decision, GatedCall, Verdict, combined
 from kitaru_adk.governance.evidence.log import EvidenceLog
 from kitaru_adk.governance.policy import Judgement, Policy
-from kitaru_adk.runtime.sync_async import ASYNC
+from kitaru_adk.runtime import ASYNC
 from kitaru_adk.settings import checked_seconds
 from kitaru_adk.store import Store, approvals, attempts, blobs, evidence
 from kitaru_adk.store.database import Transaction

@@ -14,7 +14,7 @@ from kitaru_adk.adk.serialization import json_form
 from kitaru_adk.adk.sessions.recording_service import RecordingSessionService
 from kitaru_adk.governance import provenance
 from kitaru_adk.governance.decisions import GatedCall
-from kitaru_adk.runtime.engine.scope import current_execution_id
+from kitaru_adk.runtime import current_execution_id
 
 _ADK_REQUEST = "adk_request_"
 
@@ -46,7 +46,7 @@ class Run:
         fields: dict[str, Any] = {"invocation_id": invocation.invocation_id, "attempt": 1}
         fields["agent"] = getattr(invocation.agent, "name", "") if step.context is not None else ""
         if step.scope is not None and (record := step.scope.record) is not None:
-            fields["key"] = step.scope.attempt.history.execution.call_key(record.slot)
+            fields["key"] = step.scope.history.execution.call_key(record.slot)
             fields["attempt"] += record.attempts
         if step.kind == "model":
             fields |= {"prompt": _prompt(step.request), "provider_tools": _provider_tools(step.request)}

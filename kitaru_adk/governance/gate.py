@@ -83,7 +83,7 @@ class PolicyGate(Gate):
         except (KitaruBackendError, Superseded, WasCancelled):
             scope = step.scope
             with (
-                scope.attempt.guarded() if scope and self._setup.lease(self._store, scope) else contextlib.nullcontext()
+                scope.journal.guarded() if scope and self._setup.lease(self._store, scope) else contextlib.nullcontext()
             ):
                 raise
 

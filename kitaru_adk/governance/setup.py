@@ -6,7 +6,7 @@ from kitaru_adk.governance.authority import Authority, LocalAuthority
 from kitaru_adk.governance.decisions import Decider
 from kitaru_adk.governance.evidence.log import EvidenceLog
 from kitaru_adk.governance.policy import Policy
-from kitaru_adk.runtime.engine.scope import Scope, current_scope
+from kitaru_adk.runtime import Scope, current_scope
 from kitaru_adk.settings import StoreLocation
 from kitaru_adk.store import Store, open_store
 from kitaru_adk.store.records import Lease
@@ -26,11 +26,11 @@ class Setup:
     def open_store(self) -> Store:
         """In a flow, the flow's own unless another was chosen."""
         scope = current_scope()
-        return scope.attempt.store if scope and self.store is None else open_store(self.store)
+        return scope.journal.store if scope and self.store is None else open_store(self.store)
 
     def lease(self, store: Store, scope: Scope | None) -> Lease | None:
         """That of a recorded call's execution, if the authority shares its store."""
-        return scope.attempt.journal.lease if scope and self.signer is None and scope.attempt.store is store else None
+        return scope.journal.lease if scope and self.signer is None and scope.journal.store is store else None
 
     def authority(self, store: Store, scope: Scope | None = None) -> Authority:
         if self.signer is not None:

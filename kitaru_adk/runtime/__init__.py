@@ -1,5 +1,133 @@
-"""Flows, checkpoints and waits. This package knows nothing of ADK.
+"""Flows, checkpoints and waits. The layers above import the names below, and no module of this package.
 
-`flow` starts an execution and `driver` makes attempts at it. Inside an attempt, every recorded call, whatever its
-kind, is a `call.Call` that `engine.perform` either answers from a record or runs and records.
+`api` is what flows call. `execution` starts an execution and makes attempts at it. Inside an attempt, every recorded
+call, whatever its kind, is a `Call` that `perform` either answers from a record or runs and records.
 """
+
+from kitaru_adk.runtime.api.checkpoint import checkpoint
+from kitaru_adk.runtime.api.context import current_execution_id, idempotency_key, log
+from kitaru_adk.runtime.api.flow import MAX_ID_LENGTH, Flow, flow, recover
+from kitaru_adk.runtime.api.handle import FlowHandle, handle_or_raise
+from kitaru_adk.runtime.api.terminal import ask_on_terminal, has_terminal
+from kitaru_adk.runtime.api.wait import ask_all, flow_body, make_question, sleep, wait
+from kitaru_adk.runtime.engine.call import Call, Given
+from kitaru_adk.runtime.engine.history import History
+from kitaru_adk.runtime.engine.input_diff import GROUPS, changed_names, contrast, describe_changes
+from kitaru_adk.runtime.engine.journal import Journal
+from kitaru_adk.runtime.engine.lifecycle import Overtaken
+from kitaru_adk.runtime.engine.replay import Mode
+from kitaru_adk.runtime.engine.resolve import perform
+from kitaru_adk.runtime.engine.retries import with_retries
+from kitaru_adk.runtime.engine.scope import Scope, current_scope
+from kitaru_adk.runtime.engine.task_names import name_tasks_on
+from kitaru_adk.runtime.engine.waits import Question, key_after_export, read_question
+from kitaru_adk.runtime.execution.answers import give_answer
+from kitaru_adk.runtime.execution.driver import AttemptResult
+from kitaru_adk.runtime.execution.events import WITHDRAWN
+from kitaru_adk.runtime.execution.launcher import Launcher, queue_replay, resume_all
+from kitaru_adk.runtime.execution.registry import (
+    Definition,
+    Options,
+    find_flow,
+    is_flow_loaded,
+    load_module,
+    only_importing,
+)
+from kitaru_adk.runtime.execution.views import (
+    TOKEN_COUNTS,
+    Checkpoint,
+    Execution,
+    FailureInfo,
+    PendingWait,
+    Usage,
+    checkpoint_view,
+    execution_view,
+    find_execution,
+    moment,
+    pending_waits,
+    status_of,
+    total_usage,
+)
+from kitaru_adk.runtime.failures import describe_error, message_of
+from kitaru_adk.runtime.host import Host, wake
+from kitaru_adk.runtime.interruptions import Cancelled, Interruption
+from kitaru_adk.runtime.options import CheckpointConfig, checked_config
+from kitaru_adk.runtime.sync_async import ASYNC, BLOCKING, IOMode, complete, current_task, on_new_loop, running_loop
+
+__all__ = [
+    "ASYNC",
+    "BLOCKING",
+    "GROUPS",
+    "MAX_ID_LENGTH",
+    "TOKEN_COUNTS",
+    "WITHDRAWN",
+    "AttemptResult",
+    "Call",
+    "Cancelled",
+    "Checkpoint",
+    "CheckpointConfig",
+    "Definition",
+    "Execution",
+    "FailureInfo",
+    "Flow",
+    "FlowHandle",
+    "Given",
+    "History",
+    "Host",
+    "IOMode",
+    "Interruption",
+    "Journal",
+    "Launcher",
+    "Mode",
+    "Options",
+    "Overtaken",
+    "PendingWait",
+    "Question",
+    "Scope",
+    "Usage",
+    "ask_all",
+    "ask_on_terminal",
+    "changed_names",
+    "checked_config",
+    "checkpoint",
+    "checkpoint_view",
+    "complete",
+    "contrast",
+    "current_execution_id",
+    "current_scope",
+    "current_task",
+    "describe_changes",
+    "describe_error",
+    "execution_view",
+    "find_execution",
+    "find_flow",
+    "flow",
+    "flow_body",
+    "give_answer",
+    "handle_or_raise",
+    "has_terminal",
+    "idempotency_key",
+    "is_flow_loaded",
+    "key_after_export",
+    "load_module",
+    "log",
+    "make_question",
+    "message_of",
+    "moment",
+    "name_tasks_on",
+    "on_new_loop",
+    "only_importing",
+    "pending_waits",
+    "perform",
+    "queue_replay",
+    "read_question",
+    "recover",
+    "resume_all",
+    "running_loop",
+    "sleep",
+    "status_of",
+    "total_usage",
+    "wait",
+    "wake",
+    "with_retries",
+]

@@ -17,9 +17,13 @@ from kitaru_adk.store.database import LOCK_TIMEOUT_SECONDS, Busy, Database, this
 
 T = TypeVar("T")
 
+POLL_SECONDS: Final = 0.005
+
 
 @dataclass(frozen=True)
 class IOMode:
+    """Whether a piece of the runtime waits by blocking its thread or by awaiting."""
+
     blocking: bool
 
     async def sleep(self, seconds: float) -> None:

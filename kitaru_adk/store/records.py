@@ -108,6 +108,13 @@ class CheckpointRecord:
     failure: Value | None = None
     result: Value | None = None
 
+    def start(self) -> None:
+        """Another try begins, so the outcome of the last one is forgotten."""
+        self.status = CheckpointStatus.RUNNING
+        self.rerun = False
+        self.attempts += 1
+        self.failure = self.result = self.effects = self.ended_at = None
+
 
 @dataclass(slots=True, kw_only=True)
 class EntryRecord:

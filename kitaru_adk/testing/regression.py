@@ -2,19 +2,13 @@
 
 import os
 import tempfile
-import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kitaru_adk.client import comparison, exports
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime.api.flow import Flow
-from kitaru_adk.runtime.api.handle import FlowHandle
-from kitaru_adk.runtime.engine.waits import key_after_export
-from kitaru_adk.runtime.execution.launcher import Launcher
-from kitaru_adk.runtime.execution.registry import Options
-from kitaru_adk.runtime.execution.views import find_execution
+from kitaru_adk.runtime import Flow, FlowHandle, Host, Launcher, Mode, Options, find_execution, key_after_export
 from kitaru_adk.store import Store, open_store
 from kitaru_adk.store.records import CheckpointStatus, ExecutionRecord, ExecutionStatus, WaitRecord, WaitStatus
 from kitaru_adk.values import View
@@ -46,9 +40,8 @@ def replay_export(flow: Flow[Any], path: str | os.PathLike[str], *, outputs: dic
         store = open_store(Path(folder, "store.db"))
         exports.add(store, export)
         source = find_execution(store, export.contents.execution.exec_id)
-        # As under a worker, it logs no commands to type: they would name a store that is about to go.
-        launcher = Launcher(flow._definition, store, Options(retries=0), leaving=threading.Event())
-        outcome = flow._definition.run(launcher.replay(source, None, None, outputs, dry_run=True, offline=True))
+        launcher = Launcher(flow._definition, store, Options(retries=0), Host("test"))
+        outcome = flow._definition.run(launcher.replay(source, None, None, outputs, Mode.OFFLINE))
         if outcome.error is not None:
             raise outcome.error
         replay = outcome.execution

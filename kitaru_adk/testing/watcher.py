@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Final
 
 from kitaru_adk import probes
-from kitaru_adk.runtime.engine.scope import Scope, current_scope
+from kitaru_adk.runtime import Scope, current_scope
 from kitaru_adk.settings import checked_name
 from kitaru_adk.testing.ledger import Entry, Ledger, Place
 
@@ -46,8 +46,8 @@ class Watcher:
         assert outer is not None
         starting = next(
             scope
-            for scope in outer.attempt.in_flight.copy() - self._started
-            if isinstance(scope, Scope) and scope.call and scope.call.label == label and scope.slot in outer.attempt.ran
+            for scope in outer.in_flight.running.copy() - self._started
+            if scope.call and scope.call.label == label and scope.slot and outer.has_run(scope.slot)
         )
         self._started.add(starting)
         return starting
@@ -56,7 +56,7 @@ class Watcher:
 def _place(innermost: Scope | None) -> Place | None:
     for scope in innermost.lineage() if innermost else ():
         if scope.call and scope.slot and not scope.call.is_container:
-            return Place(scope.attempt.store.database.location, scope.attempt.history.execution.number, scope.slot)
+            return Place(scope.journal.store.database.location, scope.history.execution.number, scope.slot)
     return None
 
 

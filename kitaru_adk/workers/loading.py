@@ -10,8 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime.api.flow import Flow
-from kitaru_adk.runtime.execution.registry import Definition, load_module, only_importing
+from kitaru_adk.runtime import Definition, Flow, load_module, only_importing
 
 logger = logging.getLogger("kitaru_adk.worker")
 

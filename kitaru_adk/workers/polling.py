@@ -9,7 +9,7 @@ import time
 from typing import Final
 
 from kitaru_adk.errors import KitaruBackendError
-from kitaru_adk.runtime.sync_async import ASYNC
+from kitaru_adk.runtime import ASYNC
 from kitaru_adk.store import workers
 from kitaru_adk.store.records import ExecutionRecord
 from kitaru_adk.workers.worker import Worker, is_suspect

@@ -10,12 +10,7 @@ from typing import Final, NamedTuple, Self
 
 from kitaru_adk import hints, settings
 from kitaru_adk.errors import KitaruBackendError, KitaruError, KitaruUsageError
-from kitaru_adk.runtime.engine.attempt import Overtaken
-from kitaru_adk.runtime.execution.driver import AttemptResult
-from kitaru_adk.runtime.execution.launcher import Launcher
-from kitaru_adk.runtime.execution.registry import Definition
-from kitaru_adk.runtime.failures import message_of
-from kitaru_adk.runtime.sync_async import ASYNC, current_task
+from kitaru_adk.runtime import ASYNC, AttemptResult, Definition, Host, Launcher, Overtaken, current_task, message_of
 from kitaru_adk.store import Store, workers
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 from kitaru_adk.workers.isolation import ProcessLock
@@ -41,11 +36,11 @@ class Worker:
 
     def __init__(self, store: Store, definitions: Iterable[Definition], concurrency: int) -> None:
         self.store, self.concurrency = store, concurrency
-        self.leaving = threading.Event()
+        host = Host("worker", crash_limit=CRASH_LIMIT)
+        self.leaving = host.leaving
         """Once set, no attempt starts, and those under way hand their executions back after the calls in flight."""
         self._launchers = {
-            name: Launcher(definition, store, leaving=self.leaving, crash_limit=CRASH_LIMIT)
-            for name, definition in _by_name(definitions).items()
+            name: Launcher(definition, store, host=host) for name, definition in _by_name(definitions).items()
         }
         self.flow_names = tuple(self._launchers)
         self._process_lock = ProcessLock()

@@ -15,8 +15,7 @@ from kitaru_adk.adk.sessions.events import Lane
 from kitaru_adk.adk.sessions.recording_service import transcript_of
 from kitaru_adk.adk.turn_context import recording_place
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime.engine.resolve import perform
-from kitaru_adk.runtime.sync_async import BLOCKING, complete, running_loop
+from kitaru_adk.runtime import BLOCKING, complete, perform, running_loop
 
 _is_executing = contextvars.ContextVar("kitaru_adk.is_executing", default=False)
 
@@ -44,11 +43,11 @@ def _execute(executor: Any, invocation: Any, code: CodeExecutionInput, run: Call
     if executor.stateful:
         turn_context.warn(f"The variables inside {name} are not recorded: code that is reused after a crash sets none.")
     arguments = {"code": code.code, "input_files": code.input_files}
-    with scope.attempt.guarded():
+    with scope.journal.guarded():
         call = _CodeCall(
             name=name,
             config=config,
-            arguments=frozen_arguments(arguments, scope.attempt.store.sealer, name),
+            arguments=frozen_arguments(arguments, scope.journal.sealer, name),
             branch=str(Lane.of_context(invocation)),
             task=str(Lane.of_context(invocation)),
             cache_scope=invocation.session.id,

@@ -13,19 +13,16 @@ from pydantic import ValidationError
 
 from kitaru_adk import values
 from kitaru_adk.adk import internals, usage
+from kitaru_adk.adk.attempt_state import adk_state
 from kitaru_adk.adk.gates import gated_calls
 from kitaru_adk.adk.gates.base import GatedCheckpoint, Step, active_gates
-from kitaru_adk.adk.model_inputs import ModelInputs
 from kitaru_adk.adk.relay import Relay
 from kitaru_adk.adk.serialization import frozen_arguments, json_form, without_ids
 from kitaru_adk.adk.sessions.events import Lane
 from kitaru_adk.adk.sessions.recording_service import transcript_of
 from kitaru_adk.adk.turn_context import ModelSite, TurnContext, Wrapping, model_site, recording_place
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime.engine.input_diff import describe_changes
-from kitaru_adk.runtime.engine.resolve import perform
-from kitaru_adk.runtime.engine.scope import Scope
-from kitaru_adk.runtime.sync_async import ASYNC
+from kitaru_adk.runtime import ASYNC, Scope, describe_changes, perform
 from kitaru_adk.values import Packed, Sealer
 
 Responses: TypeAlias = AsyncGenerator[LlmResponse, None]
@@ -84,7 +81,7 @@ class ModelCall(GatedCheckpoint):
         # A summariser's call, or one under a plain runner: only its contents tell it from others that run beside it.
         self.branch = ((self.request.config and self.request.config.labels) or {}).get(internals.AGENT_LABEL, "")
         history = self._inputs()["history"]
-        self.arguments = frozen_arguments({"contents": history.value}, self.scope.attempt.store.sealer, self.label)
+        self.arguments = frozen_arguments({"contents": history.value}, self.scope.journal.sealer, self.label)
 
     async def responses(self) -> Responses:
         # ADK runs the tools while this generator is suspended, and never resumes it after a transfer: commit first.
@@ -107,10 +104,10 @@ class ModelCall(GatedCheckpoint):
         return self._inputs() | ({"arguments": self.arguments} if self.arguments else {})
 
     def _inputs(self) -> dict[str, Any]:
-        attempt = self.scope.attempt
-        with attempt.guarded():
+        scope = self.scope
+        with scope.journal.guarded():
             asker = without_ids(self.branch)
-            return attempt.companion(ModelInputs).inputs(self.request, asker, keeps_contents=self.keeps_inputs)
+            return adk_state(scope).model_inputs.inputs(self.request, asker, keeps_contents=self.keeps_inputs)
 
     async def run(self) -> list[LlmResponse]:
         held: list[LlmResponse] = []
@@ -152,8 +149,10 @@ class ModelCall(GatedCheckpoint):
 
     async def review(self, effects: Any) -> None:
         assert self.record is not None
-        attempt = self.scope.attempt
+        scope = self.scope
         key, inputs = await self.keyed_inputs()
         if key != self.record.key:
-            changes = await attempt.ask_store(ASYNC, describe_changes, attempt.store, self.record.inputs, inputs)
+            changes = await scope.journal.ask_store(
+                ASYNC, describe_changes, scope.journal.store, self.record.inputs, inputs
+            )
             self.turn_context.warn(f"The recorded response of {self.label} was used, although its {changes}.")

@@ -14,7 +14,7 @@ from kitaru_adk.adk.calls.effects import renewed
 from kitaru_adk.adk.calls.tool import ToolCall
 from kitaru_adk.adk.relay import Relay
 from kitaru_adk.adk.serialization import keyed_form
-from kitaru_adk.runtime.sync_async import ASYNC
+from kitaru_adk.runtime import ASYNC
 from kitaru_adk.values import Packed, Sealer, UnstorableError
 
 

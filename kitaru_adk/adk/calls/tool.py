@@ -18,11 +18,7 @@ from kitaru_adk.adk.sessions.events import Lane
 from kitaru_adk.adk.sessions.recording_service import transcript_of
 from kitaru_adk.adk.sessions.state import Frozen, ToolBatch, fingerprints
 from kitaru_adk.adk.turn_context import TurnContext, Wrapping, recording_place
-from kitaru_adk.runtime.engine.call import Given
-from kitaru_adk.runtime.engine.input_diff import changed_names, contrast
-from kitaru_adk.runtime.engine.resolve import perform
-from kitaru_adk.runtime.engine.scope import Scope
-from kitaru_adk.runtime.sync_async import ASYNC
+from kitaru_adk.runtime import ASYNC, Given, Scope, changed_names, contrast, perform
 from kitaru_adk.store.records import CheckpointStatus
 from kitaru_adk.values import Packed, Sealer, UnstorableError
 
@@ -107,10 +103,10 @@ class ToolCall(GatedCheckpoint):
         )
 
     def __post_init__(self) -> None:
-        context, sealer = self.context, self.scope.attempt.store.sealer
+        context, sealer = self.context, self.scope.journal.sealer
         self.lane, self.transcript = Lane.of_context(context), transcript_of(context)
         self.branch, self.cache_scope = str(self.lane), context.session.id
-        with self.scope.attempt.guarded():
+        with self.scope.journal.guarded():
             self.arguments = frozen_arguments(self.args, sealer, self.label)
         self.answers, self.watch = {}, Watch(context)
         if confirmation := context.tool_confirmation:
@@ -155,7 +151,7 @@ class ToolCall(GatedCheckpoint):
             self.warning = f"{error} It is kept in JSON form."
             self.turn_context.warn(self.warning)
         packed = values.pack(result, sealer, f"The result of {self.label}", fallback=json_form)
-        return packed, self.scope.attempt.store.peek(packed)
+        return packed, self.scope.journal.store.peek(packed)
 
     def effects(self) -> Any:
         found = self.watch.effects()
@@ -201,8 +197,8 @@ class ToolCall(GatedCheckpoint):
 
     async def review(self, effects: Any) -> None:
         assert self.record is not None
-        attempt, now = self.scope.attempt, self.starting_state
-        before = (await attempt.load(ASYNC, self.record.inputs))["state"]
+        scope, now = self.scope, self.starting_state
+        before = (await scope.journal.load(ASYNC, self.record.inputs))["state"]
         changed = [key for key in changed_names(before, now) if key not in self.ignored_keys]
         if not changed:
             return
@@ -211,8 +207,10 @@ class ToolCall(GatedCheckpoint):
                 f"The recorded result of {self.label} was used, although state key {changed[0]!r} differs."
             )
             return
-        old, new = await attempt.ask_store(ASYNC, contrast, attempt.store, self.record.inputs, "state", now, changed[0])
-        raise attempt.diverge(
+        old, new = await scope.journal.ask_store(
+            ASYNC, contrast, scope.journal.store, self.record.inputs, "state", now, changed[0]
+        )
+        raise scope.diverge(
             f"{self.label} changed state when key {changed[0]!r} held {old}, and it now holds {new}",
             "Undo the change, or add the key to ignore_state_keys, and retry",
         )
@@ -253,7 +251,7 @@ class ToolCall(GatedCheckpoint):
         call_ids = self.batch.call_ids
         if len(call_ids) < 2 or self.scope.record is None or self.scope.record.attempts < 2:
             return set()
-        records = self.scope.attempt.history.children.get(self.scope.slot, ())
+        records = self.scope.history.children.get(self.scope.slot, ())
         finished = {r.task for r in records if r.status == CheckpointStatus.COMPLETED and r.branch == self.branch}
         return {index for index, call_id in enumerate(call_ids) if call_id in finished and call_id != self.task}
 

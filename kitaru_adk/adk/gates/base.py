@@ -12,10 +12,7 @@ from google.adk.plugins.base_plugin import BasePlugin
 from google.genai import types
 
 from kitaru_adk.adk import internals
-from kitaru_adk.runtime.engine.call import Call
-from kitaru_adk.runtime.engine.scope import Scope
-from kitaru_adk.runtime.interruptions import Cancelled, Interruption
-from kitaru_adk.runtime.sync_async import ASYNC, IOMode, on_new_loop
+from kitaru_adk.runtime import ASYNC, Call, Cancelled, Interruption, IOMode, Scope, on_new_loop
 
 
 @dataclass(eq=False)

@@ -18,8 +18,7 @@ from kitaru_adk.adk.gates.base import GatedCheckpoint, Refusal, Step, approachin
 from kitaru_adk.adk.serialization import frozen_arguments, json_form, without_ids
 from kitaru_adk.adk.sessions.events import Lane
 from kitaru_adk.adk.turn_context import recording_place
-from kitaru_adk.runtime.engine.resolve import perform
-from kitaru_adk.runtime.sync_async import ASYNC, BLOCKING, complete
+from kitaru_adk.runtime import ASYNC, BLOCKING, complete, perform
 
 Invoke = Callable[[dict[str, Any]], Awaitable[Any]]
 
@@ -87,8 +86,8 @@ async def delegation_result(step: Step, invoke: Invoke) -> Any:
     if (place := recording_place(None)) is None:
         return await tool_result(step, invoke)
     scope, _ = place
-    with scope.attempt.guarded():
-        arguments = frozen_arguments(step.args, scope.attempt.store.sealer, step.name)
+    with scope.journal.guarded():
+        arguments = frozen_arguments(step.args, scope.journal.sealer, step.name)
     lane = without_ids(str(Lane.of_context(step.context)))
     admission = _Admission(
         name=f"admit_{step.name}",

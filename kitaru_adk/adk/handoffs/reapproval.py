@@ -4,18 +4,9 @@ import json
 from typing import Any
 
 from kitaru_adk import values
+from kitaru_adk.adk.attempt_state import adk_state
 from kitaru_adk.adk.results import ADKHandoffRequest
-from kitaru_adk.runtime.engine.attempt import Attempt
-from kitaru_adk.runtime.engine.scope import Scope
-from kitaru_adk.runtime.engine.waits import Question
-from kitaru_adk.runtime.sync_async import ASYNC
-
-
-class _Fresh(set[str | None]):
-    """The calls, by their own id and by that of ADK's request, that were decided in this very execution."""
-
-    def __init__(self, _: Attempt) -> None:
-        super().__init__([None])
+from kitaru_adk.runtime import ASYNC, Question, Scope
 
 
 def question_text(tool: str | None, arguments: dict[str, Any] | None, hint: str | None = None) -> str:
@@ -37,13 +28,12 @@ def _without_secrets(value: Any) -> Any:
 
 
 def note_fresh(scope: Scope, handoff: ADKHandoffRequest) -> None:
-    scope.attempt.companion(_Fresh).update((handoff.function_call_id, handoff.request_function_call_id))
+    adk_state(scope).decided_here.update((handoff.function_call_id, handoff.request_function_call_id))
 
 
 async def still_stands(scope: Scope, call_id: str, tool: str | None, arguments: dict[str, Any] | None) -> bool:
     """Whether a call that was approved, and finished in the source, may run again. Parks until someone says."""
-    attempt = scope.attempt
-    if not attempt.waits.any_carried or call_id in attempt.companion(_Fresh):
+    if not scope.waits.any_carried or call_id in adk_state(scope).decided_here:
         return True
     text = question_text(tool, arguments, "It already ran in the source of this replay, and would run again.")
     question = Question(
@@ -53,8 +43,4 @@ async def still_stands(scope: Scope, call_id: str, tool: str | None, arguments: 
         metadata={"handoff_kind": "tool_confirmation", "tool_name": tool, "tool_args": arguments},
         about=text,
     )
-    with attempt.guarded():
-        answer = attempt.waits.ask(question)
-    if answer is None:
-        raise await scope.park_after_others(ASYNC)
-    return answer.value is True
+    return (await scope.ask_or_park(question, ASYNC)).value is True

@@ -8,9 +8,7 @@ from kitaru_adk.adk.handoffs import reapproval, responses
 from kitaru_adk.adk.results import ADKHandoffRequest, ADKRunRequest, ADKRunResult
 from kitaru_adk.adk.sessions.pending import read
 from kitaru_adk.errors import KitaruTimeoutError, KitaruUsageError
-from kitaru_adk.runtime.api.wait import ask_all, flow_body, make_question
-from kitaru_adk.runtime.engine.scope import Scope
-from kitaru_adk.runtime.engine.waits import Question
+from kitaru_adk.runtime import Question, Scope, ask_all, flow_body, make_question
 from kitaru_adk.settings import UNSET
 
 
@@ -133,10 +131,10 @@ def _values(scope: Scope, questions: list[Question]) -> list[Any]:
     for question, answer in zip(questions, settled, strict=True):
         if answer.expired:
             error = KitaruTimeoutError(
-                f"Wait {question.name!r} of execution {scope.attempt.exec_id} expired unanswered. "
+                f"Wait {question.name!r} of execution {scope.exec_id} expired unanswered. "
                 "Retry the execution to ask again, or catch KitaruTimeoutError to go on without an answer."
             )
             for expired in (other for other in settled if other.expired):
-                scope.attempt.waits.note_expiry(error, expired)
+                scope.waits.note_expiry(error, expired)
             raise error
     return [answer.value for answer in settled]

@@ -9,7 +9,7 @@ from google.adk.events.event import Event
 from google.genai import types
 
 from kitaru_adk.adk.sessions.publisher import SessionPublisher
-from kitaru_adk.runtime.sync_async import ASYNC
+from kitaru_adk.runtime import ASYNC
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import EntryRecord
 
@@ -64,11 +64,11 @@ class TurnArtifacts(BaseArtifactService):
         saved = Saved(filename, part, metadata, await self.put(filename, part, metadata))
         if (filename, saved.version) not in self._recorded:
             self._recorded.add((filename, saved.version))
-            attempt = self._session.attempt
-            with attempt.guarded():
-                data = attempt.journal.pack(saved._asdict(), f"The artifact {filename!r}")
-            attempt.journal.add_entry(self._slot, ARTIFACT, data)
-            await attempt.commit(ASYNC, durable=False)  # so that a crash leaves at most one save unexplained
+            scope = self._session.scope
+            with scope.journal.guarded():
+                data = scope.journal.pack(saved._asdict(), f"The artifact {filename!r}")
+            scope.journal.add_entry(self._slot, ARTIFACT, data)
+            await scope.journal.commit(ASYNC, durable=False)  # so that a crash leaves at most one save unexplained
         for collector in collectors.get():
             collector.append(saved)
         return saved.version
@@ -84,7 +84,7 @@ class TurnArtifacts(BaseArtifactService):
             if _payload(await self._real.load_artifact(**self._place(filename), version=version)) == _payload(part):
                 break
         else:
-            if self._session.attempt.is_dry_run:
+            if self._session.scope.mode.is_dry_run:
                 return len(versions)
             await self._about_to_change()
             version = await self._real.save_artifact(**self._place(filename), artifact=part, custom_metadata=metadata)
@@ -113,7 +113,7 @@ class TurnArtifacts(BaseArtifactService):
         return [name for name in names if await self._pinned(arguments | {"filename": name})]
 
     async def delete_artifact(self, **arguments: Any) -> None:
-        if not self._session.attempt.is_dry_run:
+        if not self._session.scope.mode.is_dry_run:
             await self._about_to_change()
             await self._real.delete_artifact(**self._redirected(arguments))
 

@@ -10,7 +10,7 @@ from google.adk.events.event import Event
 from kitaru_adk.adk.serialization import is_drawn
 from kitaru_adk.adk.sessions import events
 from kitaru_adk.adk.sessions.events import Lane, StoredEvent
-from kitaru_adk.runtime.sync_async import IOMode
+from kitaru_adk.runtime import IOMode
 
 PATIENCE_SECONDS: Final = 1.0
 _POLL_SECONDS: Final = 0.001

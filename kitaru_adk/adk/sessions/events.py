@@ -11,8 +11,7 @@ from google.adk.sessions.state import State
 
 from kitaru_adk import values
 from kitaru_adk.adk.serialization import is_storable, json_form, keyed_form, without_drawn_ids, without_ids
-from kitaru_adk.runtime.engine.journal import Journal
-from kitaru_adk.runtime.execution.events import WITHDRAWN
+from kitaru_adk.runtime import WITHDRAWN, Journal
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import EntryRecord
 from kitaru_adk.values import Packed, Sealer, UnstorableError

@@ -16,8 +16,7 @@ from kitaru_adk.adk.sessions import artifacts, events
 from kitaru_adk.adk.sessions.publisher import SessionPublisher
 from kitaru_adk.adk.sessions.snapshot import SessionSnapshot
 from kitaru_adk.adk.sessions.state import is_shared
-from kitaru_adk.runtime.engine.attempt import Attempt
-from kitaru_adk.runtime.sync_async import ASYNC
+from kitaru_adk.runtime import ASYNC, Scope
 from kitaru_adk.store.records import EntryRecord
 
 Place: TypeAlias = tuple[str, str, str]
@@ -48,16 +47,16 @@ class SourceTurn:
 
 
 class SourceTurns:
-    def __init__(self, attempt: Attempt) -> None:
-        assert attempt.source is not None
+    def __init__(self, scope: Scope) -> None:
+        assert scope.source_history is not None
         self.turns: list[SourceTurn] = []
         self.written = SharedState()
         """As far as the replay has come."""
         expected = SharedState()
-        for entries in attempt.source.history.entries.values():
-            if (start := SessionSnapshot.read(attempt.store, entries)) is None:
+        for entries in scope.source_history.entries.values():
+            if (start := SessionSnapshot.read(scope.journal.store, entries)) is None:
                 continue
-            made = [stored.event for stored in events.read(attempt.store, entries)]
+            made = [stored.event for stored in events.read(scope.journal.store, entries)]
             drift = _shared_changes(expected.of(start.app, start.user), start.state)
             for delta in (drift, *(event.actions.state_delta for event in made)):
                 expected.update(start.app, start.user, delta)
@@ -80,8 +79,8 @@ def _shared_changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def fork_suffix(attempt: Attempt) -> str:
-    return f"-replay-{values.hash_of(attempt.exec_id)[:8]}"
+def fork_suffix(scope: Scope) -> str:
+    return f"-replay-{values.hash_of(scope.exec_id)[:8]}"
 
 
 class ReplayedSession(SessionPublisher):
@@ -96,19 +95,20 @@ class ReplayedSession(SessionPublisher):
 
     @functools.cached_property
     def _fork_id(self) -> str:
-        return self.requested_id + fork_suffix(self.attempt)
+        return self.requested_id + fork_suffix(self.scope)
 
-    async def prepare(self) -> None:
+    async def prepare(self, source: SourceTurns) -> None:
+        """Called before any other method."""
         if self._is_ready:
             return
-        self._is_ready, attempt = True, self.attempt
-        self._source = await attempt.ask_store(ASYNC, attempt.companion, SourceTurns)
+        self._is_ready, scope = True, self.scope
+        self._source = source
         self._source_turns = self._source.turns_at(self.place)
         self.id = self._fork_id
         if await self._fetch() is None:  # else an earlier attempt made the fork
             self.id = self.requested_id
             for turn in self._source_turns:
-                for saved in await attempt.ask_store(ASYNC, artifacts.read, attempt.store, turn.entries):
+                for saved in await scope.journal.ask_store(ASYNC, artifacts.read, scope.journal.store, turn.entries):
                     self.artifacts_ahead[saved.filename].append(saved.version)
 
     def follow(self, other: SessionPublisher) -> None:
@@ -195,7 +195,7 @@ class ReplayedSession(SessionPublisher):
         if self.lacks(events) or (is_whole and await self._ends_early(events)):
             await self._fetch()
             await self.before_change(start, [event.id for event in events])
-            if self.attempt.is_dry_run:
+            if self.scope.mode.is_dry_run:
                 self._leave_the_service()
         return await super().publish(start, events, is_whole=is_whole)
 
@@ -210,7 +210,7 @@ class ReplayedSession(SessionPublisher):
         return bool(others) and not others <= {event.id for event in await self._history(start)}
 
     async def _fork(self) -> None:
-        if self.artifact_service is not None and not self.attempt.is_dry_run:
+        if self.artifact_service is not None and not self.scope.mode.is_dry_run:
             await artifacts.copy_session(self, self.artifact_service, self._fork_id)
         self.id, self._held = self._fork_id, None
         self.artifacts_ahead.clear()
@@ -221,7 +221,7 @@ class ReplayedSession(SessionPublisher):
             self.service, self._held = _Scratch(), None
 
     async def _create(self, state: dict[str, Any]) -> Session:
-        if self.attempt.is_dry_run:
+        if self.scope.mode.is_dry_run:
             self._leave_the_service()
         return await super()._create(state)
 

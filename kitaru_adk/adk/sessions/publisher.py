@@ -21,10 +21,7 @@ from kitaru_adk.adk.sessions.pending import Pending
 from kitaru_adk.adk.sessions.snapshot import SessionSnapshot, Snapshots
 from kitaru_adk.adk.sessions.state import is_shared
 from kitaru_adk.errors import KitaruStateError
-from kitaru_adk.runtime.engine.attempt import Attempt
-from kitaru_adk.runtime.engine.retries import with_retries
-from kitaru_adk.runtime.interruptions import Interruption, Refused
-from kitaru_adk.runtime.sync_async import ASYNC
+from kitaru_adk.runtime import ASYNC, Interruption, Scope, with_retries
 
 _LOCK_POLL_SECONDS: Final = 0.02
 _PUBLISH_RETRIES: Final = 3
@@ -34,20 +31,20 @@ _TICK_SECONDS: Final = 1e-5  # SQL services keep microseconds, and order events 
 class SessionPublisher:
     def __init__(
         self,
-        attempt: Attempt,
+        scope: Scope,
         service: BaseSessionService,
         artifact_service: BaseArtifactService | None,
         app: str,
         user: str,
         session_id: str,
     ) -> None:
-        self.attempt, self.service, self.artifact_service = attempt, service, artifact_service
+        self.scope, self.service, self.artifact_service = scope, service, artifact_service
         self.app, self.user, self.requested_id = app, user, session_id
         self.place = (app, user, session_id)
         self.is_persistent = not isinstance(service, InMemorySessionService)
         self.id = session_id
         """Where events go."""
-        self.snapshots, self.pending = Snapshots(attempt), Pending()
+        self.snapshots, self.pending = Snapshots(scope), Pending()
         self.artifacts_ahead: dict[str, list[int]] = collections.defaultdict(list)
         """By file name, the versions that were recorded and that this attempt has not yet come to."""
         self.known_agents: set[str] = set()
@@ -62,8 +59,10 @@ class SessionPublisher:
     @contextlib.asynccontextmanager
     async def locked(self, holder: str) -> AsyncIterator[None]:
         """Queue behind other turns on a persistent session, in any process."""
-        attempt, name = self.attempt, values.hash_of(self.app, self.user, self.requested_id)
-        while not await attempt.ask_store(ASYNC, attempt.store.attempts.lock, attempt.journal.lease, name, holder):
+        scope, name = self.scope, values.hash_of(self.app, self.user, self.requested_id)
+        while not await scope.journal.ask_store(
+            ASYNC, scope.journal.store.attempts.lock, scope.journal.lease, name, holder
+        ):
             await ASYNC.sleep(_LOCK_POLL_SECONDS)
         self.lock_holder = holder
         try:
@@ -71,10 +70,7 @@ class SessionPublisher:
         finally:
             self.lock_holder = None
             with contextlib.suppress(Interruption):  # it ends with the attempt in any case
-                await attempt.ask_store(ASYNC, attempt.store.attempts.unlock, attempt.journal.lease, name)
-
-    async def prepare(self) -> None:
-        """Called before any other method."""
+                await scope.journal.ask_store(ASYNC, scope.journal.store.attempts.unlock, scope.journal.lease, name)
 
     async def open(self, initial_state: dict[str, Any] | None) -> tuple[Session, bool]:
         """The session for a new turn to start from, and whether the turn created it."""
@@ -105,12 +101,12 @@ class SessionPublisher:
         except Exception as cause:
             # A handler in the flow would take it for the turn's failure, and lose or repeat what the turn has done.
             error = KitaruStateError(
-                f"Execution {self.attempt.exec_id} could not append its turn to session {self.id!r} of user "
+                f"Execution {self.scope.exec_id} could not append its turn to session {self.id!r} of user "
                 f"{self.user!r}: its {type(self.service).__name__} raised {type(cause).__name__}: {cause}. "
                 "The turn is recorded. Retry the execution to append it."
             )
             error.__cause__ = cause
-            raise self.attempt.interrupt(Refused(error)) from None
+            raise self.scope.refuse(error) from None
 
     async def _publish_once(self, start: SessionSnapshot, events: list[Event]) -> bool:
         if not self.lacks(events):
@@ -162,11 +158,11 @@ class SessionPublisher:
     async def _recreate(self, start: SessionSnapshot) -> Session:
         if self.is_persistent and start.session_id == self.id:
             error = KitaruStateError(
-                f"Execution {self.attempt.exec_id} cannot resume: session {self.id!r} of user {self.user!r} was "
+                f"Execution {self.scope.exec_id} cannot resume: session {self.id!r} of user {self.user!r} was "
                 f"deleted from its {type(self.service).__name__}, and is not brought back unasked. "
                 "Restore the session, or replay the execution to rebuild it."
             )
-            raise self.attempt.interrupt(Refused(error))
+            raise self.scope.refuse(error)
         return await self._create({key: value for key, value in start.state.items() if not self._is_elsewhere(key)})
 
     def _is_elsewhere(self, key: str) -> bool:
@@ -205,8 +201,8 @@ class SessionPublisher:
         return await self.service.get_session(app_name=self.app, user_id=self.user, session_id=self.id, config=config)
 
     async def _history(self, start: SessionSnapshot) -> list[Event]:
-        await self.attempt.commit(ASYNC, durable=False)  # the chain may still be in the journal
-        return await self.attempt.ask_store(ASYNC, self.attempt.store.load_chain, start.history)
+        await self.scope.journal.commit(ASYNC, durable=False)  # the chain may still be in the journal
+        return await self.scope.journal.ask_store(ASYNC, self.scope.journal.store.load_chain, start.history)
 
     def _session(self, history: list[Event], state: dict[str, Any]) -> Session:
         updated_at = history[-1].timestamp if history else time.time()

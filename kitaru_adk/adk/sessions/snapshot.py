@@ -12,7 +12,7 @@ from google.adk.sessions.session import Session
 from kitaru_adk import values
 from kitaru_adk.adk.serialization import is_storable, json_form
 from kitaru_adk.adk.sessions import events
-from kitaru_adk.runtime.engine.attempt import Attempt
+from kitaru_adk.runtime import Scope
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import EntryRecord, Value
 from kitaru_adk.values import Digest, Link
@@ -43,17 +43,17 @@ class SessionSnapshot:
 class Snapshots:
     """Takes the starts of one session's turns. Each event of its history is encoded once, however many follow."""
 
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
         self._ids: list[str] = []
         self._links: list[Link] = []
         self._digests: dict[str, str] = {}
 
     def take(self, session: Session, *, created: bool, agents: list[str]) -> tuple[SessionSnapshot, Value]:
         """The start, and the data of its entry."""
-        store = self._attempt.store
+        store = self._scope.journal.store
         loose_keys = [key for key, value in session.state.items() if not is_storable(value)]
-        with self._attempt.guarded():
+        with self._scope.journal.guarded():
             what = f"The state of session {session.id!r}"
             state = values.pack(session.state, store.sealer, what, envelope=True, fallback=json_form)
             fields: dict[str, Any] = {
@@ -67,7 +67,7 @@ class Snapshots:
                 "last_id": session.events[-1].id if session.events else None,
                 "agents": agents,
             }
-            return SessionSnapshot(**fields, state=store.peek(state)), self._attempt.journal.pack(
+            return SessionSnapshot(**fields, state=store.peek(state)), self._scope.journal.pack(
                 fields | {"state": state}
             )
 
@@ -82,8 +82,8 @@ class Snapshots:
         known = sum(itertools.takewhile(bool, map(operator.eq, ids, self._ids)))
         links, blobs = self._links[:known], dict[str, bytes]()
         for event in history[known:]:
-            packed, _ = events.pack(event, self._attempt.store.sealer)
+            packed, _ = events.pack(event, self._scope.journal.sealer)
             links.append(values.extend_chain(links[-1] if links else None, packed, blobs))
-        self._attempt.journal.keep_blobs(blobs)
+        self._scope.journal.keep_blobs(blobs)
         self._ids, self._links = ids, links
         return links[-1] if links else None

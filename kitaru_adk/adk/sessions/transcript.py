@@ -10,8 +10,7 @@ from kitaru_adk.adk.sessions import events
 from kitaru_adk.adk.sessions.event_order import ExpectedEvents
 from kitaru_adk.adk.sessions.events import StoredEvent
 from kitaru_adk.adk.sessions.state import CommittedState, Frozen
-from kitaru_adk.runtime.engine.scope import Scope
-from kitaru_adk.runtime.sync_async import ASYNC
+from kitaru_adk.runtime import ASYNC, Scope
 
 
 class Transcript:
@@ -20,7 +19,7 @@ class Transcript:
         self.expected, self.state = expected, state
         self.events: list[StoredEvent] = []
         """Copies as they were when appended: the live ones share objects with state that tools go on changing."""
-        self._attempt, self._slot = scope.attempt, scope.slot
+        self._scope, self._slot = scope, scope.slot
         self._by_id: dict[str, StoredEvent] = {}
 
     @classmethod
@@ -34,14 +33,14 @@ class Transcript:
         warn: Callable[[str], None],
     ) -> "Transcript":
         """For the checkpoint that is running in this scope."""
-        attempt, record = scope.attempt, scope.record
+        record = scope.record
         assert record is not None
-        own_entries = attempt.history.entries.get(record.slot, [])
-        source_entries = attempt.source.history.entries.get(record.origin or "", []) if attempt.source else []
-        own = await attempt.ask_store(ASYNC, events.read, attempt.store, own_entries)
-        borrowed = await attempt.ask_store(ASYNC, events.read, attempt.store, source_entries)
+        own_entries = scope.journal.entries(record.slot)
+        source_entries = scope.source_history.entries.get(record.origin or "", []) if scope.source_history else []
+        own = await scope.journal.ask_store(ASYNC, events.read, scope.journal.store, own_entries)
+        borrowed = await scope.journal.ask_store(ASYNC, events.read, scope.journal.store, source_entries)
         expected = ExpectedEvents(own, borrowed, history_rules=history_rules, ignored_keys=ignored_keys, warn=warn)
-        return cls(scope, expected, CommittedState(start, attempt.store.sealer, warn))
+        return cls(scope, expected, CommittedState(start, scope.journal.sealer, warn))
 
     def adopt(self, event: Event) -> StoredEvent | None:
         """If the event was appended before, make it that event again, whatever the clock and the dice now say."""
@@ -58,8 +57,8 @@ class Transcript:
         return earlier
 
     def write(self, event: Event, earlier: StoredEvent | None, live_state: dict[str, Any]) -> None:
-        journal, store = self._attempt.journal, self._attempt.store
-        with self._attempt.guarded():
+        journal, store = self._scope.journal, self._scope.journal.store
+        with self._scope.journal.guarded():
             packed, loose_keys = events.pack(event, store.sealer)
             data = journal.pack({"event": packed, "loose": loose_keys} if loose_keys else {"event": packed})
             copy: Event = store.peek(packed)
@@ -80,13 +79,13 @@ class Transcript:
         """The runner has yielded the event, so readers of the execution get it too."""
         if (stored := self._by_id.get(event.id)) and not stored.is_shown:
             stored.entry.event_id = event.id
-            self._attempt.journal.put_entry(stored.entry)
+            self._scope.journal.put_entry(stored.entry)
 
     def complete(self) -> None:
         for stored in self.expected.own:
-            stored.withdraw(self._attempt.journal)
+            stored.withdraw(self._scope.journal)
 
     def fail(self) -> None:
         """Take back what ADK says of the error, so that a retry leaves the session of a run that never failed."""
         while self.events and events.is_error(self.events[-1].event):
-            self.events.pop().withdraw(self._attempt.journal)
+            self.events.pop().withdraw(self._scope.journal)

@@ -33,8 +33,7 @@ from kitaru_adk.adk.sessions.transcript import Transcript
 from kitaru_adk.adk.turn import agent_tree
 from kitaru_adk.adk.turn_context import EnclosingTurn
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime.engine.scope import Scope, current_scope, log
-from kitaru_adk.runtime.sync_async import ASYNC
+from kitaru_adk.runtime import ASYNC, Scope, current_scope, log
 from kitaru_adk.store.records import Value
 from kitaru_adk.values import Digest
 
@@ -63,7 +62,7 @@ class Turn(EnclosingTurn):
 
     def __post_init__(self) -> None:
         arguments = {"user_id": self.request.user_id, "message": without_drawn_ids(self.message)}
-        self.arguments = frozen_arguments(arguments, self.scope.attempt.store.sealer, self.label)
+        self.arguments = frozen_arguments(arguments, self.scope.journal.sealer, self.label)
         self.cache_scope = self.request.session_id
         self.is_container = self.turn_context.records_calls
         self.keeps_inputs = self.turn_context.rules().keeps_inputs
@@ -107,10 +106,12 @@ class Turn(EnclosingTurn):
         if self._session is not None:
             return self._session
         assert self.record is not None
-        attempt, names = self.scope.attempt, sorted({member.name for member in self.tree})
+        scope, names = self.scope, sorted({member.name for member in self.tree})
         await self.hold_session()
-        entries = attempt.history.entries.get(self.record.slot, ())
-        self.start = self.start or await attempt.ask_store(ASYNC, SessionSnapshot.read, attempt.store, entries)
+        entries = scope.journal.entries(self.record.slot)
+        self.start = self.start or await scope.journal.ask_store(
+            ASYNC, SessionSnapshot.read, scope.journal.store, entries
+        )
         if self.start is None:
             self._session, created = await self.real.open(self.request.initial_state)
             self.start, self._unwritten_start = self.real.snapshots.take(self._session, created=created, agents=names)
@@ -124,7 +125,7 @@ class Turn(EnclosingTurn):
         assert scope is not None and scope.slot is not None
         self._session = None  # a retry needs it as it was
         if self._unwritten_start is not None:
-            scope.attempt.journal.add_entry(scope.slot, START, self._unwritten_start)
+            scope.journal.add_entry(scope.slot, START, self._unwritten_start)
             self._unwritten_start = None
         if self.request.metadata:
             log(**self.request.metadata)
@@ -168,18 +169,18 @@ class Turn(EnclosingTurn):
     def _withdraw_abort(self, transcript: Transcript) -> None:
         """ADK answers the open calls of a cancelled run with errors. A retry would give them a second answer."""
         while transcript.events and transcript.events[-1].event.error_code == _ABORTED:
-            transcript.events.pop().withdraw(self.scope.attempt.journal)
+            transcript.events.pop().withdraw(self.scope.journal)
 
     async def _show(self, transcript: Transcript, event: Event) -> None:
         if not event.partial:
             transcript.show(event)
         if self.listener is not None:
             if not event.partial:  # a reader may come back with its id as a cursor
-                await self.scope.attempt.commit(ASYNC, durable=False)
+                await self.scope.journal.commit(ASYNC, durable=False)
             self.listener(event)
 
     async def _artifacts(self, history: list[Event]) -> TurnArtifacts | None:
-        record, attempt, start = self.record, self.scope.attempt, self.start
+        record, scope, start = self.record, self.scope, self.start
         assert record is not None and start is not None
         if self.runner.artifact_service is None:
             return None
@@ -188,8 +189,8 @@ class Turn(EnclosingTurn):
             made = self.transcript.events if self.transcript else ()
             await self.real.before_change(start, [stored.event.id for stored in made])
 
-        entries = attempt.history.entries.get(record.slot, ())
-        recorded = await attempt.ask_store(ASYNC, artifacts.read, attempt.store, entries)
+        entries = scope.journal.entries(record.slot)
+        recorded = await scope.journal.ask_store(ASYNC, artifacts.read, scope.journal.store, entries)
         return TurnArtifacts(
             self.runner.artifact_service,
             self.real,
@@ -202,9 +203,9 @@ class Turn(EnclosingTurn):
     def _outcome(self, transcript: Transcript) -> dict[str, Any]:
         assert self.record is not None
         transcript.complete()
-        attempt = self.scope.attempt
-        calls = attempt.history.descendants(self.record.slot)
-        counts = [attempt.store.load(call.usage) for call in calls if call.kind == "model" and call.usage]
+        scope = self.scope
+        calls = scope.history.descendants(self.record.slot)
+        counts = [scope.journal.store.load(call.usage) for call in calls if call.kind == "model" and call.usage]
         counts += [site.usage for site in self.turn_context.unrecorded_sites]
         return {
             "events": [stored.event.id for stored in transcript.events],
@@ -272,7 +273,7 @@ class Turn(EnclosingTurn):
         authors = {event.author for event in (*unfinished, *(event for event, _ in self._answered(session)))}
         if gone := (authors & self.real.known_agents) - {member.name for member in self.tree}:
             what = f"{self.label} continues the work of agent {min(gone)!r}, which is no longer in the tree"
-            raise self.scope.attempt.diverge(what, "Give the agent its name back and retry")
+            raise self.scope.diverge(what, "Give the agent its name back and retry")
 
     def _frozen(self, session: Session) -> state.Frozen:
-        return state.updated({}, session.state, self.scope.attempt.store.sealer, self.turn_context.warn)
+        return state.updated({}, session.state, self.scope.journal.sealer, self.turn_context.warn)

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Final, TypeAlias
 
-from kitaru_adk.runtime.engine.history import History
+from kitaru_adk.runtime import History
 from kitaru_adk.store.records import CheckpointRecord
 
 Pair: TypeAlias = tuple[CheckpointRecord | None, CheckpointRecord | None]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from kitaru_adk import values
-from kitaru_adk.runtime.engine.input_diff import GROUPS
+from kitaru_adk.runtime import GROUPS
 from kitaru_adk.settings import UNSET
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import Value

@@ -10,8 +10,7 @@ from typing import Any, Final, Literal
 from kitaru_adk.client.comparison.alignment import aligned
 from kitaru_adk.client.comparison.changes import Change, Reader, between
 from kitaru_adk.client.comparison.spending import Spending, spending
-from kitaru_adk.runtime.engine.history import History
-from kitaru_adk.runtime.execution.views import Checkpoint, Execution, checkpoint_view, execution_view, moment
+from kitaru_adk.runtime import Checkpoint, Execution, History, checkpoint_view, execution_view, moment
 from kitaru_adk.settings import UNSET
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import CheckpointRecord, ExecutionRecord, Value, WaitRecord, WaitStatus

@@ -4,7 +4,7 @@ import collections
 from dataclasses import dataclass
 from typing import Any
 
-from kitaru_adk.runtime.engine.history import History
+from kitaru_adk.runtime import History
 from kitaru_adk.store import Store
 
 

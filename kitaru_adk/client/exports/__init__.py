@@ -9,7 +9,7 @@ from kitaru_adk.client.exports import archive, checks
 from kitaru_adk.client.exports.archive import Export, Invalid
 from kitaru_adk.client.exports.redaction import without_secrets
 from kitaru_adk.errors import KitaruExecutionError, KitaruStateError, KitaruUsageError
-from kitaru_adk.runtime.failures import describe_error
+from kitaru_adk.runtime import describe_error
 from kitaru_adk.store import Store, transfer
 from kitaru_adk.store.records import ExecutionStatus, WaitStatus
 from kitaru_adk.store.transfer import Contents

@@ -11,7 +11,7 @@ from kitaru_adk.client.exports import shapes
 from kitaru_adk.client.exports.archive import Invalid
 from kitaru_adk.client.exports.shapes import Matcher, Shape
 from kitaru_adk.errors import KitaruError
-from kitaru_adk.runtime.api.flow import MAX_ID_LENGTH
+from kitaru_adk.runtime import MAX_ID_LENGTH
 from kitaru_adk.store import reachable
 from kitaru_adk.store.records import (
     CheckpointRecord,

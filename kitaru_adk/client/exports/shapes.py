@@ -4,7 +4,7 @@ from typing import Any, Final, TypeAlias
 
 import orjson
 
-from kitaru_adk.runtime.execution.views import TOKEN_COUNTS
+from kitaru_adk.runtime import TOKEN_COUNTS
 
 Shape: TypeAlias = Any
 """A type, or `object` for any; a tuple of choices; `[shape]` for a list; or a dict of fields, "name?" if optional."""

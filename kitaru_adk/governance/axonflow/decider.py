@@ -5,10 +5,10 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any, Final, Literal
 
+from kitaru_adk.background import PerProcess
 from kitaru_adk.governance.axonflow import exchange, outbox, verdicts
 from kitaru_adk.governance.axonflow.bodies import Bodies, Body
 from kitaru_adk.governance.axonflow.exchange import BadAnswer, NoAnswer
-from kitaru_adk.governance.axonflow.forks import PerProcess
 from kitaru_adk.governance.axonflow.line import Line
 from kitaru_adk.governance.axonflow.outbox import Outbox
 from kitaru_adk.governance.axonflow.queue import NotApproved, Queue

@@ -1,32 +1,21 @@
 """The requests that calls wait for.
 
 Connections belong to one event loop, and callers come from many: `run_sync` makes one for each turn. So every request
-is made on one loop of our own, where connections are reused and the breaker needs no lock.
+is made on the background loop, where connections are reused and the breaker needs no lock.
 """
 
 import asyncio
 import contextlib
-import contextvars
 import functools
 import os
-import threading
 import weakref
 
 import httpx
 
+from kitaru_adk.background import in_background
 from kitaru_adk.governance.axonflow import exchange
 from kitaru_adk.governance.axonflow.breaker import Breaker
-from kitaru_adk.governance.axonflow.forks import PerProcess
 from kitaru_adk.governance.axonflow.settings import Settings
-
-
-def _start_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="kitaru-adk-axonflow", daemon=True).start()
-    return loop
-
-
-_loop = PerProcess(_start_loop)
 
 
 class Line:
@@ -38,9 +27,7 @@ class Line:
 
     async def send(self, request: httpx.Request, *, past_breaker: bool = False) -> httpx.Response:
         """The whole response, of any status."""
-        # In an empty context, or an idle connection would keep the caller's execution alive.
-        work = self._send(request, past_breaker)
-        return await asyncio.wrap_future(contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, _loop.get()))
+        return await asyncio.wrap_future(in_background(self._send(request, past_breaker)))
 
     async def _send(self, request: httpx.Request, past_breaker: bool) -> httpx.Response:
         client = self._client

@@ -14,12 +14,12 @@ from typing import Any, Final
 
 import httpx
 
+from kitaru_adk.background import PerProcess
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.governance.axonflow import exchange
 from kitaru_adk.governance.axonflow.exchange import BadAnswer, NoAnswer
-from kitaru_adk.governance.axonflow.forks import PerProcess
 from kitaru_adk.governance.axonflow.settings import Account
-from kitaru_adk.runtime.sync_async import ASYNC
+from kitaru_adk.runtime import ASYNC
 from kitaru_adk.store import Store, outbox, tickets
 from kitaru_adk.store.database import Transaction
 from kitaru_adk.store.outbox import Message

@@ -14,7 +14,7 @@ from kitaru_adk.governance.axonflow.exchange import BadAnswer, NoAnswer
 from kitaru_adk.governance.axonflow.line import Line
 from kitaru_adk.governance.axonflow.settings import Account, Settings
 from kitaru_adk.governance.decisions import GatedCall
-from kitaru_adk.runtime.sync_async import ASYNC
+from kitaru_adk.runtime import ASYNC
 from kitaru_adk.store import Store, tickets
 from kitaru_adk.store.database import Transaction
 from kitaru_adk.store.tickets import Ticket

@@ -12,12 +12,12 @@ from typing import Any
 from kitaru_adk import settings
 from kitaru_adk.client import files
 from kitaru_adk.errors import KitaruBackendError, KitaruStateError, KitaruUsageError
+from kitaru_adk.governance import os_users
 from kitaru_adk.governance.evidence import bundle, keys, records, vault, verifier
 from kitaru_adk.governance.evidence.log import EvidenceLog
 from kitaru_adk.governance.evidence.vault import Opening
 from kitaru_adk.governance.evidence.verifier import Verification
-from kitaru_adk.governance.signer import users
-from kitaru_adk.runtime.execution.views import find_execution
+from kitaru_adk.runtime import find_execution
 from kitaru_adk.store import Store, evidence, open_existing_store
 from kitaru_adk.store.database import Transaction
 
@@ -172,7 +172,7 @@ def _parsed(line: bytes) -> dict[str, Any]:
 def _note(store: Store, db: Transaction, run_id: str, kind: str, fields: dict[str, Any]) -> None:
     # Whoever can run this holds the key that signed the run, so the assurance is the same.
     log = EvidenceLog(store, vault=False, assurance=_parsed(_head(db, run_id).line)["assurance"])
-    log.append(db, run_id, kind, {"by": users.own_name(), **fields}, {})
+    log.append(db, run_id, kind, {"by": os_users.own_name(), **fields}, {})
 
 
 def _is_bundle(path: Path) -> bool:

@@ -15,7 +15,7 @@ from kitaru_adk.governance.approvals import Approval
 from kitaru_adk.governance.authority import Petition, Report, Ruling, Unreachable
 from kitaru_adk.governance.decisions import Decision, GatedCall
 from kitaru_adk.governance.signer import messages
-from kitaru_adk.runtime.sync_async import on_new_loop
+from kitaru_adk.runtime import on_new_loop
 
 TIMEOUT_SECONDS: Final = 30.0
 _TIMEOUT_SLICES: Final = 10

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 from kitaru_adk.errors import KitaruError, KitaruStateError, KitaruUsageError
-from kitaru_adk.governance.signer import messages, users
+from kitaru_adk.governance import os_users
+from kitaru_adk.governance.signer import messages
 from kitaru_adk.governance.signer.service import Service
 
 logger = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ async def serve(listener: socket.socket, service: Service, on_ready: Callable[[]
 async def _converse(service: Service, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     try:
         with contextlib.suppress(OSError, asyncio.IncompleteReadError):  # the client has left, or stalls
-            writer.write(await _reply(service, users.peer_uid(writer.get_extra_info("socket")), reader))
+            writer.write(await _reply(service, os_users.peer_uid(writer.get_extra_info("socket")), reader))
             writer.close()
             await asyncio.wait_for(writer.wait_closed(), _CLIENT_SECONDS)
     finally:
@@ -112,5 +113,5 @@ async def _reply(service: Service, uid: int, reader: asyncio.StreamReader) -> by
 
 
 def _refusal(uid: int, reason: Any) -> bytes:
-    logger.warning("Refused %s: %r", users.name_of(uid), str(reason))
+    logger.warning("Refused %s: %r", os_users.name_of(uid), str(reason))
     return messages.encode({"refusal": str(reason)})

@@ -11,12 +11,13 @@ from typing import Any, Final, TypeVar, assert_never, cast
 import pydantic
 
 from kitaru_adk.errors import KitaruStateError
+from kitaru_adk.governance import os_users
 from kitaru_adk.governance.approvals import Approval, Approvals
 from kitaru_adk.governance.authority import LocalAuthority, Ruling
 from kitaru_adk.governance.decisions import GatedCall
 from kitaru_adk.governance.evidence.log import EvidenceLog
 from kitaru_adk.governance.policy import Policy
-from kitaru_adk.governance.signer import messages, users
+from kitaru_adk.governance.signer import messages
 from kitaru_adk.store import Store, signer
 from kitaru_adk.store.database import Transaction
 
@@ -49,7 +50,7 @@ class _RequestAuthority(LocalAuthority):
 
 
 class Service:
-    def __init__(self, store: Store, policy: Policy, roles: users.Roles, *, vault: bool) -> None:
+    def __init__(self, store: Store, policy: Policy, roles: os_users.Roles, *, vault: bool) -> None:
         self.store, self._policy, self._roles = store, policy, roles
         self._log = EvidenceLog(store, vault=vault, assurance="signer")
         self._approvals = Approvals(store)
@@ -58,11 +59,11 @@ class Service:
     def admit(self, uid: int) -> None:
         if uid not in self._roles.agents | self._roles.approvers:
             raise KitaruStateError(
-                f"The user {users.name_of(uid)} is not known to it. Name the user with --agent or --approver."
+                f"The user {os_users.name_of(uid)} is not known to it. Name the user with --agent or --approver."
             )
 
     async def handle(self, uid: int, line: bytes) -> Any:
-        action, user = messages.parse_request(line).action, users.name_of(uid)
+        action, user = messages.parse_request(line).action, os_users.name_of(uid)
         if not isinstance(action, messages.AgentAction):
             return await asyncio.to_thread(self._serve_person, action, user, uid in self._roles.approvers)
         if uid not in self._roles.agents:

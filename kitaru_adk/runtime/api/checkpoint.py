@@ -58,7 +58,7 @@ def checkpoint(
         is_async = inspect.iscoroutinefunction(function)
 
         def describe(scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-            sealer = scope.attempt.store.sealer
+            sealer = scope.journal.sealer
             passed = signature.freeze(signature.bind(args, kwargs), sealer)
             return _FunctionCall(
                 name=call_name,

@@ -4,10 +4,13 @@ import asyncio
 import dataclasses
 import functools
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
-from typing import Any, Generic, NoReturn, ParamSpec, overload
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Protocol, overload
+
+from typing_extensions import TypeVar
 
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime.api.handle import FlowHandle, handle_or_raise
+from kitaru_adk.runtime.engine.replay import Mode
 from kitaru_adk.runtime.execution.driver import AttemptResult
 from kitaru_adk.runtime.execution.launcher import Launcher, resume_all
 from kitaru_adk.runtime.execution.registry import Definition, Options
@@ -18,14 +21,18 @@ from kitaru_adk.settings import StoreLocation, checked_name, checked_names
 from kitaru_adk.store import open_store
 from kitaru_adk.store.records import ExecutionStatus
 
+if TYPE_CHECKING:
+    from google.adk.events.event import Event
+
 P = ParamSpec("P")
+R = TypeVar("R", default=Any)
 
 MAX_ID_LENGTH = 200
 _streamed: set[asyncio.Task[Any]] = set()  # a loop holds its tasks only weakly, and the reader may leave
 
 
-class Flow(Generic[P]):
-    """A function whose runs are durable. Made by `@flow`."""
+class Flow(Generic[P, R]):
+    """A function whose runs are durable. Make one with `@flow`, and start it with `run`, `run_async` or `submit`."""
 
     def __init__(self, definition: Definition, options: Options) -> None:
         functools.update_wrapper(self, definition.function, updated=())
@@ -49,7 +56,7 @@ class Flow(Generic[P]):
         cache: Cache | None = None,
         retries: Retries | None = None,
         tags: Iterable[str] | None = None,
-    ) -> "Flow[P]":
+    ) -> "Flow[P, R]":
         """The same flow with other options. A chosen `exec_id` makes starting it idempotent."""
         checked_config({"cache": cache, "retries": 0 if retries is None else retries}, "with_options()")
         if exec_id is not None and len(checked_name(exec_id, "exec_id")) > MAX_ID_LENGTH:
@@ -58,17 +65,17 @@ class Flow(Generic[P]):
         chosen = Options(exec_id=exec_id, store=store, cache=cache, retries=retries, tags=labels)
         return Flow(self._definition, chosen.over(self._options))
 
-    def run(self, /, *args: P.args, **kwargs: P.kwargs) -> FlowHandle:
+    def run(self, /, *args: P.args, **kwargs: P.kwargs) -> FlowHandle[R]:
         """Run until the flow completes or parks. A failure raises `KitaruExecutionError`."""
         launcher = self._launcher()
         return handle_or_raise(launcher, self._definition.run(launcher.start(args, kwargs)))
 
-    async def run_async(self, /, *args: P.args, **kwargs: P.kwargs) -> FlowHandle:
+    async def run_async(self, /, *args: P.args, **kwargs: P.kwargs) -> FlowHandle[R]:
         """`run`, inside a running event loop. A sync flow gets a thread."""
         launcher = self._launcher()
         return handle_or_raise(launcher, await self._definition.run_async(launcher.start(args, kwargs)))
 
-    def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> FlowHandle:
+    def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> FlowHandle[R]:
         """Queue the flow for a worker. From an event loop, call it through `asyncio.to_thread`."""
         if not isinstance(self._options.retries, int | None):
             raise KitaruUsageError(
@@ -79,16 +86,16 @@ class Flow(Generic[P]):
         outcome = complete(dataclasses.replace(launcher, queues=True).start(args, kwargs))
         return FlowHandle(launcher, outcome, is_submitted=True)
 
-    async def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[Any]:
+    async def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator["Event"]:
         """Start the flow and yield its turns' ADK events, partials too. The flow goes on if the reader leaves."""
         loop, launcher = asyncio.get_running_loop(), self._launcher()
         items: asyncio.Queue[Any] = asyncio.Queue()
 
         def listen(event: Any) -> None:
-            if launcher.listener is not None and not loop.is_closed():
+            if launcher.host.listener is not None and not loop.is_closed():
                 loop.call_soon_threadsafe(items.put_nowait, event)
 
-        launcher.listener = listen
+        launcher.host.listener = listen
         task = _in_background(self._definition.run_async(launcher.start(args, kwargs)))
         task.add_done_callback(listen)
         seen = set()  # a flow that retries passes through its finished turns again
@@ -99,7 +106,7 @@ class Flow(Generic[P]):
                 if not event.partial:
                     seen.add(event.id)
         finally:
-            launcher.listener = None
+            launcher.host.listener = None
         handle = handle_or_raise(launcher, task.result())
         if not seen:  # it had finished, or runs in another process
             async for event in handle.events():
@@ -115,11 +122,12 @@ class Flow(Generic[P]):
         flow_overrides: dict[str, Any] | None = None,
         outputs: dict[str, Any] | None = None,
         dry_run: bool = False,
-    ) -> FlowHandle:
+    ) -> FlowHandle[R]:
         """Start a new execution that reuses each result of an old one whose inputs have not changed."""
         launcher = self._launcher()
         source = find_execution(launcher.store, exec_id)
-        outcome = self._definition.run(launcher.replay(source, at, flow_overrides, outputs, dry_run))
+        mode = Mode.DRY_RUN if dry_run else Mode.REPLAY
+        outcome = self._definition.run(launcher.replay(source, at, flow_overrides, outputs, mode))
         return handle_or_raise(launcher, outcome)
 
     def _launcher(self) -> Launcher:
@@ -133,8 +141,17 @@ def _in_background(work: Coroutine[Any, Any, AttemptResult]) -> asyncio.Task[Att
     return task
 
 
+class _FlowDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Flow[P, R]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Flow[P, R]: ...
+
+
 @overload
-def flow(function: Callable[P, Any], /) -> Flow[P]: ...
+def flow(function: Callable[P, Coroutine[Any, Any, R]], /) -> Flow[P, R]: ...
+@overload
+def flow(function: Callable[P, R], /) -> Flow[P, R]: ...
 @overload
 def flow(
     function: None = None,
@@ -144,7 +161,7 @@ def flow(
     aliases: Iterable[str] = (),
     retries: Retries = 0,
     cache: Cache = False,
-) -> Callable[[Callable[P, Any]], Flow[P]]: ...
+) -> _FlowDecorator: ...
 def flow(
     function: Any = None,
     /,
@@ -156,7 +173,7 @@ def flow(
 ) -> Any:
     """Make a function, sync or async, durable. `aliases` are former names that old executions may carry."""
 
-    def decorate(function: Any) -> Flow[Any]:
+    def decorate(function: Any) -> Flow[...]:
         own_name = getattr(function, "__name__", type(function).__name__)
         flow_name = checked_name(own_name if name is None else name, "A flow's name")
         checked_config({"cache": cache, "retries": retries}, f"Flow {flow_name}()")
@@ -166,7 +183,7 @@ def flow(
     return decorate if function is None else decorate(function)
 
 
-def recover(*flows: Flow[Any]) -> list[FlowHandle]:
+def recover(*flows: Flow[...]) -> list[FlowHandle]:
     """Continue these flows' executions whose owner died or whose wait is over. One that fails stops no other."""
     if not flows or not all(isinstance(given, Flow) for given in flows):
         raise KitaruUsageError(f"recover() takes the flows to continue, as in recover(refund); got {flows!r}.")

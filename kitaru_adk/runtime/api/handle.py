@@ -1,7 +1,9 @@
 """`FlowHandle`: one execution, as its starter sees it."""
 
 import time
-from typing import Any, Final
+from typing import Any, Final, Generic, cast
+
+from typing_extensions import TypeVar
 
 from kitaru_adk import hints
 from kitaru_adk.errors import (
@@ -23,7 +25,12 @@ from kitaru_adk.values import View
 _POLL_SECONDS: Final = 0.05
 
 
-class FlowHandle:
+R = TypeVar("R", default=Any, covariant=True)
+
+
+class FlowHandle(Generic[R]):
+    """One execution of a flow: its id, its status now, its events and, once it has completed, its result."""
+
     def __init__(self, launcher: Launcher, outcome: AttemptResult, *, is_submitted: bool = False) -> None:
         self._is_submitted = is_submitted
         self._launcher, self._store, self._outcome = launcher, launcher.store, outcome
@@ -37,18 +44,18 @@ class FlowHandle:
         """The status now, read from the store."""
         return ExecutionStatus(self._read().status)
 
-    def get(self) -> Any:
+    def get(self) -> R:
         """What the flow returned. Raises if the execution failed, was cancelled or has not finished."""
         return self._result(self._read())
 
-    def wait(self, timeout: float | None = None) -> Any:
+    def wait(self, timeout: float | None = None) -> R:
         """Block until there is something to `get`, continuing the execution here once its answer has arrived.
 
         A submitted one is left to the workers. On a terminal, and with no timeout, it asks the pending questions there.
         """
         return complete(self._wait(BLOCKING, timeout))
 
-    async def wait_async(self, timeout: float | None = None) -> Any:
+    async def wait_async(self, timeout: float | None = None) -> R:
         """`wait`, inside a running event loop. It never reads from the terminal."""
         return await self._wait(ASYNC, timeout)
 
@@ -62,9 +69,9 @@ class FlowHandle:
     def _read(self) -> ExecutionRecord:
         return require_execution(self._store, self.exec_id)
 
-    def _result(self, execution: ExecutionRecord) -> Any:
+    def _result(self, execution: ExecutionRecord) -> R:
         if execution.status == ExecutionStatus.COMPLETED:
-            return self._launcher.definition.load(self._store, execution.result)
+            return cast(R, self._launcher.definition.load(self._store, execution.result))
         if ExecutionStatus(execution.status).is_finished:
             raise self._error(execution)
         raise KitaruStateError(
@@ -85,7 +92,7 @@ class FlowHandle:
             error.__cause__ = self._outcome.error
         return error
 
-    async def _wait(self, io: IOMode, timeout: float | None) -> Any:
+    async def _wait(self, io: IOMode, timeout: float | None) -> R:
         checked_seconds(timeout, "timeout", zero=True)
         deadline = None if timeout is None else time.monotonic() + timeout
         can_prompt = io.blocking and timeout is None and has_terminal()

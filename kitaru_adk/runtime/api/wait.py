@@ -3,16 +3,48 @@
 import json
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruContextError, KitaruTimeoutError, KitaruUsageError
 from kitaru_adk.runtime.engine.scope import Scope, current_scope
 from kitaru_adk.runtime.engine.waits import Answer, Question
-from kitaru_adk.runtime.interruptions import DryRunOver, Parked
+from kitaru_adk.runtime.interruptions import Parked
 from kitaru_adk.settings import UNSET, checked_name, checked_seconds
 
+T = TypeVar("T")
+D = TypeVar("D")
 
+
+@overload
+def wait(
+    *,
+    schema: type[T],
+    name: str | None = None,
+    question: str | None = None,
+    expires_in: float | timedelta | None = None,
+    metadata: dict[str, Any] | None = None,
+) -> T: ...
+@overload
+def wait(
+    *,
+    schema: type[T],
+    name: str | None = None,
+    question: str | None = None,
+    expires_in: float | timedelta | None = None,
+    default: D,
+    metadata: dict[str, Any] | None = None,
+) -> T | D: ...
+@overload
+def wait(
+    *,
+    schema: Any = None,
+    name: str | None = None,
+    question: str | None = None,
+    expires_in: float | timedelta | None = None,
+    default: Any = UNSET,
+    metadata: dict[str, Any] | None = None,
+) -> Any: ...
 def wait(
     *,
     schema: Any = None,
@@ -34,10 +66,10 @@ def wait(
         return answer.value
     if default is UNSET:
         error = KitaruTimeoutError(
-            f"Wait {asked.name!r} of execution {scope.attempt.exec_id} expired unanswered. "
+            f"Wait {asked.name!r} of execution {scope.exec_id} expired unanswered. "
             "Retry the execution to ask again, or give the wait a default= to go on without an answer."
         )
-        scope.attempt.waits.note_expiry(error, answer)
+        scope.waits.note_expiry(error, answer)
         raise error
     return default
 
@@ -88,14 +120,13 @@ def make_question(
 def ask_all(scope: Scope, questions: Sequence[Question]) -> list[Answer]:
     """Open every question, and park unless all are settled."""
     attempt = scope.attempt
-    attempt.check()
-    if attempt.over:
+    attempt.lifecycle.check()
+    if attempt.lifecycle.over:
         raise Parked
-    with attempt.guarded():
-        answers = [attempt.waits.ask(question) for question in questions]
+    answers = [scope.ask(question) for question in questions]
     if None in answers:
-        if attempt.is_dry_run:
-            raise attempt.interrupt(DryRunOver(f"wait {questions[answers.index(None)].name!r} would be asked"))
+        if attempt.mode.is_dry_run:
+            raise scope.end_dry_run(f"wait {questions[answers.index(None)].name!r} would be asked")
         raise scope.park()
     return [answer for answer in answers if answer is not None]
 

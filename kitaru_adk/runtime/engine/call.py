@@ -2,16 +2,14 @@
 
 import abc
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from kitaru_adk import values
+from kitaru_adk.runtime.engine.scope import Scope
 from kitaru_adk.runtime.options import CheckpointConfig
 from kitaru_adk.runtime.sync_async import IOMode
 from kitaru_adk.store.records import CheckpointRecord
 from kitaru_adk.values import Packed, Sealer
-
-if TYPE_CHECKING:
-    from kitaru_adk.runtime.engine.scope import Scope
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +22,19 @@ class Given:
 
 @dataclass(kw_only=True, eq=False)
 class Call(abc.ABC):
+    """One call that the engine may record. A subclass says what the call is; `resolve.perform` decides what happens.
+
+    The engine calls the hooks in this order:
+
+    1. `signature`, to find the call's slot.
+    2. If the slot holds an outcome: `wait_for_order`, `review`, `apply`. The call ends there.
+    3. `inputs`, for its key.
+    4. If another execution has a result under that key: `wait_for_order`, `reuse_blocker`, `apply`. It ends there.
+    5. `wait_for_order` and, in a replay, `before_repeating`.
+    6. If someone supplied its result: `check_substitute`, `substitute`. Otherwise, for each try: `admit`, `run`.
+    7. `pack`, `effects` and `usage`, whose values are committed together.
+    """
+
     kind: ClassVar[str]
     has_idempotency_key: ClassVar[bool] = True
 
@@ -50,6 +61,7 @@ class Call(abc.ABC):
         return f"{self.kind} {self.name!r}"
 
     def signature(self) -> str:
+        """What tells this call from the others in its scope, and is the same on every attempt."""
         arguments = (f"{name}={packed.digest}" for name, packed in sorted(self.arguments.items()))
         return values.hash_of(self.kind, self.name, *arguments)[:16]
 
@@ -64,7 +76,7 @@ class Call(abc.ABC):
             inputs["version"] = version
         return values.fingerprint([self.kind, self.name, inputs]), inputs
 
-    async def admit(self, scope: "Scope", io: IOMode) -> None:  # noqa: B027
+    async def admit(self, scope: Scope, io: IOMode) -> None:  # noqa: B027
         """Before each try is recorded as started. It may park the execution, which leaves nothing in doubt."""
 
     @abc.abstractmethod
@@ -88,10 +100,14 @@ class Call(abc.ABC):
         return None
 
     def usage(self, result: Any) -> dict[str, Any] | None:
+        """The tokens and the cost to record with this result."""
         return None
 
     async def wait_for_order(self, effects: Any, *, recorded: bool) -> None:  # noqa: B027
-        """Wait for its place in the recorded order. If it is `recorded`, it will not run."""
+        """Hold the call back until those that ended before it last time have ended again.
+
+        `effects` are those of its record. `recorded` says that it will be answered from a record, and not run.
+        """
 
     async def review(self, effects: Any) -> None:  # noqa: B027
         """On resuming, before the record in its slot is used: warn, or refuse, if the inputs have changed."""

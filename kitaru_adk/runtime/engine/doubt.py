@@ -21,7 +21,6 @@ _ANSWER_SCHEMA: Final[dict[str, Any]] = {
 
 async def ask(scope: Scope, call: Call, record: CheckpointRecord, io: IOMode) -> Given | None:
     """The result that they say to use, or None if they say to run it again. Parks until they answer."""
-    attempt = scope.attempt
     past = "started and has no result" if record.attempts else "was started by the source of this replay"
     question = Question(
         name=call.name,
@@ -30,7 +29,7 @@ async def ask(scope: Scope, call: Call, record: CheckpointRecord, io: IOMode) ->
         json_schema=_ANSWER_SCHEMA,
         metadata={
             "checkpoint_id": record.slot,
-            "idempotency_key": attempt.history.idempotency_key(record),
+            "idempotency_key": scope.history.idempotency_key(record),
             "arguments": call.arguments if call.keeps_inputs else {},
         },
         parse=lambda answer: (
@@ -38,10 +37,7 @@ async def ask(scope: Scope, call: Call, record: CheckpointRecord, io: IOMode) ->
         ),
         about=f"doubt {record.slot} {record.attempts}",
     )
-    with attempt.guarded():
-        answer = attempt.waits.ask(question)
-    if answer is None:
-        record.status = CheckpointStatus.IN_DOUBT
-        attempt.journal.put(record)
-        raise await scope.park_after_others(io)
+    record.status = CheckpointStatus.IN_DOUBT
+    scope.journal.put(record)
+    answer = await scope.ask_or_park(question, io)
     return Given(answer.value["result"], "result supplied by a person") if answer.value["action"] == "use" else None

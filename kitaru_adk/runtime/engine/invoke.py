@@ -30,7 +30,7 @@ class CallRun:
         self._last_try = record.attempts
 
     async def run(self) -> Any:
-        in_flight = self.attempt.in_flight
+        in_flight = self.outer.in_flight.running
         in_flight.add(self.scope)  # first, or another thread could end the attempt just after the call is admitted
         if not self.outer.admits_calls:
             in_flight.discard(self.scope)
@@ -58,12 +58,12 @@ class CallRun:
             self._refuse_if_interrupted()
             return await self._finish(result)
         finally:
-            self.attempt.in_flight.discard(self.scope)
+            self.outer.in_flight.running.discard(self.scope)
 
     def _refuse_if_interrupted(self) -> None:
         """A call that swallowed an interruption did only part of its work, so its outcome is not recorded."""
-        if self.scope.was_interrupted and self.attempt.interruption is not None:
-            raise self.attempt.interruption from None
+        if self.scope.was_interrupted and self.attempt.lifecycle.interruption is not None:
+            raise self.attempt.lifecycle.interruption from None
         if self.record.attempts != self._last_try:
             raise Parked  # a timeout left it behind, and its record has passed to a later try
 
@@ -75,9 +75,9 @@ class CallRun:
         attempt, record = self.attempt, self.record
         if self.scope.was_entered:  # the calls that the last try finished are history to this one
             last, self.scope = self.scope, Scope(attempt, self.outer, self.call, record)
-            attempt.in_flight.add(self.scope)
-            attempt.in_flight.discard(last)
-        attempt.check()
+            self.outer.in_flight.running.add(self.scope)
+            self.outer.in_flight.running.discard(last)
+        attempt.lifecycle.check()
         await self.call.admit(self.scope, self.io)
         await self._start()
         try:
@@ -94,15 +94,14 @@ class CallRun:
     async def _start(self) -> None:
         attempt, record = self.attempt, self.record
         # The epoch is checked after the sync, which may be slow, so that the check is as fresh as it can be.
-        await attempt.flush(self.io)
-        attempt.check()
-        record.status, record.rerun, record.attempts = CheckpointStatus.RUNNING, False, record.attempts + 1
-        record.failure = record.result = record.effects = record.ended_at = None
+        await attempt.journal.flush(self.io)
+        attempt.lifecycle.check()
+        record.start()
         self._last_try = record.attempts
-        await attempt.commit(self.io, starting=record, durable=bool(record.asks))
+        await attempt.journal.commit(self.io, starting=record, durable=bool(record.asks))
         attempt.ran.add(record.slot)
         if record.asks:
-            await attempt.flush(self.io)
+            await attempt.journal.flush(self.io)
         if not self.call.is_container:
             probes.reach(f"start of {self.call.label}")
 
@@ -128,9 +127,9 @@ class CallRun:
                 if not timer.expired():
                     raise
         self.scope.timed_out = True
-        for scope in list(self.attempt.in_flight):
+        for scope in list(self.outer.in_flight.running):
             if scope is not self.scope and self.scope in scope.lineage():
-                self.attempt.in_flight.discard(scope)  # a nested call may be what hangs
+                self.outer.in_flight.running.discard(scope)  # a nested call may be what hangs
         raise KitaruTimeoutError(
             f"{self.call.label} did not finish within its timeout of {seconds:g} s, and may yet have taken effect. "
             "Raise its timeout, or retry the execution."
@@ -139,8 +138,8 @@ class CallRun:
     async def _finish(self, result: Any) -> Any:
         attempt, record, call = self.attempt, self.record, self.call
         try:
-            with attempt.guarded():
-                packed, result = call.pack(result, attempt.store.sealer)
+            with attempt.journal.guarded():
+                packed, result = call.pack(result, attempt.journal.sealer)
             self._note_effects()
         except UnstorableError as error:
             await self._fail(error, CheckpointStatus.IN_DOUBT)
@@ -155,7 +154,7 @@ class CallRun:
     async def _fail(self, error: Exception, status: CheckpointStatus) -> NoReturn:
         record = self.record
         record.status, record.rerun = status, not self.call.repeatable
-        with self.attempt.guarded():
+        with self.attempt.journal.guarded():
             record.failure = self.attempt.journal.pack(describe_error(error))
         if not isinstance(error, UnstorableError):
             self._note_effects()
@@ -163,12 +162,12 @@ class CallRun:
         raise error
 
     def _note_effects(self) -> None:
-        with self.attempt.guarded():
+        with self.attempt.journal.guarded():
             effects = self.call.effects()
             self.record.effects = None if effects is None else self.attempt.journal.pack(effects)
 
     async def _commit(self) -> None:
-        await self.attempt.commit(self.io, ending=self.record)
+        await self.attempt.journal.commit(self.io, ending=self.record)
 
 
 async def _shielded(task: "_CallTask") -> Any:
@@ -176,7 +175,7 @@ async def _shielded(task: "_CallTask") -> Any:
     try:
         return await asyncio.shield(task)
     except asyncio.CancelledError:
-        if not task.attempt.unwinding:
+        if not task.attempt.lifecycle.unwinding:
             task.cancel()
             await asyncio.wait([task])
         task.add_done_callback(lambda _: task.cancelled() or task.exception())  # it is recorded, so do not log it
@@ -188,6 +187,6 @@ class _CallTask(asyncio.Task[Any]):
 
     def cancel(self, msg: Any = None) -> bool:
         # On its way out, asyncio.run() stops the loop, cancels every task and then runs the loop until they end.
-        if self.attempt.unwinding and not self.get_loop().is_running():
+        if self.attempt.lifecycle.unwinding and not self.get_loop().is_running():
             return False
         return super().cancel(msg)

@@ -1,13 +1,19 @@
-"""An attempt's pen: it gathers what there is to write, and commits it under the attempt's lease."""
+"""An attempt's one way to the store."""
 
+import asyncio
+import collections
+import contextlib
 import dataclasses
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from kitaru_adk import values
 from kitaru_adk.runtime.engine.history import History
+from kitaru_adk.runtime.engine.lifecycle import Lifecycle
+from kitaru_adk.runtime.interruptions import Parked
+from kitaru_adk.runtime.sync_async import IOMode
 from kitaru_adk.store import Store
 from kitaru_adk.store.database import Busy, this_thread
 from kitaru_adk.store.records import (
@@ -21,16 +27,28 @@ from kitaru_adk.store.records import (
     Value,
     WaitRecord,
 )
-from kitaru_adk.values import Packed, hash_of
+from kitaru_adk.values import Packed, View, hash_of
 
 T = TypeVar("T")
 
 
 class Journal:
-    def __init__(self, store: Store, history: History) -> None:
+    """Buffers an attempt's writes and commits them in order, under its lease.
+
+    Each commit is one transaction that checks the epoch, so an attempt that has been replaced writes nothing. What is
+    put here is in the `History` at once, in the store after `commit`, and safe from a power cut after `flush`.
+    """
+
+    def __init__(self, store: Store, history: History, lifecycle: Lifecycle) -> None:
         execution = history.execution
         self.lease = Lease(execution.number, execution.exec_id, execution.epoch)
-        self._store, self._history = store, history
+        self.store = store
+        self.sealer = store.sealer
+        self.guarded = lifecycle.guarded
+        self._history = history
+        self._lifecycle = lifecycle
+        self._unflushed = 0
+        self._queues: dict[asyncio.AbstractEventLoop, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
         self._batch = Batch()
         self._stored: set[str] = set()
         """The blobs that it need not write again: they are pinned for as long as the execution has an owner."""
@@ -48,7 +66,7 @@ class Journal:
                 self._batch.blobs.update({name: data for name, data in blobs.items() if name not in self._stored})
 
     def pack(self, envelope: Any, what: str = "A record") -> Value:
-        return self.keep(values.pack(envelope, self._store.sealer, what, envelope=True))
+        return self.keep(values.pack(envelope, self.store.sealer, what, envelope=True))
 
     def next_position(self) -> int:
         with self._lock:
@@ -59,6 +77,10 @@ class Journal:
         with self._lock:
             self._history.add(checkpoint)
             self._batch.checkpoints[checkpoint.position] = checkpoint
+
+    def entries(self, slot: str) -> Sequence[EntryRecord]:
+        """What has been appended under this checkpoint, in any attempt."""
+        return self._history.entries.get(slot, ())
 
     def add_entry(self, slot: str, kind: str, data: Value, event_id: str | None = None) -> EntryRecord:
         with self._lock:
@@ -109,14 +131,55 @@ class Journal:
             for entry in sorted(entries, key=lambda entry: entry.position):
                 self.add_entry(slots[entry.slot], entry.kind, entry.data, entry.event_id)
 
-    def commit(self, starting: CheckpointRecord | None = None, ending: CheckpointRecord | None = None) -> None:
+    async def ask_store(self, io: IOMode, operation: Callable[..., T], *arguments: Any) -> T:
+        """Run an operation on the store without blocking an event loop. Its troubles stop the attempt."""
+        with self.guarded():
+            return await io.run(self.store.database, operation, *arguments)
+
+    async def load(self, io: IOMode, value: Value | None, view: View = View.EXACT) -> Any:
+        return None if value is None else await self.ask_store(io, self.store.load, value, view)
+
+    async def commit(
+        self,
+        io: IOMode,
+        starting: CheckpointRecord | None = None,
+        *,
+        ending: CheckpointRecord | None = None,
+        durable: bool = True,
+    ) -> None:
+        """Commit what the journal holds. What is `durable` will be on disk by the next `flush`."""
+        if self._lifecycle.closed:
+            raise Parked
+        await self.ask_store(io, self._commit, starting, ending)
+        if durable:
+            self._unflushed = self.store.database.commits
+            if not io.blocking:
+                self.store.database.start_flush()  # the disk works while ADK prepares the next call
+
+    async def flush(self, io: IOMode) -> None:
+        if self.store.database.flushed < self._unflushed:
+            with self.guarded():
+                await io.flush(self.store.database, self._unflushed)
+
+    async def flush_in_order(self, io: IOMode) -> None:
+        """`flush`, for a call that has ended. One that finds the disk synced must not overtake those that wait."""
+        commits = self._unflushed
+        async with contextlib.nullcontext() if io.blocking else self._queues[asyncio.get_running_loop()]:
+            with self.guarded():
+                await io.flush(self.store.database, commits)
+
+    def flush_before_acting(self) -> None:
+        """A killed owner may have left commits unsynced. Sync before acting on them."""
+        self._unflushed = self.store.database.commits
+
+    def _commit(self, starting: CheckpointRecord | None, ending: CheckpointRecord | None) -> None:
         def write(batch: Batch) -> None:
             if ending is not None:
                 ending.ended_at = time.time()  # at each try, because other calls may end while the store is busy
                 batch.checkpoints[ending.position] = ending
                 if self._has_crashed and ending.status == CheckpointStatus.COMPLETED:  # others may run at each attempt
                     batch.ends_crashes, self._has_crashed = True, False
-            self._store.attempts.write(self.lease, batch, starting)
+            self.store.attempts.write(self.lease, batch, starting)
 
         self._write(write)
         with self._lock:
@@ -125,13 +188,13 @@ class Journal:
 
     def end(self, ending: Ending) -> ExecutionRecord:
         def write(batch: Batch) -> ExecutionRecord:
-            return self._store.attempts.end(self.lease, batch, ending, has_pins=bool(self._stored or batch.blobs))
+            return self.store.attempts.end(self.lease, batch, ending, has_pins=bool(self._stored or batch.blobs))
 
         return self._write(write)
 
     def _write(self, write: Callable[[Batch], T]) -> T:
         """One batch at a time and in order. The next is gathered meanwhile, so a slow store holds up no event loop."""
-        is_slow, must_not_wait = self._store.database.threads is not None, this_thread.must_not_wait
+        is_slow, must_not_wait = self.store.database.threads is not None, this_thread.must_not_wait
         if (is_slow and must_not_wait) or not self._writing.acquire(blocking=not must_not_wait):
             raise Busy
         with self._lock:

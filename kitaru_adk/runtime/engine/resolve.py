@@ -9,7 +9,6 @@ from typing import Any, Final
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime.engine import doubt, tracing
-from kitaru_adk.runtime.engine.attempt import POLL_SECONDS
 from kitaru_adk.runtime.engine.call import Call, Given
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.input_diff import as_digests, changed_names, contrast, describe_changes
@@ -18,8 +17,8 @@ from kitaru_adk.runtime.engine.replay import Source
 from kitaru_adk.runtime.engine.scope import Scope
 from kitaru_adk.runtime.engine.task_names import task_name
 from kitaru_adk.runtime.failures import rebuild_error
-from kitaru_adk.runtime.interruptions import DryRunOver, Interruption
-from kitaru_adk.runtime.sync_async import IOMode
+from kitaru_adk.runtime.interruptions import Interruption
+from kitaru_adk.runtime.sync_async import POLL_SECONDS, IOMode
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
 
 _GRACE_SECONDS: Final = 1.0
@@ -32,16 +31,16 @@ async def perform(scope: Scope, call: Call, io: IOMode) -> Any:
     scope.pending.add(call)
     try:
         try:
-            attempt.check()
+            attempt.lifecycle.check()
             with tracing.of_call(attempt, call):
                 call.record = await _find_record(scope, call, io)
                 scope.failures.note_call(call.record)
                 return await _Decision(scope, call, call.record, io).result()
         finally:
-            if scope.parent is None and not attempt.abandoned:
-                await attempt.flush_in_order(io)  # the flow body may act on what it gets
+            if scope.parent is None and not attempt.lifecycle.abandoned:
+                await attempt.journal.flush_in_order(io)  # the flow body may act on what it gets
     except Interruption:
-        scope.was_interrupted |= attempt.interruption is not None
+        scope.was_interrupted |= attempt.lifecycle.interruption is not None
         raise
     except asyncio.CancelledError:
         if call.record is not None and call.record.failure is not None and call.record.slot in attempt.ran:
@@ -67,7 +66,7 @@ async def _find_record(scope: Scope, call: Call, io: IOMode) -> CheckpointRecord
     if passed_over := claims.passed_over(call.name, task):
         raise await _divergence(scope, call, passed_over, io)
     return CheckpointRecord(
-        position=scope.attempt.journal.next_position(),
+        position=scope.journal.next_position(),
         slot=claims.new_slot(call.branch, signature),
         parent=scope.slot,
         kind=call.kind,
@@ -88,14 +87,14 @@ async def _grace(io: IOMode, unclaimed: Callable[[], bool]) -> None:
 
 async def _divergence(scope: Scope, call: Call, record: CheckpointRecord, io: IOMode) -> Interruption:
     attempt = scope.attempt
-    old = (await attempt.load(io, record.inputs)).get("arguments", {})
+    old = (await attempt.journal.load(io, record.inputs)).get("arguments", {})
     changed = changed_names(old, call.arguments)
     changed = [name for name in changed if name in call.arguments] or changed  # the rest may be defaults
     what = f"{call.label} finished in another branch or with other arguments"
     if changed:
-        before, now = contrast(attempt.store, record.inputs, "arguments", call.arguments, changed[0])
+        before, now = contrast(attempt.journal.store, record.inputs, "arguments", call.arguments, changed[0])
         what = f"{call.label} finished with {changed[0]}={before} and is now called with {changed[0]}={now}"
-    return attempt.diverge(what, "Compute changing values inside a @checkpoint and retry")
+    return scope.diverge(what, "Compute changing values inside a @checkpoint and retry")
 
 
 class _Decision:
@@ -127,21 +126,21 @@ class _Decision:
     async def take_inputs(self) -> None:
         call, record = self.call, self.record
         record.key, self.inputs = await call.keyed_inputs()
-        with self.attempt.guarded():
+        with self.attempt.journal.guarded():
             record.inputs = self.attempt.journal.pack(self.inputs if call.keeps_inputs else as_digests(self.inputs))
         record.asks = not call.is_container and (record.asks or call.config.get("on_interrupt") == "ask")
 
     async def restore(self) -> Any:
         """History rules: the call ends as it did before."""
         record, attempt = self.record, self.attempt
-        effects = await attempt.load(self.io, record.effects)
+        effects = await attempt.journal.load(self.io, record.effects)
         await self.call.wait_for_order(effects, recorded=True)
         await self.call.review(effects)
         await self.call.apply(effects)
         attempt.note_reuse(record)
         if record.failure is not None:
-            raise rebuild_error(await attempt.load(self.io, record.failure))
-        return await attempt.load(self.io, record.result)
+            raise rebuild_error(await attempt.journal.load(self.io, record.failure))
+        return await attempt.journal.load(self.io, record.result)
 
     async def replay(self, source: Source) -> Any:
         """Content rules: the call runs only if something that it depends on has changed."""
@@ -149,7 +148,7 @@ class _Decision:
         original = source.pair(record)
         is_replaced, output = source.output_for(record)
         if is_replaced:
-            with self.attempt.guarded(KitaruUsageError):
+            with self.attempt.journal.guarded(KitaruUsageError):
                 output = call.check_substitute(output)
             await call.wait_for_order(None, recorded=True)
             return await CallRun(self.scope, call, record, self.io).finish_with(Given(output, "output was replaced"))
@@ -158,7 +157,7 @@ class _Decision:
         if original is not None and original.key == record.key:
             record.reason = source.reason_to_run(original)
             if record.reason is None:
-                effects = await self.attempt.load(self.io, original.effects)
+                effects = await self.attempt.journal.load(self.io, original.effects)
                 await call.wait_for_order(effects, recorded=True)
                 record.reason = call.reuse_blocker(effects)
                 if record.reason is None:
@@ -172,8 +171,8 @@ class _Decision:
         if before is None or before.key == record.key:
             record.reason = record.reason or "not in the source"
         else:
-            record.reason = await self.attempt.ask_store(
-                self.io, describe_changes, self.attempt.store, before.inputs, self.inputs
+            record.reason = await self.attempt.journal.ask_store(
+                self.io, describe_changes, self.attempt.journal.store, before.inputs, self.inputs
             )
         finished = before is not None and before.status in (CheckpointStatus.COMPLETED, CheckpointStatus.UNTRACKED)
         if original is not None and not finished:
@@ -187,9 +186,9 @@ class _Decision:
         lifetime = self.cache_lifetime()
         if lifetime and (attempt.source is None or attempt.source.allows_cache):
             since = time.time() - lifetime.total_seconds() if isinstance(lifetime, timedelta) else 0.0
-            if found := await attempt.ask_store(self.io, attempt.find_cached, self.cache_key(), since):
+            if found := await attempt.journal.ask_store(self.io, attempt.find_cached, self.cache_key(), since):
                 history, original = found
-                effects = await attempt.load(self.io, original.effects)
+                effects = await attempt.journal.load(self.io, original.effects)
                 if call.reuse_blocker(effects) is None:
                     record.origin = None
                     await call.wait_for_order(None, recorded=True)
@@ -209,26 +208,26 @@ class _Decision:
 
     async def reuse(self, history: History, original: CheckpointRecord, effects: Any, reason: str) -> Any:
         record, attempt = self.record, self.attempt
-        result = await attempt.load(self.io, original.result)
+        result = await attempt.journal.load(self.io, original.result)
         record.status, record.reused, record.reason = original.status, True, reason
         record.result, record.effects, record.usage = original.result, original.effects, original.usage
         record.metadata, record.failure, record.ended_at = original.metadata, original.failure, time.time()
         record.asks = record.asks or bool(original.asks)
         attempt.journal.put_copy(history, original, record)
-        await attempt.commit(self.io)
+        await attempt.journal.commit(self.io)
         await self.call.apply(effects)
         attempt.note_reuse(record)
         if record.failure is not None:
-            raise rebuild_error(await attempt.load(self.io, record.failure))
+            raise rebuild_error(await attempt.journal.load(self.io, record.failure))
         return result
 
     async def run(self, *, in_doubt: bool = False, repeats: bool = False) -> Any:
         """`in_doubt`: it may already have taken effect. `repeats`: it finished in the source of this replay."""
         record, call, attempt = self.record, self.call, self.attempt
-        if attempt.is_dry_run and not call.is_container:
+        if attempt.mode.is_dry_run and not call.is_container:
             record.status = CheckpointStatus.WOULD_RUN
             attempt.journal.put(record)
-            raise attempt.interrupt(DryRunOver(f"{call.label} would run: {record.reason}"))
+            raise self.scope.end_dry_run(f"{call.label} would run: {record.reason}")
         given = await call.before_repeating() if repeats else None
         if given is None and in_doubt and record.asks:
             given = await doubt.ask(self.scope, call, record, self.io)

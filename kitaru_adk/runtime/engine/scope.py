@@ -4,44 +4,114 @@ import asyncio
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from typing import Any, Final
+from dataclasses import dataclass, field
+from typing import Any, Final, Protocol
 
-from kitaru_adk import values
-from kitaru_adk.errors import KitaruContextError
-from kitaru_adk.runtime.engine.attempt import POLL_SECONDS, Attempt
-from kitaru_adk.runtime.engine.call import Call
+from kitaru_adk import hints
+from kitaru_adk.errors import KitaruDivergenceError, KitaruError
+from kitaru_adk.runtime.engine.attempt import Attempt
 from kitaru_adk.runtime.engine.failure_tracking import FailureTracker
-from kitaru_adk.runtime.engine.history import Claims
+from kitaru_adk.runtime.engine.history import Claims, History
 from kitaru_adk.runtime.engine.ordering import FinishOrder
 from kitaru_adk.runtime.engine.task_names import TaskName, current_name
-from kitaru_adk.runtime.interruptions import Interruption, Parked
-from kitaru_adk.runtime.sync_async import IOMode, current_task
+from kitaru_adk.runtime.engine.waits import Answer, Question
+from kitaru_adk.runtime.interruptions import DryRunOver, Interruption, Parked, Refused
+from kitaru_adk.runtime.options import CheckpointConfig
+from kitaru_adk.runtime.sync_async import POLL_SECONDS, IOMode, current_task
 from kitaru_adk.store.records import CheckpointRecord
 
 _LOOP_TURNS: Final = 5
 
 
+class RunningCall(Protocol):
+    """What a scope knows of the `Call` that it belongs to."""
+
+    @property
+    def label(self) -> str: ...
+
+    @property
+    def config(self) -> CheckpointConfig: ...
+
+    @property
+    def is_container(self) -> bool: ...
+
+    @property
+    def has_idempotency_key(self) -> bool: ...
+
+
+@dataclass
+class CallsInFlight:
+    """The scopes of an attempt's calls that have started and have no outcome yet."""
+
+    running: set["Scope"] = field(default_factory=set)
+    stalled: set["Scope"] = field(default_factory=set)
+    """Those that are being unwound, because something inside them has parked."""
+
+
 class Scope:
-    """One try at a flow body or at a call. The calls made inside it are matched against those recorded under it."""
+    """One try at a flow's body or at a call, and the engine's interface to the layers above.
+
+    It owns the records directly under it: each answers at most one of the calls made inside it. Through it a caller
+    reads the `history`, writes to the `journal`, asks a question, or stops the attempt. A method that stops the attempt
+    returns the interruption, for its caller to raise.
+    """
 
     def __init__(
         self,
         attempt: Attempt,
         parent: "Scope | None" = None,
-        call: Call | None = None,
+        call: RunningCall | None = None,
         record: CheckpointRecord | None = None,
     ) -> None:
-        self.attempt, self.parent, self.call, self.record = attempt, parent, call, record
+        self.attempt = attempt
+        self.parent = parent
+        self.call = call
+        self.record = record
         self.slot = record.slot if record else None
+        self.exec_id = attempt.exec_id
+        self.mode = attempt.mode
+        self.host = attempt.host
+        self.history = attempt.history
+        self.journal = attempt.journal
+        self.waits = attempt.waits
+        self.in_flight: CallsInFlight = parent.in_flight if parent else CallsInFlight()
+        self.adk_state: Any = None
+        """On the `root`: what the ADK layer keeps for as long as the attempt lives."""
         recorded = attempt.history.children.get(self.slot, ())
-        self.claims, self.finish_order = Claims(self.slot, recorded), FinishOrder(recorded)
+        self.claims = Claims(self.slot, recorded)
+        self.finish_order = FinishOrder(recorded)
+        self.failures = FailureTracker()
         self.metadata: dict[str, Any] = attempt.metadata if record is None else {}
-        self.was_entered = self.timed_out = False
+        self.was_entered = False
+        self.timed_out = False
         self.was_interrupted = False
         """A call inside it was stopped by the runtime."""
         self.pending: set[object] = set()
         """The calls made directly inside it whose callers do not yet have the outcome."""
-        self.failures = FailureTracker()
+
+    @property
+    def root(self) -> "Scope":
+        """The scope of the flow's body."""
+        return self if self.parent is None else self.parent.root
+
+    @property
+    def source_history(self) -> History | None:
+        """In a replay, what its source recorded."""
+        return self.attempt.source.history if self.attempt.source else None
+
+    @property
+    def skipped(self) -> list[CheckpointRecord]:
+        """So far in this attempt, the checkpoints nested in one that was answered whole."""
+        return self.attempt.skipped
+
+    @property
+    def interruption(self) -> Interruption | None:
+        """What has stopped the attempt."""
+        return self.attempt.lifecycle.interruption
+
+    def has_run(self, slot: str) -> bool:
+        """Whether the call in this slot has really run in this attempt."""
+        return slot in self.attempt.ran
 
     def lineage(self) -> Iterator["Scope"]:
         """This scope, then each that encloses it."""
@@ -49,6 +119,51 @@ class Scope:
         while scope is not None:
             yield scope
             scope = scope.parent
+
+    def ask(self, question: Question) -> Answer | None:
+        """The answer, or None if there is none yet. The wait is then open, and the caller is to park."""
+        with self.journal.guarded():
+            return self.waits.ask(question)
+
+    async def ask_or_park(self, question: Question, io: IOMode) -> Answer:
+        """From inside a call: the answer, or else the execution parks until there is one."""
+        if (answer := self.ask(question)) is None:
+            raise await self.park_after_others(io)
+        return answer
+
+    def park(self) -> Interruption:
+        """Begin to unwind this scope and those around it."""
+        self.in_flight.stalled.update(self.lineage())
+        return self.attempt.lifecycle.interrupt(Parked())
+
+    async def park_after_others(self, io: IOMode) -> Interruption:
+        """`park`, once the other calls in flight have finished: unwinding makes ADK cancel them."""
+        lifecycle = self.attempt.lifecycle
+        if lifecycle.over or self.failures.has_failed or self.is_left_behind:
+            return Parked()  # a task or thread that was left behind; the attempt's outcome is not its to change
+        interruption = self.park()
+        while not io.blocking and self.in_flight.running - self.in_flight.stalled and not lifecycle.abandoned:
+            await io.sleep(POLL_SECONDS)
+        return interruption
+
+    def refuse(self, error: KitaruError) -> Interruption:
+        """Fail the execution with an error that no handler in the flow may catch."""
+        return self.attempt.lifecycle.interrupt(Refused(error))
+
+    def diverge(self, what: str, advice: str) -> Interruption:
+        """`refuse`, because the code no longer does what the history says that it did."""
+        replay = hints.command(self.journal.store, "replay", self.exec_id)
+        message = (
+            f"execution {self.exec_id} cannot resume: {what}. Nothing was run. "
+            f"{advice}, or start from the recorded results with `{replay}`."
+        )
+        return self.refuse(KitaruDivergenceError(message, exec_id=self.exec_id))
+
+    def end_dry_run(self, what: str) -> Interruption:
+        """Stop a dry run, which has come to something that would really happen."""
+        return self.attempt.lifecycle.interrupt(DryRunOver(what))
+
+    # The rest is the engine's own.
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -68,31 +183,17 @@ class Scope:
     @property
     def admits_calls(self) -> bool:
         """Whether a call may start here. One that is in flight when the flow parks may make its nested calls."""
-        leaving = self.attempt.leaving
-        if leaving and leaving.is_set() and all(s.call is None or s.call.is_container for s in self.lineage()):
-            self.attempt.was_handed_back = True
+        lifecycle = self.attempt.lifecycle
+        if self.host.leaving.is_set() and all(s.call is None or s.call.is_container for s in self.lineage()):
+            lifecycle.hand_back()
             return False
         if self.parent is None:
-            return not (self.attempt.parking or self.attempt.over)
-        return not (self in self.attempt.stalled or self.failures.has_failed or self.is_left_behind)
-
-    def park(self) -> Interruption:
-        """Begin to unwind this scope and those around it. Returns what to raise."""
-        self.attempt.stalled.update(self.lineage())
-        return self.attempt.interrupt(Parked())
-
-    async def park_after_others(self, io: IOMode) -> Interruption:
-        """`park`, once the other calls in flight have finished: unwinding makes ADK cancel them."""
-        if self.attempt.over or self.failures.has_failed or self.is_left_behind:
-            return Parked()  # a task or thread that was left behind; the attempt's outcome is not its to change
-        interruption = self.park()
-        if not io.blocking:
-            await self.attempt.wait_for_calls(io)
-        return interruption
+            return not (lifecycle.parking or lifecycle.over)
+        return not (self in self.in_flight.stalled or self.failures.has_failed or self.is_left_behind)
 
     async def drain(self, io: IOMode) -> None:
         """Its own code has ended. Wait until the calls on its other branches have too."""
-        while self.pending and not self.attempt.abandoned:
+        while self.pending and not self.attempt.lifecycle.abandoned:
             await io.sleep(POLL_SECONDS)
         for _ in range(0 if io.blocking else _LOOP_TURNS):
             await asyncio.sleep(0)  # for the tasks that made those calls to act on the outcomes
@@ -100,40 +201,8 @@ class Scope:
     def fail(self, error: BaseException) -> None:
         """This scope ends with an error. Mark the calls that caused it, so that trying again runs them again."""
         for record in self.failures.assign(error):
-            self.attempt.journal.put(record)
+            self.journal.put(record)
 
 
 _scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("kitaru_adk.scope", default=None)
 current_scope = _scope.get
-
-
-def current_execution_id() -> str | None:
-    """The id of the execution that this code runs in, or None outside a flow."""
-    scope = current_scope()
-    return scope.attempt.exec_id if scope else None
-
-
-def idempotency_key() -> str:
-    """A key that is equal on every attempt at the running checkpoint or tool call, and different for any other."""
-    scope = current_scope()
-    if scope is None or scope.call is None or scope.record is None or not scope.call.has_idempotency_key:
-        raise KitaruContextError(
-            "idempotency_key() names one recorded call, and none is running here. Call it inside a @checkpoint, or "
-            "inside a tool that is recorded under checkpoint_strategy='calls', in a flow."
-        )
-    return scope.attempt.history.idempotency_key(scope.record)
-
-
-def log(**metadata: Any) -> None:
-    """Attach values to the running checkpoint, or in a flow body to the execution. A repeated name is replaced."""
-    scope = current_scope()
-    if scope is None:
-        raise KitaruContextError("log() attaches values to an execution, and none is running. Call it inside a flow.")
-    attempt = scope.attempt
-    for name, value in values.with_secrets_marked(metadata).items():
-        scope.metadata[name] = values.pack(value, attempt.store.sealer, f"The value {name!r} given to log()")
-    packed = attempt.journal.pack(scope.metadata)
-    if scope.record is None:
-        attempt.journal.put_metadata(packed)
-    else:
-        scope.record.metadata = packed

@@ -95,6 +95,10 @@ class Waits:
         self.open.update((wait.wait_id, wait) for wait in waits)
         self.rechecks.append(recheck_in)
 
+    def note_settled(self, wait_id: str) -> None:
+        """Its answer has come since it was asked, by another way than this wait."""
+        self.open.pop(wait_id, None)
+
     def note_expiry(self, error: BaseException, answer: Answer) -> None:
         self._expiries.append((error, answer.wait_id))
 

@@ -4,16 +4,16 @@ import asyncio
 import contextlib
 import inspect
 import logging
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from kitaru_adk import hints, settings, values
 from kitaru_adk.errors import KitaruBackendError, KitaruExecutionError, KitaruStateError
 from kitaru_adk.runtime.engine import tracing
-from kitaru_adk.runtime.engine.attempt import POLL_SECONDS, Attempt, superseded
+from kitaru_adk.runtime.engine.attempt import Attempt
 from kitaru_adk.runtime.engine.history import History
+from kitaru_adk.runtime.engine.lifecycle import superseded
 from kitaru_adk.runtime.engine.replay import Plan, Source
 from kitaru_adk.runtime.engine.retries import with_retries
 from kitaru_adk.runtime.engine.scope import Scope
@@ -23,8 +23,9 @@ from kitaru_adk.runtime.execution import heartbeat
 from kitaru_adk.runtime.execution.registry import Definition, Options
 from kitaru_adk.runtime.execution.views import PendingWait, moment, pending_waits
 from kitaru_adk.runtime.failures import describe_error, message_of
+from kitaru_adk.runtime.host import Host
 from kitaru_adk.runtime.interruptions import Abandoned, Cancelled, DryRunOver, Interruption, Parked, Refused
-from kitaru_adk.runtime.sync_async import IOMode, current_task, on_new_loop
+from kitaru_adk.runtime.sync_async import POLL_SECONDS, IOMode, current_task, on_new_loop
 from kitaru_adk.store import Store
 from kitaru_adk.store.attempts import Superseded
 from kitaru_adk.store.records import Batch, Ending, ExecutionRecord, ExecutionStatus, Lease, Value
@@ -40,17 +41,21 @@ class AttemptResult:
 
 
 class Driver:
+    """Owns one claim on an execution: keeps its lease fresh, makes the attempts, and writes how the last one ended.
+
+    However `drive` ends, the claim is given up. If no ending can be written, the execution is left as after a crash.
+    """
+
     def __init__(
         self,
         definition: Definition,
         options: Options,
         store: Store,
         execution: ExecutionRecord,
-        listener: Callable[[Any], None] | None,
-        leaving: threading.Event | None,
+        host: Host,
     ) -> None:
         self._definition, self._options, self._store, self._execution = definition, options, store, execution
-        self._listener, self._leaving = listener, leaving
+        self._host = host
         self._io: IOMode = definition.io
         self._lease = Lease(execution.number, execution.exec_id, execution.epoch)
         self._attempt: Attempt | None = None
@@ -69,7 +74,7 @@ class Driver:
                     await self._end(Ending(ExecutionStatus.RUNNING))
                 raise
             tracing.note_ending(span, execution, error)
-        if self._leaving is None:  # a worker keeps a log of its own
+        if self._host.kind == "script":
             self._say_what_next(execution, error)
         return AttemptResult(execution, error)
 
@@ -79,12 +84,12 @@ class Driver:
             stored = await self._io.run(self._store.database, self._store.load, self._execution.options)
             self._options = self._options.over(Options(cache=stored["cache"], retries=stored["retries"]))
             self._options = self._options.over(self._definition.options)
-            self._plan = Plan(**stored["plan"]) if stored["plan"] else None
+            self._plan = Plan.from_stored(stored["plan"]) if stored["plan"] else None
             result = await self._result()
             return Ending(ExecutionStatus.COMPLETED, result=self._stored(result)), None
         except Parked:
             assert self._attempt is not None
-            if self._attempt.was_handed_back:
+            if self._attempt.lifecycle.was_handed_back:
                 return Ending(ExecutionStatus.QUEUED), None
             waits = self._attempt.waits
             recheck_in = min(waits.rechecks, default=None)
@@ -109,13 +114,13 @@ class Driver:
         try:
             return await with_retries(self._make_attempt, self._options.retries or 0, self._io)
         except Parked:
-            if self._attempt is not None and not self._attempt.was_handed_back:
+            if self._attempt is not None and not self._attempt.lifecycle.was_handed_back:
                 await _announce(self._attempt, self._io)
             raise
 
     def _stored(self, result: Any) -> Value:
         assert self._attempt is not None
-        with self._attempt.guarded():
+        with self._attempt.journal.guarded():
             packed = values.pack(result, self._store.sealer, f"The result of {self._definition.label}")
         return self._attempt.journal.keep(packed)
 
@@ -126,21 +131,21 @@ class Driver:
     async def _make_attempt(self) -> Any:
         io, store = self._io, self._store
         if last := self._attempt:
-            await last.commit(io)
-            last.closed = True
-        with last.guarded() if last else contextlib.nullcontext():
+            await last.journal.commit(io)
+            last.lifecycle.close()
+        with last.journal.guarded() if last else contextlib.nullcontext():
             attempt = await io.run(store.database, self._read_attempt, last is None)
             inputs = await io.run(store.database, self._definition.load, store, self._execution.inputs)
         args, kwargs = self._definition.signature.unbind(inputs)
         self._attempt, scope = attempt, Scope(attempt)
-        await attempt.flush(io)
+        await attempt.journal.flush(io)
         try:
             with scope.entered(), self._exit_as_failure():
                 result = self._definition.function(*args, **kwargs)
                 if not io.blocking:
                     result = await result
         except (Exception, Interruption, BaseExceptionGroup) as error:
-            scope.failures.has_failed = attempt.interruption is None
+            scope.failures.has_failed = attempt.lifecycle.interruption is None
             await self._drain(scope)
             scope.fail(error)
             raise
@@ -153,7 +158,7 @@ class Driver:
         try:
             yield
         except (SystemExit, KeyboardInterrupt, asyncio.CancelledError) as stop:
-            if self._leaving is None or ((task := current_task()) and task.cancelling()):
+            if self._host.kind == "script" or ((task := current_task()) and task.cancelling()):
                 raise
             what = f"called sys.exit({stop.code!r})" if isinstance(stop, SystemExit) else f"raised {stop!r}"
             raise KitaruExecutionError(f"The flow {what}. Have it return, or raise an Exception.") from stop
@@ -171,22 +176,22 @@ class Driver:
                     "so it cannot tell which calls have already run. Start a new execution."
                 )
             source = Source(History.read(store, original), self._plan, history)
-        attempt = Attempt(store, history, source, self._options.cache or False)
-        attempt.listener, attempt.leaving = self._listener, self._leaving
+        attempt = Attempt(store, history, source, self._options.cache or False, self._host)
         if not is_new or source is not None:
-            attempt.flush_before_acting()
+            attempt.journal.flush_before_acting()
         return attempt
 
     async def _drain(self, scope: Scope) -> None:
         """Let the calls in flight finish and be recorded. Then raise what interrupted the body, caught or not."""
         attempt = scope.attempt
-        attempt.over = not attempt.parking  # while parking, other branches may still come to their own waits
-        while attempt.in_flight and not attempt.abandoned:
+        if not attempt.lifecycle.parking:  # while parking, other branches may still come to their own waits
+            attempt.lifecycle.end_body()
+        while scope.in_flight.running and not attempt.lifecycle.abandoned:
             await self._io.sleep(POLL_SECONDS)
         await scope.drain(self._io)
-        attempt.over = True
-        if attempt.interruption is not None:
-            raise attempt.interruption
+        attempt.lifecycle.end_body()
+        if attempt.lifecycle.interruption is not None:
+            raise attempt.lifecycle.interruption
 
     async def _end(self, ending: Ending) -> ExecutionRecord:
         database = self._store.database
@@ -194,7 +199,7 @@ class Driver:
             if self._attempt is None:
                 execution = await self._io.run(database, self._store.attempts.end, self._lease, Batch(), ending)
             else:
-                self._attempt.closed = True
+                self._attempt.lifecycle.close()
                 execution = await self._io.run(database, self._attempt.journal.end, ending)
         except Superseded:
             raise superseded(self._execution.exec_id) from None
@@ -238,13 +243,13 @@ class Driver:
 
 async def _announce(attempt: Attempt, io: IOMode) -> None:
     """Before the attempt parks, so that after a crash in between the next attempt announces them."""
-    hook, store = settings.on_wait(), attempt.store
+    hook, store = settings.on_wait(), attempt.journal.store
     new = {wait.wait_id for wait in attempt.waits.open.values() if not (wait.timer or wait.announced)}
     if hook is None or not new:
         return
-    await attempt.commit(io)  # whoever is told can then answer at once
-    await attempt.flush(io)
-    for wait in await attempt.ask_store(io, pending_waits, store, attempt.history.execution):
+    await attempt.journal.commit(io)  # whoever is told can then answer at once
+    await attempt.journal.flush(io)
+    for wait in await attempt.journal.ask_store(io, pending_waits, store, attempt.history.execution):
         if wait.wait_id in new:
             try:
                 await _call(hook, wait, io)

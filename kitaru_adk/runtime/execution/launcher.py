@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import secrets
-import threading
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
@@ -11,12 +10,13 @@ from kitaru_adk import hints, settings, values
 from kitaru_adk.errors import KitaruError, KitaruExecutionError, KitaruStateError, KitaruUsageError
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.journal import Journal
-from kitaru_adk.runtime.engine.replay import Plan
-from kitaru_adk.runtime.execution import dispatch
+from kitaru_adk.runtime.engine.lifecycle import Lifecycle
+from kitaru_adk.runtime.engine.replay import Mode, Plan
 from kitaru_adk.runtime.execution.driver import AttemptResult, Driver
 from kitaru_adk.runtime.execution.registry import Definition, Options, stop_if_importing
 from kitaru_adk.runtime.execution.views import find_execution
 from kitaru_adk.runtime.failures import describe_error
+from kitaru_adk.runtime.host import Host, wake
 from kitaru_adk.runtime.sync_async import BLOCKING, IOMode
 from kitaru_adk.store import Store, reachable
 from kitaru_adk.store.records import Ending, ExecutionRecord, ExecutionStatus
@@ -32,13 +32,9 @@ class Launcher:
     definition: Definition
     store: Store
     options: Options = dataclasses.field(default_factory=Options)
-    listener: Callable[[Any], None] | None = None
+    host: Host = dataclasses.field(default_factory=Host)
     queues: bool = False
     """What it starts is left to a worker. Its coroutines then never suspend."""
-    leaving: threading.Event | None = None
-    """Once this is set, the calls in flight finish and the execution goes back into the queue."""
-    crash_limit: int | None = None
-    """An execution fails, and is not run, once this many owners in a row have died without finishing a call."""
 
     async def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AttemptResult:
         try:
@@ -53,8 +49,7 @@ class Launcher:
         at: str | None,
         flow_overrides: dict[str, Any] | None,
         outputs: dict[str, Any] | None,
-        dry_run: bool,
-        offline: bool = False,
+        mode: Mode,
     ) -> AttemptResult:
         for name, given in (("flow_overrides", flow_overrides), ("outputs", outputs)):
             if not isinstance(given, dict | None):
@@ -69,7 +64,7 @@ class Launcher:
         overrides = {name: signature.typed(name, value) for name, value in (flow_overrides or {}).items()}
         arguments = await self._ask(self._inputs_of, source) | overrides
         signature.unbind(arguments)
-        plan = Plan.make(await self._ask(History.read, self.store, source), at, outputs or {}, dry_run, offline)
+        plan = Plan.make(await self._ask(History.read, self.store, source), at, outputs or {}, mode)
         return await self._launch(self._frozen(arguments), source.exec_id, plan)
 
     async def resume(self, execution: ExecutionRecord) -> AttemptResult | None:
@@ -81,7 +76,7 @@ class Launcher:
         while owned := await self._ask(self.store.attempts.claim, execution, settings.lease_seconds()):
             outcome = await self._drive(owned)
             execution = outcome.execution
-            if not self._is_ready_again(execution) or (self.leaving and self.leaving.is_set()):
+            if not self._is_ready_again(execution) or self.host.leaving.is_set():
                 break
         return outcome
 
@@ -114,7 +109,7 @@ class Launcher:
 
     async def _queued(self, execution: ExecutionRecord) -> AttemptResult:
         await self._io.flush(self.store.database, self.store.database.commits)
-        dispatch.wake(self.store, execution)
+        wake(self.store, execution)
         return AttemptResult(execution)
 
     def _refuse_other_inputs(
@@ -129,7 +124,9 @@ class Launcher:
             difference = f"belongs to flow {existing.flow!r}"
         elif existing.source_id != source_id:
             difference = f"is {f'a replay of {existing.source_id}' if existing.source_id else 'not a replay'}"
-        elif plan and values.fingerprint(self.store.load(existing.options)["plan"]) != values.fingerprint(vars(plan)):
+        elif plan and values.fingerprint(self.store.load(existing.options)["plan"]) != values.fingerprint(
+            plan.stored()
+        ):
             difference = "is a replay with other options"
         else:
             old = self._frozen(self._inputs_of(existing))
@@ -155,9 +152,9 @@ class Launcher:
         return execution.status == ExecutionStatus.WAITING and self.store.executions.can_continue(execution)
 
     async def _drive(self, owned: ExecutionRecord) -> AttemptResult:
-        if self.crash_limit is not None and owned.crashes >= self.crash_limit:
+        if self.host.crash_limit is not None and owned.crashes >= self.host.crash_limit:
             return await self._give_up(owned)
-        return await Driver(self.definition, self.options, self.store, owned, self.listener, self.leaving).drive()
+        return await Driver(self.definition, self.options, self.store, owned, self.host).drive()
 
     async def _give_up(self, owned: ExecutionRecord) -> AttemptResult:
         error = KitaruExecutionError(
@@ -165,7 +162,7 @@ class Launcher:
             f"of memory or ends the process, then use `{hints.command(self.store, 'retry', owned.exec_id)}`.",
             exec_id=owned.exec_id,
         )
-        journal = Journal(self.store, History(owned))
+        journal = Journal(self.store, History(owned), Lifecycle(owned.exec_id))
         ending = Ending(ExecutionStatus.FAILED, failure=journal.pack(describe_error(error)))
         return AttemptResult(await self._ask(journal.end, ending), error)
 
@@ -180,7 +177,7 @@ class Launcher:
 def queue_replay(store: Store, source: ExecutionRecord, at: str | None) -> ExecutionRecord:
     """Leave a replay to a worker. The source's inputs are copied as they are stored, so its flow is never imported."""
     refuse_if_running(store, source)
-    plan = Plan.make(History.read(store, source), at, outputs={}, dry_run=False)
+    plan = Plan.make(History.read(store, source), at, outputs={}, mode=Mode.REPLAY)
     # With their blobs, which go if the source is deleted meanwhile.
     needed = reachable.blobs(reachable.addresses_in(source.inputs.encode()), store.blob, set())
     inputs, reference = Packed(source.inputs, dict(needed)), store.load(source.reference)
@@ -190,7 +187,7 @@ def queue_replay(store: Store, source: ExecutionRecord, at: str | None) -> Execu
     queued = store.attempts.create(replay, blobs, (), settings.lease_seconds())
     assert queued is not None  # its id is 64 random bits
     store.database.flush()
-    dispatch.wake(store, queued)
+    wake(store, queued)
     return queued
 
 
@@ -231,7 +228,7 @@ def new_execution(
         source_id=source_id,
         tags=pack(list(options.tags or ())),
         reference=pack(reference),
-        options=pack({"cache": options.cache, "retries": retries, "plan": plan and vars(plan)}, "An output"),
+        options=pack({"cache": options.cache, "retries": retries, "plan": plan and plan.stored()}, "An output"),
         inputs=pack(inputs),
     )
     return execution, blobs

@@ -3,7 +3,6 @@
 from kitaru_adk import extras
 
 with extras.needed("temporal", "Temporal"):
-    from kitaru_adk.workers.temporal.signals import signal
     from kitaru_adk.workers.temporal.worker import serve
 
-__all__ = ["serve", "signal"]
+__all__ = ["serve"]

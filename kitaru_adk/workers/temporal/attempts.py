@@ -12,7 +12,8 @@ from temporalio import activity
 
 from kitaru_adk.errors import KitaruError
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
-from kitaru_adk.workers.temporal.workflow import ACTIVITY, Report
+from kitaru_adk.temporal.names import ACTIVITY
+from kitaru_adk.workers.temporal.workflow import Report
 from kitaru_adk.workers.worker import Worker
 
 logger = logging.getLogger("kitaru_adk")

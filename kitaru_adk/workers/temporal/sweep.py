@@ -8,8 +8,8 @@ from kitaru_adk import settings
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import ExecutionRecord
-from kitaru_adk.workers.temporal import signals
-from kitaru_adk.workers.temporal.names import Names
+from kitaru_adk.temporal import signals
+from kitaru_adk.temporal.names import Names
 
 logger = logging.getLogger("kitaru_adk")
 

@@ -10,9 +10,10 @@ from temporalio.worker import FixedSizeSlotSupplier, PollerBehaviorSimpleMaximum
 from temporalio.worker import Worker as TemporalWorker
 from temporalio.workflow import NondeterminismError
 
-from kitaru_adk.workers.temporal import connection
+from kitaru_adk.background import in_background
+from kitaru_adk.temporal import connection
+from kitaru_adk.temporal.names import Names
 from kitaru_adk.workers.temporal.attempts import HEARTBEAT_SECONDS, Attempts
-from kitaru_adk.workers.temporal.names import Names
 from kitaru_adk.workers.temporal.slots import Slots
 from kitaru_adk.workers.temporal.sweep import Sweep
 from kitaru_adk.workers.temporal.workflow import Execution
@@ -26,7 +27,7 @@ _PARTING_SECONDS: Final = 5.0
 async def serve(worker: Worker, address: str) -> None:
     """Run what Temporal hands out until the worker is leaving and its attempts have ended."""
     names = await asyncio.to_thread(Names.of, worker.store)
-    await asyncio.wrap_future(connection.start(_serve(worker, address, names, Attempts(worker))))
+    await asyncio.wrap_future(in_background(_serve(worker, address, names, Attempts(worker))))
 
 
 async def _serve(worker: Worker, address: str, names: Names, attempts: Attempts) -> None:

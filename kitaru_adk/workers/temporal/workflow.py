@@ -11,12 +11,7 @@ from typing import Final
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-WORKFLOW: Final = "kitaru-adk-execution"
-ACTIVITY: Final = "attempt"
-SIGNAL: Final = "wake"
-
-SILENCE: Final = timedelta(seconds=5)
-"""After this long without a word from a worker, Temporal gives its task to another."""
+from kitaru_adk.temporal.names import ACTIVITY, SIGNAL, SILENCE, WORKFLOW
 
 _RECHECK_SECONDS: Final = 3600.0
 _EVENTS_PER_RUN: Final = 100  # no worker caches a workflow, so each of its tasks replays them all

@@ -3,6 +3,8 @@ import json
 from types import SimpleNamespace
 
 import pytest
+from google.adk.events import Event
+from google.adk.models import Gemini
 from google.genai import types
 
 from kitaru_adk import (
@@ -12,7 +14,6 @@ from kitaru_adk import (
     KitaruADKModel,
     KitaruADKRunner,
     KitaruADKTool,
-    KitaruExecutionError,
     KitaruUsageError,
     final_output_preview,
     flow,
@@ -79,40 +80,12 @@ def test_the_runners_exception_reaches_the_caller_outside_a_flow(ledger):
 async def test_first_turns_outside_a_flow_may_race_to_create_the_session(ledger):
     shop = Shop(ledger, "sqlite")
     await shop.fetch()
-    shop.runner.run_async = lambda **_: ["hi"]
+
+    async def say_hi(**_):
+        yield Event(author="clerk", content=types.Content(role="model", parts=[types.Part(text="hi")]))
+
+    shop.runner.run_async = say_hi
     assert [text(r) for r in await asyncio.gather(*(shop.durable.run(ask("hi")) for _ in range(3)))] == ["hi"] * 3
-
-
-CAMEL = {"usageMetadata": {"promptTokenCount": 2, "totalTokenCount": 3}, "actions": {"stateDelta": {"k": 1}}}
-SNAKE = {"usage_metadata": {"prompt_token_count": 2, "total_token_count": 3}, "actions": {"state_delta": {"k": 1}}}
-
-
-@pytest.mark.parametrize("fields", [CAMEL, SNAKE])
-@pytest.mark.parametrize("style", ["run", "run_async", "awaited"])
-def test_outside_a_flow_any_runner_with_dict_events_will_do(fields, style):
-    final = {"content": {"role": "model", "parts": [{"text": "hello"}]}, **fields}
-    events, given = [{"partial": True, **final}, fields, final], {}
-
-    async def run_async(**arguments):
-        for event in run(**arguments):
-            yield event
-
-    async def awaited(**arguments):
-        return run(**arguments)
-
-    def run(**arguments):
-        given.update(arguments)
-        return events
-
-    methods = {"run": {"run": run}, "run_async": {"run_async": run_async}, "awaited": {"run_async": awaited}}
-    result = KitaruADKRunner(SimpleNamespace(**methods[style]), name="duck").run_sync(ask("hi", run_kwargs={"k": 1}))
-    assert (text(result), result.events, result.state_delta) == ("hello", events[1:], {"k": 1})
-    assert (result.usage.input_tokens, result.usage.total_tokens) == (4, 6)
-    assert (given["user_id"], given["session_id"], text(SimpleNamespace(final_output=given["new_message"]))) == (
-        "u",
-        "s",
-        "hi",
-    )
 
 
 async def test_outside_a_flow_wrappers_pass_anything_through(store):
@@ -126,10 +99,14 @@ async def test_outside_a_flow_wrappers_pass_anything_through(store):
     assert not store.exists()
 
 
-def test_inside_a_flow_the_runner_must_be_adks():
-    duck = KitaruADKRunner(SimpleNamespace(run=list), name="duck")
-    with pytest.raises(KitaruExecutionError, match=r"must be a google\.adk Runner"):
-        flow(lambda: duck.run_sync(ask("hi")), name="ducking").run()
+def test_the_runner_must_be_adks():
+    with pytest.raises(KitaruUsageError, match="wraps an ADK Runner"):
+        KitaruADKRunner(SimpleNamespace(run=list), name="duck")
+
+
+def test_a_wrapped_model_supports_what_its_model_does():
+    assert KitaruADKModel("gemini-2.5-flash").supported_models() == Gemini.supported_models() != []
+    assert KitaruADKModel.supported_models() == []
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from kitaru_adk.governance.signer.users import name_of
+from kitaru_adk.governance.os_users import name_of
 from tests.cli.terminal import cli
 from tests.governance.signer.rig import refund_flow
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from kitaru_adk.governance.authority import Report
+from kitaru_adk.governance.os_users import name_of
 from kitaru_adk.governance.signer.client import Refused
-from kitaru_adk.governance.signer.users import name_of
 from tests.governance.signer.rig import (
     AGENT,
     APPROVER,

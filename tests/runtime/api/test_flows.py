@@ -363,9 +363,9 @@ def test_the_handle_of_a_deleted_execution_never_means_another(executions):
 def test_a_submission_that_is_saved_gives_its_handle_without_the_temporal_extra(monkeypatch, caplog):
     monkeypatch.setenv("KITARU_ADK_TEMPORAL", "never contacted")
     monkeypatch.setitem(sys.modules, "temporalio.common", None)
-    for name in [name for name in sys.modules if name.startswith("kitaru_adk.workers.temporal")]:
+    for name in [name for name in sys.modules if name.startswith("kitaru_adk.temporal")]:
         monkeypatch.delitem(sys.modules, name)
-    monkeypatch.delattr("kitaru_adk.workers.temporal", raising=False)
+    monkeypatch.delattr("kitaru_adk.temporal", raising=False)
     handle = flow(name="job")(lambda: 1).submit()
     assert handle.status == "queued"
     assert f"{handle.exec_id} is saved" in caplog.text and "[temporal]" in caplog.text

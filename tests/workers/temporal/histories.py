@@ -4,7 +4,7 @@ import base64
 import json
 
 from kitaru_adk.store import open_store
-from kitaru_adk.workers.temporal.names import Names
+from kitaru_adk.temporal.names import Names
 
 
 def _id(exec_id):

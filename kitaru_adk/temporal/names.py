@@ -6,12 +6,20 @@ import os
 import secrets
 import weakref
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Final
 from urllib.parse import quote
 
 from kitaru_adk.store import Store, tickets
 from kitaru_adk.store.database import Transaction
 from kitaru_adk.store.records import ExecutionRecord
+
+WORKFLOW: Final = "kitaru-adk-execution"
+ACTIVITY: Final = "attempt"
+SIGNAL: Final = "wake"
+
+SILENCE: Final = timedelta(seconds=5)
+"""After this long without a word from a worker, Temporal gives its task to another."""
 
 _TICKET: Final = "temporal store id"
 _LONGEST_PART: Final = 100  # Temporal's own database may keep as few as 255 characters of a name

@@ -8,11 +8,11 @@ from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import TemporalError
 
 from kitaru_adk import settings
+from kitaru_adk.background import in_background
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import ExecutionRecord
-from kitaru_adk.workers.temporal import connection
-from kitaru_adk.workers.temporal.names import Names
-from kitaru_adk.workers.temporal.workflow import SIGNAL, SILENCE, WORKFLOW
+from kitaru_adk.temporal import connection
+from kitaru_adk.temporal.names import SIGNAL, SILENCE, WORKFLOW, Names
 
 TIMEOUT_SECONDS: Final = 2.0
 
@@ -20,7 +20,7 @@ TIMEOUT_SECONDS: Final = 2.0
 def signal(store: Store, execution: ExecutionRecord) -> None:
     """Tell the configured Temporal, from any thread. Raises `KitaruBackendError` if that fails."""
     if address := settings.temporal():
-        connection.start(send(address, Names.of(store), execution)).result()
+        in_background(send(address, Names.of(store), execution)).result()
 
 
 async def send(address: str, names: Names, execution: ExecutionRecord, *, only_start: bool = False) -> None:

@@ -1,0 +1,40 @@
+"""The kind of process that runs an execution, and waking the process that is to run one next."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from kitaru_adk import extras, settings
+from kitaru_adk.errors import KitaruError
+from kitaru_adk.store import Store
+from kitaru_adk.store.records import ExecutionRecord
+
+logger = logging.getLogger("kitaru_adk")
+
+
+@dataclass
+class Host:
+    """What an attempt needs to know of the process around it."""
+
+    kind: Literal["script", "worker", "test"] = "script"
+    """Only a script is told what to type next, and only there do `sys.exit` and Ctrl-C end the program."""
+    crash_limit: int | None = None
+    """An execution fails, and is not run, once this many owners in a row have died without finishing a call."""
+    listener: Callable[[Any], None] | None = None
+    """Is given each event as it happens, if someone is streaming the flow."""
+    leaving: threading.Event = field(default_factory=threading.Event)
+    """Once this is set, the calls in flight finish and the execution goes back into the queue."""
+
+
+def wake(store: Store, execution: ExecutionRecord) -> None:
+    """Tell Temporal that an execution has something to do. The store says what; this only spares the delay."""
+    if settings.temporal() is None:
+        return
+    try:
+        with extras.needed("temporal", "Temporal"):
+            from kitaru_adk.temporal.signals import signal
+        signal(store, execution)
+    except KitaruError as error:  # also a missing extra: a caller who saw a failure would submit it twice
+        logger.warning("Execution %s is saved, and a worker will find it later. %s", execution.exec_id, error)
