@@ -1,4 +1,4 @@
-"""`nox -s bench`. Prints the figures as the table that docs/performance.md holds."""
+"""`nox -s bench`. Prints the figures as the table that docs/reference/performance.md holds."""
 
 import asyncio
 import contextlib

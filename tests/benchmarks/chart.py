@@ -1,4 +1,4 @@
-"""The chart of docs/performance.md."""
+"""The chart of docs/reference/performance.md."""
 
 from matplotlib.figure import Figure
 

@@ -9,7 +9,7 @@ import kitaru_adk
 from tests.examples import scripts
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def python_blocks(page):
@@ -39,15 +39,15 @@ def test_a_pages_links_lead_to_files_and_headings(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in PAGES[0].read_text()] == []
 
 
 def test_the_reference_names_all_that_is_public():
-    reference = (ROOT / "docs/reference.md").read_text()
+    reference = (ROOT / "docs/reference/python.md").read_text()
     assert [name for name in kitaru_adk.__all__ if not re.search(rf"[`@]{name}\b", reference)] == []
 
 
 def test_the_architecture_names_files_that_exist():
-    names = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    names = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/internals/architecture.md").read_text())
     assert names
     assert [name for name in names if not (ROOT / "kitaru_adk" / name).exists()] == []

@@ -1,4 +1,4 @@
-"""A signed hash chain of what the gate decided and saw. `docs/evidence.md` describes the format."""
+"""A signed hash chain of what the gate decided and saw. `docs/guides/governance/evidence.md` describes the format."""
 
 from kitaru_adk.governance.evidence.archive import Evidence
 from kitaru_adk.governance.evidence.records import EvidenceError

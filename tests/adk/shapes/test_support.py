@@ -1,4 +1,4 @@
-"""Each row of `docs/support.md` names the shapes or the tests that show it. What is not recorded is tested here."""
+"""Each row of the support page names the shapes or the tests that show it. What is not recorded is tested here."""
 
 import re
 from pathlib import Path
@@ -17,7 +17,7 @@ from tests.adk.shapes.tools import code_executor, mcp_over_stdio
 from tests.adk.shapes.turns import dies_once, talk
 from tests.support.processes import KILLED
 
-PAGE = Path(__file__).parents[3] / "docs" / "support.md"
+PAGE = Path(__file__).parents[3] / "docs/reference/support.md"
 
 
 def evidence(heading):

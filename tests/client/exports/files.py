@@ -1,4 +1,4 @@
-"""Reading and rewriting an export, as docs/exports.md describes it."""
+"""Reading and rewriting an export, as docs/guides/exports.md describes it."""
 
 import gzip
 import hashlib

@@ -1,4 +1,4 @@
-"""A verifier that follows docs/evidence.md, and uses nothing of the package."""
+"""A verifier that follows docs/guides/governance/evidence.md, and uses nothing of the package."""
 
 import hashlib
 import hmac

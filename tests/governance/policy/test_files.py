@@ -123,7 +123,7 @@ def test_a_missing_library_names_the_extra(library, monkeypatch):
 
 
 def test_the_manuals_policies_load():
-    page = (Path(__file__).parents[3] / "docs/policies.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/guides/governance/policies.md").read_text()
     policies = [load(block) for block in re.findall(r"^```yaml\n(.*?)^```", page, re.MULTILINE | re.DOTALL)]
     assert len({policy.digest for policy in policies}) == 4
 
