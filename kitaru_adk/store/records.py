@@ -1,12 +1,16 @@
-"""The rows of the store. A field typed `Value` holds encoded JSON, for `Store.load`."""
+"""The rows of the store. A field typed `Value` holds encoded JSON, for `Store.load`.
+
+Each field is a column, and a field of exports unless `client/exports/archive.py` leaves it out. A new one needs a
+default, which the rows of older stores and exports get.
+"""
 
 import enum
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
 
 from kitaru_adk.values import hash_of
 
-Value: TypeAlias = str
+Value: TypeAlias = Annotated[str, "encoded"]
 
 
 class ExecutionStatus(enum.StrEnum):

@@ -8,15 +8,15 @@ import dataclasses
 import functools
 import operator
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Final, Generic, TypeVar
 
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.store.database import Transaction, marks
-from kitaru_adk.store.records import ApprovalRecord, CheckpointRecord, EntryRecord, ExecutionRecord, WaitRecord
+from kitaru_adk.store.records import ApprovalRecord, CheckpointRecord, EntryRecord, ExecutionRecord, Value, WaitRecord
 
-MIGRATIONS: Final[list[Callable[[Transaction], None]]] = []
-"""`MIGRATIONS[n]` takes a store from format n + 1 to the next, inside the transaction that records the new version."""
+FORMAT: Final = 2
+"""Raise it in each release that changes the tables: `migration` then adds to older stores what they lack."""
 
 POSITIONS: Final = 2**32
 _ROWS_AT_ONCE: Final = 8
@@ -24,30 +24,49 @@ _ROWS_AT_ONCE: Final = 8
 Row = TypeVar("Row", CheckpointRecord, EntryRecord, WaitRecord)
 
 
-def format_version() -> int:
-    return len(MIGRATIONS) + 1
-
-
 def refuse_if_newer(version: int, location: str) -> None:
     """Each write asks again, since a newer release may migrate the store while this process has it open."""
-    if version > format_version():
+    if version > FORMAT:
         raise KitaruBackendError(
             f"The store {location} has format {version}, from a newer release; this one reads up to format "
-            f"{format_version()}. Upgrade kitaru-adk. The store was not changed."
+            f"{FORMAT}. Upgrade kitaru-adk. The store was not changed."
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
+    """A table's description. A migrated store has its new columns last, so an INSERT should name those it fills."""
+
     name: str
     columns: dict[str, type]
     primary_key: tuple[str, ...]
+    defaults: dict[str, int | float | str] = dataclasses.field(default_factory=dict)
+    """The columns that are `NOT NULL`, each with its default."""
 
 
 def columns_of(record: type) -> dict[str, type]:
     """Each field's type, without its `| None`."""
-    hints: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(record)}
-    return {name: (*typing.get_args(hint), hint)[0] for name, hint in hints.items()}
+    return {name: (*typing.get_args(hint), hint)[0] for name, hint in typing.get_type_hints(record).items()}
+
+
+def value_fields(record: type) -> list[str]:
+    """The fields that are typed `Value`, and so may name blobs and hold secrets."""
+    return [field.name for field in dataclasses.fields(record) if field.type in (Value, Value | None)]
+
+
+def _defaults_of(record: type) -> dict[str, Any]:
+    nullable = _NULLABLE_SINCE_FORMAT_1.get(record, ())
+    fields = (field for field in dataclasses.fields(record) if field.name not in nullable)
+    return {field.name: field.default for field in fields if field.default not in (None, dataclasses.MISSING)}
+
+
+_NULLABLE_SINCE_FORMAT_1: Final[dict[type, tuple[str, ...]]] = {
+    ExecutionRecord: ("number", "epoch", "crashes"),
+    CheckpointRecord: ("key", "status", "rerun", "asks", "attempts", "reused"),
+    WaitRecord: ("status", "timer", "secret", "carried", "announced"),
+    ApprovalRecord: ("status", "uses"),
+}
+"""Fields with a default whose columns have none. SQLite could give them one only by copying the whole table."""
 
 
 class OwnedRows(Generic[Row]):
@@ -57,7 +76,7 @@ class OwnedRows(Generic[Row]):
         self._record: type[Row] = record
         columns = columns_of(record)
         del columns["position"]
-        self.table = Table(name, {"id": int, **columns}, ("id",))
+        self.table = Table(name, {"id": int, **columns}, ("id",), _defaults_of(record))
         self._names = list(columns)
         self._values = operator.attrgetter(*columns)
         listed = ", ".join(f'"{column}"' for column in self.table.columns)
@@ -98,11 +117,11 @@ def id_range(number: int) -> tuple[int, int]:
     return number * POSITIONS, (number + 1) * POSITIONS - 1
 
 
-EXECUTIONS: Final = Table("executions", columns_of(ExecutionRecord), ("number",))
+EXECUTIONS: Final = Table("executions", columns_of(ExecutionRecord), ("number",), _defaults_of(ExecutionRecord))
 CHECKPOINTS: Final = OwnedRows("checkpoints", CheckpointRecord)
 ENTRIES: Final = OwnedRows("entries", EntryRecord)
 WAITS: Final = OwnedRows("waits", WaitRecord)
-APPROVALS: Final = Table("approvals", columns_of(ApprovalRecord), ("approval_id",))
+APPROVALS: Final = Table("approvals", columns_of(ApprovalRecord), ("approval_id",), _defaults_of(ApprovalRecord))
 
 TABLES: Final = [
     EXECUTIONS,

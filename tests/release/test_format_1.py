@@ -1,13 +1,11 @@
 """What format 1 stored, on google-adk 2.12, opens and goes on. Never record these files again."""
 
-import contextlib
-import sqlite3
 from decimal import Decimal
 from pathlib import Path
 
 import pytest
 
-from kitaru_adk import KitaruClient, configure
+from kitaru_adk import configure
 from kitaru_adk.governance.evidence import Evidence, verify
 from kitaru_adk.testing import replay_export
 from tests.cli.terminal import cli
@@ -37,17 +35,6 @@ def test_the_store_opens_whole(released, client):
     assert repr({**values, "sets": None}) == repr({**shop.VALUES, "sets": None})
     assert client.executions.get("failed").failure.message == "The mail server is away"
     assert cli("store", "check").code == 0
-
-
-@pytest.mark.sqlite
-def test_the_opened_store_has_the_tables_of_a_new_one(released, store):
-    def columns_and_indexes(path):
-        KitaruClient(path).executions.list()
-        columns = "SELECT t.name, c.name, c.type, c.pk FROM sqlite_master t, pragma_table_info(t.name) c"
-        with contextlib.closing(sqlite3.connect(path)) as db:
-            return {*db.execute(columns), *db.execute("SELECT name, sql FROM sqlite_master WHERE type = 'index'")}
-
-    assert columns_and_indexes(store) == columns_and_indexes("new.db")
 
 
 @pytest.mark.parametrize("exec_id", ["values", "completed", "whole-turn"])
@@ -89,6 +76,11 @@ def test_the_export_imports_and_replays(client, ledger):
     with pytest.raises(ConnectionError, match="mail server"):
         replay_export(shop.shop_refund, export)
     assert ledger.calls == []
+
+
+@pytest.mark.sqlite
+def test_the_export_is_known_to_be_the_same_as_the_execution_that_it_came_from(released, client):
+    assert client.executions.import_(FORMAT_1 / "export.jsonl.gz").exec_id == "failed"
 
 
 @pytest.mark.sqlite

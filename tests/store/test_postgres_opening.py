@@ -20,7 +20,7 @@ from kitaru_adk import (
     flow,
     wait,
 )
-from kitaru_adk.store import open_store, schema
+from kitaru_adk.store import migration, open_store, schema
 from kitaru_adk.store.postgres.address import Address
 from kitaru_adk.store.postgres.database import PostgresDatabase
 from tests.cli.terminal import executions
@@ -121,7 +121,8 @@ def test_a_write_that_waited_for_a_migration_sees_the_new_format(store, monkeypa
         wait_until(lambda: query(store, "SELECT 1 FROM pg_locks WHERE NOT granted"))
 
     def newer_release():
-        monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, migrate])
+        monkeypatch.setattr(schema, "FORMAT", schema.FORMAT + 1)
+        monkeypatch.setitem(migration.DATA_STEPS, schema.FORMAT, [migrate])
         return PostgresDatabase(Address.parse(store)).read(lambda db: db.execute("SELECT n FROM added").fetchall())
 
     barrier = multiprocessing.get_context("fork").Barrier(2)

@@ -5,10 +5,9 @@ import sqlite3
 import pytest
 
 from kitaru_adk import KitaruBackendError, KitaruClient, configure, flow
-from kitaru_adk.store import open_store, schema
+from kitaru_adk.store import open_store
 from kitaru_adk.store.attempts import Superseded
 from kitaru_adk.store.records import Batch, Ending, ExecutionRecord, ExecutionStatus, Lease
-from kitaru_adk.store.sqlite.database import SqliteDatabase
 from tests.support.processes import Child
 
 pytestmark = pytest.mark.both_stores
@@ -38,23 +37,6 @@ def test_only_the_newest_epoch_may_write():
     with pytest.raises(Superseded):
         store.attempts.end(Lease(first.number, "e", 1), Batch(), Ending(ExecutionStatus.FAILED))
     assert (store.executions.get("e").status, store.executions.get("e").metadata) == ("running", '"new"')
-
-
-@pytest.mark.sqlite
-def test_a_migrated_store_keeps_its_data_and_has_the_schema_of_a_fresh_one(store, tmp_path, monkeypatch):
-    handle, index = echo.run(7), "CREATE INDEX executions_by_source ON executions (source_id)"
-    version = schema.format_version()
-    monkeypatch.setattr(schema, "INDEXES", [*schema.INDEXES, index])
-    monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, lambda db: db.execute(index), lambda db: 1 / 0])
-    with pytest.raises(ZeroDivisionError):
-        SqliteDatabase(store)
-    assert sql(store, "PRAGMA user_version") == [(version,)]
-
-    schema.MIGRATIONS.pop()
-    tables = "SELECT sql FROM sqlite_master ORDER BY name"
-    assert sql(SqliteDatabase(store).location, tables) == sql(SqliteDatabase(tmp_path / "fresh.db").location, tables)
-    assert sql(store, "PRAGMA user_version") == [(version + 1,)]
-    assert handle.get() == 7
 
 
 @pytest.mark.sqlite

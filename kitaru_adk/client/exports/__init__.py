@@ -44,7 +44,8 @@ def add(store: Store, export: Export) -> bool:
     while not transfer.add(store.database, contents, tags):
         if (existing := store.executions.get(exec_id)) is None:  # it has just been deleted
             continue
-        if existing.imported == export.digest or _digest_of(store, exec_id) == export.digest:
+        as_written_today = archive.digest(archive.lines(export.contents))
+        if existing.imported == export.digest or _digest_of(store, exec_id) == as_written_today:
             return False
         is_same_run = existing.started_at == contents.execution.started_at
         raise KitaruStateError(

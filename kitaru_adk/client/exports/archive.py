@@ -1,6 +1,7 @@
 """The file: gzipped JSON Lines. A header, then the execution, its checkpoints, entries and waits, and its blobs.
 
-Files outlive releases, as tests' fixtures, so the fields are listed here and do not follow the store's tables.
+A row has the fields of its record. Files outlive releases, as tests' fixtures, so one of an older format may lack
+fields, which then get their defaults.
 """
 
 import dataclasses
@@ -16,12 +17,12 @@ import orjson
 
 from kitaru_adk.client import files
 from kitaru_adk.store.records import CheckpointRecord, EntryRecord, ExecutionRecord, WaitRecord
-from kitaru_adk.store.schema import columns_of
+from kitaru_adk.store.schema import columns_of, value_fields
 from kitaru_adk.store.transfer import Contents
 from kitaru_adk.values import limits
 
 FORMAT: Final = "kitaru-adk-execution"
-VERSION: Final = 1
+VERSION: Final = 2
 MAX_FILE_BYTES: Final = 128 * 2**20
 MAX_UNPACKED_BYTES: Final = 256 * 2**20
 MAX_ROWS: Final = 500_000
@@ -29,30 +30,38 @@ MAX_ROWS: Final = 500_000
 _MAX_HEADER_BYTES: Final = 1024
 _MAX_BRACKETS: Final = 10_000  # a row has two; the slack spares most lines a second look
 _LARGEST: Final = {int: 2**31, float: 1e300}
-_KINDS: Final[dict[str, tuple[type, str]]] = {
-    "execution": (
-        ExecutionRecord,
-        "exec_id chosen flow status started_at ended_at source_id tags inputs metadata failure result",
-    ),
-    "checkpoint": (
-        CheckpointRecord,
-        "slot parent kind name signature branch task key status rerun asks attempts idempotency_key reused origin "
-        "reason started_at ended_at usage metadata inputs effects failure result",
-    ),
-    "entry": (EntryRecord, "slot kind event_id data"),
-    "wait": (
-        WaitRecord,
-        "wait_id name key task status timer secret carried opened_at expires_at settled_at question answer",
-    ),
+_KINDS: Final[dict[str, type]] = {
+    "execution": ExecutionRecord,
+    "checkpoint": CheckpointRecord,
+    "entry": EntryRecord,
+    "wait": WaitRecord,
 }
-"""What is left out says who runs an execution, when, and from which file, or would offer its results to a cache."""
+_LEFT_OUT: Final = {
+    "execution": {"number", "epoch", "owner", "lease_until", "crashes", "wake_at", "imported", "reference", "options"},
+    "checkpoint": {"position", "cache_key"},
+    "entry": {"position"},
+    "wait": {"position", "announced"},
+}
+"""What says who runs an execution, when, and from which file, or would offer its results to a cache."""
+_FIELDS: Final = {
+    kind: [field for field in dataclasses.fields(record) if field.name not in _LEFT_OUT[kind]]
+    for kind, record in _KINDS.items()
+}
 _TYPES: Final = {
-    kind: {name: columns_of(record)[name] for name in names.split()} for kind, (record, names) in _KINDS.items()
+    kind: {name: declared for name, declared in columns_of(record).items() if name not in _LEFT_OUT[kind]}
+    for kind, record in _KINDS.items()
 }
 _OPTIONAL: Final = {
-    kind: {field.name for field in dataclasses.fields(record) if typing.get_args(field.type)}
-    for kind, (record, _) in _KINDS.items()
+    kind: {field.name for field in fields if type(None) in typing.get_args(field.type)}
+    for kind, fields in _FIELDS.items()
 }
+_WITHOUT_DEFAULT: Final = {
+    kind: {field.name for field in fields if field.default is dataclasses.MISSING} for kind, fields in _FIELDS.items()
+}
+VALUE_FIELDS: Final = {
+    record: [name for name in value_fields(record) if name not in _LEFT_OUT[kind]] for kind, record in _KINDS.items()
+}
+"""By record, the exported fields that hold an encoded value."""
 _NO_ORIGIN: Final = {
     "reference": '{"module":null,"file":null}',
     "options": '{"cache":null,"retries":null,"plan":null}',
@@ -120,7 +129,7 @@ def read(path: Path) -> Export:
             raise Invalid(f"it is not a whole gzip file, as `executions export` writes ({error})") from None
     if (len(body), body.count(b"\n"), digest([body])) != (header["bytes"], header["rows"], header["sha256"]):
         raise Invalid("its contents do not match the size and hash in its header. Export it again")
-    return Export(_contents(body.removesuffix(b"\n").split(b"\n")), header["sha256"])
+    return Export(_contents(body.removesuffix(b"\n").split(b"\n"), header["version"]), header["sha256"])
 
 
 def _header(line: bytes) -> dict[str, Any]:
@@ -129,8 +138,8 @@ def _header(line: bytes) -> dict[str, Any]:
         raise Invalid("it is not a file that `executions export` wrote")
     version, rows, size = (header.get(name) for name in ("version", "rows", "bytes"))
     if type(version) is int and version > VERSION:
-        raise Invalid(f"it has format {version}, and this release reads format {VERSION}. Upgrade kitaru-adk")
-    if not (version == VERSION and type(rows) is int and type(size) is int and size > 0 and "sha256" in header):
+        raise Invalid(f"it has format {version}, and this release reads up to format {VERSION}. Upgrade kitaru-adk")
+    if not (type(version) is type(rows) is type(size) is int and version > 0 and size > 0 and "sha256" in header):
         raise Invalid("its header is malformed")
     refuse_past_limits(rows=rows, unpacked=size)
     return header
@@ -146,7 +155,8 @@ def _object(line: bytes) -> dict[str, Any]:
     return found if type(found) is dict else {}
 
 
-def _contents(body: list[bytes]) -> Contents:
+def _contents(body: list[bytes], version: int) -> Contents:
+    required = {kind: _TYPES[kind].keys() if version == VERSION else _WITHOUT_DEFAULT[kind] for kind in _KINDS}
     records: dict[str, list[Any]] = {kind: [] for kind in _KINDS}
     blobs: dict[str, bytes] = {}
     for number, line in enumerate(body, 2):
@@ -155,13 +165,13 @@ def _contents(body: list[bytes]) -> Contents:
                 if digest([data := text.encode()]) != address:
                     raise Invalid(f"the value on line {number} does not match its hash")
                 blobs[address] = data
-            case [(kind, dict(fields))] if kind in _KINDS and fields.keys() == _TYPES[kind].keys():
+            case [(kind, dict(fields))] if kind in _KINDS and required[kind] <= fields.keys() <= _TYPES[kind].keys():
                 if wrong := [name for name, value in fields.items() if not _is_fit(kind, name, value)]:
                     raise Invalid(f"the {kind} on line {number} has an unfit {wrong[0]}")
                 rest = _NO_ORIGIN if kind == "execution" else {"position": len(records[kind])}
-                records[kind].append(_KINDS[kind][0](**fields, **rest))
+                records[kind].append(_KINDS[kind](**fields, **rest))
             case _:
-                raise Invalid(f"line {number} is not a row of format {VERSION}")
+                raise Invalid(f"line {number} is not a row of format {version}")
     if len(records["execution"]) != 1:
         raise Invalid(f"it holds {len(records['execution'])} executions, and must hold one")
     return Contents(records["execution"][0], records["checkpoint"], records["entry"], records["wait"], blobs)

@@ -8,7 +8,7 @@ import orjson
 
 from kitaru_adk import values
 from kitaru_adk.client.exports import shapes
-from kitaru_adk.client.exports.archive import Invalid
+from kitaru_adk.client.exports.archive import VALUE_FIELDS, Invalid
 from kitaru_adk.client.exports.shapes import Matcher, Shape
 from kitaru_adk.errors import KitaruError
 from kitaru_adk.runtime import MAX_ID_LENGTH
@@ -48,6 +48,10 @@ def check(contents: Contents) -> None:
         stored.check("an entry", entry.data, shapes.EVENT_ENTRY if entry.event_id else {})
     for wait in contents.waits:
         _check_wait(wait, stored)
+    for record in (contents.execution, *contents.checkpoints, *contents.entries, *contents.waits):
+        for name in VALUE_FIELDS[type(record)]:
+            if (text := getattr(record, name)) not in stored.checked:  # a field that has no shape of its own
+                stored.check(f"the {name} of a row", text, object)
     _require(not stored.unused, "it holds a value that nothing uses")
 
 
@@ -109,6 +113,7 @@ class _Values:
     def __init__(self, blobs: dict[str, bytes]) -> None:
         self._blobs = blobs
         self.unused = set(blobs)
+        self.checked: set[str] = set()
         self._extents: dict[str, Extent] = {}
         self._lengths: dict[str, int] = {}
         """Of each blob's text with those inside it put back, which spacing could make far more than its size."""
@@ -131,6 +136,7 @@ class _Values:
         self._listed_bytes += max(extent.size, length) if is_listed else 0
         _require(self._listed_bytes <= ENVELOPE.size, "its metadata, errors and waits are too large to load")
         _require(self._matcher.fits(tree, shape), f"{what} has the wrong shape")
+        self.checked.add(text)
 
     def load(self, text: str) -> Any:
         try:

@@ -16,9 +16,6 @@ from kitaru_adk.values.sealing import stand_in
 
 Record = TypeVar("Record", ExecutionRecord, CheckpointRecord, EntryRecord, WaitRecord)
 
-VALUE_FIELDS: Final = frozenset(
-    {"tags", "inputs", "metadata", "failure", "result", "usage", "effects", "data", "question", "answer"}
-)
 # Inside a JSON string the quotes would be escaped, so users' text cannot pass for either.
 _SEALED: Final = re.compile(rb'("(\w{1,32})":)?\["\$sealed","[A-Za-z0-9+/=]*"\]')
 
@@ -44,10 +41,10 @@ class _Redactor:
 
     def record(self, record: Record) -> Record:
         copy = dataclasses.replace(record)
-        for field in dataclasses.fields(record):
-            if field.name in VALUE_FIELDS and (text := getattr(record, field.name)) is not None:
+        for name in archive.VALUE_FIELDS[type(record)]:
+            if (text := getattr(record, name)) is not None:
                 self._move(reachable.references_in(data := text.encode()))
-                setattr(copy, field.name, self._rewritten(data).decode())
+                setattr(copy, name, self._rewritten(data).decode())
         return copy
 
     def _move(self, addresses: list[str]) -> None:

@@ -1,10 +1,12 @@
 """Creating a SQLite store, and bringing an older one up to the present format."""
 
 import sqlite3
+from collections.abc import Collection
 from typing import Final
 
 from kitaru_adk.errors import KitaruBackendError
-from kitaru_adk.store import schema
+from kitaru_adk.store import migration, schema
+from kitaru_adk.store.schema import Table
 
 APPLICATION_ID: Final = int.from_bytes(b"KADK")
 
@@ -15,21 +17,16 @@ class Connection(sqlite3.Connection):
 
 
 def prepare(connection: Connection, location: str) -> None:
+    """Make the file a store of the present format, unless it is one."""
     version = _version(connection, location)
     connection.execute("PRAGMA journal_mode = WAL").fetchall()
-    if version == schema.format_version():
+    if version == schema.FORMAT:
         return
-    statements = _creation_statements() if version == 0 else []
+    catalog = _Catalog(connection)
     connection.execute("BEGIN IMMEDIATE")
-    version = _version(connection, location)  # another process may have been first
-    if version == 0:
-        for statement in statements:
-            connection.execute(statement)
-    else:
-        for migrate in schema.MIGRATIONS[version - 1 :]:
-            migrate(connection)
+    migration.migrate(connection, catalog, _version(connection, location))  # another process may have been first
     connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-    connection.execute(f"PRAGMA user_version = {schema.format_version()}")
+    connection.execute(f"PRAGMA user_version = {schema.FORMAT}")
     connection.execute("COMMIT")
 
 
@@ -45,14 +42,33 @@ def _version(connection: sqlite3.Connection, location: str) -> int:
     return int(version)
 
 
-def _creation_statements() -> list[str]:
-    import sqlite_utils  # only a new store pays for the import
+class _Catalog:
+    """sqlite-utils makes the tables and columns, inside the connection's open transaction."""
 
-    # sqlite-utils commits as it goes, so it builds the schema in memory and the store takes it in one transaction.
-    draft = sqlite_utils.Database(memory=True)
-    for table in schema.TABLES:
+    def __init__(self, connection: Connection) -> None:
+        import sqlite_utils  # only a store that is new or old pays for the import
+
+        self._utils = sqlite_utils.Database(connection, recursive_triggers=False, execute_plugins=False)
+
+    def columns(self, table: Table) -> Collection[str]:
+        return self._utils.table(table.name).columns_dict
+
+    def indexes(self) -> Collection[str]:
+        return [index.name for table in self._utils.tables for index in table.indexes]
+
+    def create_table(self, table: Table) -> None:
         key = table.primary_key
-        draft.create_table(table.name, table.columns, pk=key if len(key) > 1 else key[0])
-    statements = [table.schema for table in draft.tables]
-    draft.close()
-    return statements + schema.INDEXES
+        self._utils.create_table(
+            table.name,
+            table.columns,
+            pk=key if len(key) > 1 else key[0],
+            not_null=set(table.defaults),
+            defaults=_defaults(table),
+        )
+
+    def add_column(self, table: Table, name: str) -> None:
+        self._utils.table(table.name).add_column(name, table.columns[name], not_null_default=_defaults(table).get(name))
+
+
+def _defaults(table: Table) -> dict[str, int | float | str]:
+    return {name: int(value) if isinstance(value, bool) else value for name, value in table.defaults.items()}

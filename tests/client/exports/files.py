@@ -20,7 +20,7 @@ def first(rows, kind):
 
 def write(path, rows, /, **header):
     body = "".join(json.dumps(row) + "\n" for row in rows).encode()
-    honest = {"format": "kitaru-adk-execution", "version": 1, "rows": len(rows), "bytes": len(body)}
+    honest = {"format": "kitaru-adk-execution", "version": 2, "rows": len(rows), "bytes": len(body)}
     honest["sha256"] = hashlib.sha256(body).hexdigest()
     Path(path).write_bytes(gzip.compress(json.dumps(honest | header).encode() + b"\n" + body))
 

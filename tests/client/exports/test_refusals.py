@@ -81,7 +81,7 @@ def test_a_file_that_no_store_could_have_written_is_refused_and_writes_nothing(r
 
 def test_a_header_that_is_wrong_or_past_a_limit_is_refused(rows, client):
     for header, complaint in [
-        ({"version": 2}, "Upgrade kitaru-adk"),
+        ({"version": 3}, "Upgrade kitaru-adk"),
         ({"format": "other"}, "not a file that"),
         ({"sha256": "0" * 64}, "do not match"),
         ({"bytes": 10}, "do not match"),
