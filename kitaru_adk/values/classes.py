@@ -7,7 +7,14 @@ import sys
 import typing
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
+
+_MOVED: Final = {
+    "kitaru_adk.runtime.cleanup:": "kitaru_adk.client.retention:",
+    "kitaru_adk.runtime.comparison.": "kitaru_adk.client.comparison.",
+    "kitaru_adk.runtime.views:": "kitaru_adk.runtime.execution.views:",
+}
+"""How the names of our own classes begin in format 1, and how they begin now."""
 
 _known: dict[str, type] = {}
 
@@ -38,6 +45,8 @@ def find_class(name: str) -> type | None:
     """The class of this name; failing that, one that the code is known to use and that has only changed module."""
     if found := _known.get(name):
         return found
+    if old := next(filter(name.startswith, _MOVED), None):
+        return find_class(name.replace(old, _MOVED[old], 1))
     module, _, qualname = name.partition(":")
     namesakes = [cls for cls in _loaded_classes() if cls.__qualname__ == qualname]
     found = next((cls for cls in reversed(namesakes) if _name(cls) == name), None)
@@ -45,17 +54,12 @@ def find_class(name: str) -> type | None:
         exported = getattr(sys.modules.get(module), "__dict__", {}).get(qualname)
         found = next((cls for cls in namesakes if cls is exported), None)
     if found is None:
-        moved = {cls for cls in namesakes if _name(cls) in _known or _package(_name(cls)) == _package(name)}
+        package = name.split(".")[:2]
+        moved = {cls for cls in namesakes if _name(cls) in _known or _name(cls).split(".")[:2] == package}
         found = moved.pop() if len(moved) == 1 else None
     if found is not None:
         _known[name] = found
     return found
-
-
-def _package(name: str) -> list[str]:
-    """Within which a class may move and still be found. Ours may move anywhere in this library."""
-    steps = name.split(".")
-    return steps[: 1 if steps[0] == "kitaru_adk" else 2]
 
 
 def _loaded_classes() -> Iterator[type]:
