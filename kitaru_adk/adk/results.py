@@ -63,7 +63,7 @@ class ADKHandoffRequest(_Record):
 class ADKCallRecord(_Record):
     kind: Literal["model", "tool"]
     name: str
-    status: Literal["executed", "reused", "untracked", "failed"]
+    status: Literal["executed", "reused", "untracked", "failed", "denied"]
     reason: str | None = None
     duration_ms: float | None = None
 

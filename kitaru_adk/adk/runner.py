@@ -11,9 +11,10 @@ from google.adk.runners import Runner
 
 from kitaru_adk.adk import usage
 from kitaru_adk.adk.attempt_state import adk_state
+from kitaru_adk.adk.gates.base import noting_denials
 from kitaru_adk.adk.policy import ADKCallCheckpointPolicy, checked_policy
 from kitaru_adk.adk.relay import Relay
-from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult
+from kitaru_adk.adk.results import ADKCallRecord, ADKRunRequest, ADKRunResult
 from kitaru_adk.adk.serialization import as_message
 from kitaru_adk.adk.sessions.pending import Pending
 from kitaru_adk.adk.turn.call import Turn
@@ -112,7 +113,9 @@ class KitaruADKRunner:
                 )
         events: list[Event] = []
         state_delta = dict(request.run_kwargs.get("state_delta") or {})
-        async with contextlib.aclosing(runner.run_async(new_message=message, **ids, **request.run_kwargs)) as yielded:
+        denials: list[ADKCallRecord] = []
+        run = noting_denials(runner.run_async(new_message=message, **ids, **request.run_kwargs), denials)
+        async with contextlib.aclosing(run) as yielded:
             async for event in yielded:
                 yield event
                 if not event.partial:
@@ -126,6 +129,7 @@ class KitaruADKRunner:
             state_delta=state_delta,
             counts=[count for event in events if (count := usage.of_responses([event], None))],
             cost_calculator=self._cost_calculator,
+            calls=denials,
         )
 
     async def _run_in_flow(

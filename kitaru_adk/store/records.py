@@ -5,6 +5,7 @@ default, which the rows of older stores and exports get.
 """
 
 import enum
+import json
 from dataclasses import dataclass, field
 from typing import Annotated, TypeAlias
 
@@ -36,6 +37,8 @@ class CheckpointStatus(enum.StrEnum):
     """It finished, but what it did cannot be applied again, so each attempt runs it."""
     WOULD_RUN = "would_run"
     """A dry run stopped here."""
+    DENIED = "denied"
+    """A gate refused it, and its result is the refusal. It is stored as `COMPLETED`: see `is_denied`."""
 
 
 class WaitStatus(enum.StrEnum):
@@ -111,6 +114,13 @@ class CheckpointRecord:
     effects: Value | None = None
     failure: Value | None = None
     result: Value | None = None
+
+    @property
+    def is_denied(self) -> bool:
+        """Whether its effects say that a policy refused the call, or that a person rejected it."""
+        text = self.effects or ""
+        marks = [mark for mark in ("refused", "rejected") if f'"{mark}":true' in text]  # most need no parsing
+        return any(json.loads(text).get(mark) is True for mark in marks)
 
     def start(self) -> None:
         """Another try begins, so the outcome of the last one is forgotten."""

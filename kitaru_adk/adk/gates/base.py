@@ -12,6 +12,8 @@ from google.adk.plugins.base_plugin import BasePlugin
 from google.genai import types
 
 from kitaru_adk.adk import internals
+from kitaru_adk.adk.results import ADKCallRecord
+from kitaru_adk.adk.turn_context import enclosing_turn
 from kitaru_adk.runtime import ASYNC, Call, Cancelled, Interruption, IOMode, Scope, on_new_loop
 
 
@@ -63,7 +65,22 @@ class Step:
                 self.notes[gate] = await gate.admit(self)
         except Refusal as refusal:
             self.refusal = refusal
+            self._report_denial(refusal.reason)
             await self._fail(refusal)
+
+    def _report_denial(self, reason: str) -> None:
+        """Put the denial where the turn's result finds it: in the call's record or, without one, in a list."""
+        denied = ADKCallRecord(kind=self.kind, name=self.name, status="denied", reason=reason)
+        if self.scope is not None and self.scope.record is not None:
+            self.scope.record.reason = reason
+        elif turn := enclosing_turn():
+            expected = {"kind": self.kind, "name": self.name, "status": "untracked"}
+            if noted := [call for call in turn.untracked if expected.items() <= call.items()]:
+                noted[-1].update(denied.model_dump())
+            else:
+                turn.untracked.append(denied.model_dump())
+        elif (denials := _denials.get()) is not None:
+            denials.append(denied)
 
     async def finish(self, result: Any) -> Any:
         """The result, or one response of a model, as the gates let it out."""
@@ -104,8 +121,9 @@ class GatedCheckpoint(Call):
             await self.step.admit(scope, io)
 
     def effects(self) -> Any:
-        refusal = self.step and self.step.refusal
-        return {"refused": True} if refusal and not refusal.is_personal else None
+        if self.step is None or self.step.refusal is None:
+            return None
+        return {"rejected" if self.step.refusal.is_personal else "refused": True}
 
     def reuse_blocker(self, effects: Any) -> str | None:
         return "it was denied, and is judged again" if effects and effects.get("refused") else None
@@ -152,6 +170,9 @@ class GatePlugin(BasePlugin, abc.ABC):
 
 _gates: contextvars.ContextVar[tuple[Gate, ...]] = contextvars.ContextVar("kitaru_adk.gates", default=())
 active_gates = _gates.get
+_denials: contextvars.ContextVar[list[ADKCallRecord] | None] = contextvars.ContextVar(
+    "kitaru_adk.denials", default=None
+)
 
 Events: TypeAlias = AsyncGenerator[Event]
 
@@ -172,20 +193,32 @@ def activate_gate(gate: Gate) -> None:
     _gates.set((*_gates.get(), gate))
 
 
+async def _with_value(events: Events, variable: contextvars.ContextVar[Any], value: Any) -> Events:
+    """The same events, made while a variable has this value. The reader between two of them does not inherit it."""
+    async with contextlib.aclosing(events):
+        while True:
+            token = variable.set(value)
+            try:
+                event = await anext(events, None)
+            finally:
+                variable.reset(token)
+            if event is None:
+                return
+            yield event
+
+
+def noting_denials(events: Events, denials: list[ADKCallRecord]) -> Events:
+    """The events of a run outside a flow. Each call that a gate denies is appended to `denials`."""
+    return _with_value(events, _denials, denials)
+
+
 async def gated_run(events: Events, own: tuple[Gate, ...]) -> Events:
     """The events of a run whose calls go through these gates, and through those of the run around it."""
     gates = (*_gates.get(), *own)
     is_parked = False
     try:
-        async with contextlib.aclosing(events):
-            while True:
-                token = _gates.set(gates)  # a generator has no context of its own, and the reader must not inherit them
-                try:
-                    event = await anext(events, None)
-                finally:
-                    _gates.reset(token)
-                if event is None:
-                    return
+        async with contextlib.aclosing(_with_value(events, _gates, gates)) as gated:
+            async for event in gated:
                 for gate in () if event.partial else gates:
                     await gate.observe(event)
                 yield event

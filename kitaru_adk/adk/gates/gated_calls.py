@@ -6,7 +6,7 @@ import dataclasses
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 from google.adk.code_executors.code_execution_utils import CodeExecutionInput, CodeExecutionResult
 from google.adk.models.llm_response import LlmResponse
@@ -21,6 +21,9 @@ from kitaru_adk.adk.turn_context import recording_place
 from kitaru_adk.runtime import ASYNC, BLOCKING, complete, perform
 
 Invoke = Callable[[dict[str, Any]], Awaitable[Any]]
+
+ADMISSION_PREFIX: Final = "admit_"
+"""Before a tool's name, it names the checkpoint that holds the decision on a hand-off."""
 
 _sending: set[tuple[int, str]] = set()
 """The requests, with their models' names, that have been let through and are not yet answered."""
@@ -90,7 +93,7 @@ async def delegation_result(step: Step, invoke: Invoke) -> Any:
         arguments = frozen_arguments(step.args, scope.journal.sealer, step.name)
     lane = without_ids(str(Lane.of_context(step.context)))
     admission = _Admission(
-        name=f"admit_{step.name}",
+        name=ADMISSION_PREFIX + step.name,
         config={"cache": False},
         arguments=arguments,
         branch=lane,

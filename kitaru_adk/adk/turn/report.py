@@ -25,6 +25,7 @@ def build_report(
     calls: Iterable[ADKCallRecord] = (),
     warnings: Iterable[str] = (),
 ) -> ADKRunResult:
+    calls = list(calls)
     dicts = list(map(json_form, events))
     unanswered = pending.after(answered, list(dicts))
     finals = (event.content for event in reversed(events) if event.is_final_response())
@@ -34,9 +35,14 @@ def build_report(
         session_id=session_id,
         events=dicts,
         handoffs=unanswered,
-        calls=list(calls),
+        calls=calls,
         state_delta={key: copy.copy(value) for key, value in state_delta.items()},
         usage=ADKUsageSummary(**usage.total(counts)),
         estimated_cost_usd=usage.cost(counts, cost_calculator),
-        warnings=list(warnings),
+        warnings=[*warnings, *dict.fromkeys(_denial(call) for call in calls if call.status == "denied")],
     )
+
+
+def _denial(call: ADKCallRecord) -> str:
+    """A denial reads like an answer in the turn's text, so the result says that it is none."""
+    return f"The {call.kind} {call.name!r} was denied, and did not run" + (f": {call.reason}" if call.reason else ".")

@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 from kitaru_adk.adk.attempt_state import adk_state
+from kitaru_adk.adk.gates.gated_calls import ADMISSION_PREFIX
 from kitaru_adk.adk.results import ADKCallRecord, ADKRunResult
 from kitaru_adk.adk.serialization import json_form
 from kitaru_adk.adk.sessions import events
@@ -87,16 +88,23 @@ def _calls(turn: Turn, outcome: dict[str, Any]) -> list[ADKCallRecord]:
     assert turn.record is not None
     scope = turn.scope
     records = sorted(scope.history.descendants(turn.record.slot), key=lambda record: record.position)
-    calls = [_call(record, scope.has_run(record.slot)) for record in records if record.kind in ("model", "tool")]
+    listed = [record for record in records if record.kind in ("model", "tool") or record.is_denied]
+    calls = [_call(record, scope.has_run(record.slot)) for record in listed]
     return calls + [ADKCallRecord(**call) for call in outcome["untracked"]]
 
 
 def _call(record: CheckpointRecord, has_run: bool) -> ADKCallRecord:
     status: Any = "untracked" if record.status == CheckpointStatus.UNTRACKED else "failed"
     reason = record.reason
-    if record.status == CheckpointStatus.COMPLETED:
+    kind: Any = record.kind
+    name = record.name
+    if record.is_denied:
+        status = "denied"
+        reason = "a person said no in the source of this replay" if record.reused else reason
+        if kind == "function":  # a hand-off, of which only the admission is recorded
+            kind, name = "tool", name.removeprefix(ADMISSION_PREFIX)
+    elif record.status == CheckpointStatus.COMPLETED:
         status = "executed" if has_run else "reused"
         reason = reason if has_run or record.reused else "finished in an earlier attempt"
     duration = None if record.ended_at is None else (record.ended_at - record.started_at) * 1000
-    kind: Any = record.kind
-    return ADKCallRecord(kind=kind, name=record.name, status=status, reason=reason, duration_ms=duration)
+    return ADKCallRecord(kind=kind, name=name, status=status, reason=reason, duration_ms=duration)

@@ -189,6 +189,8 @@ def checkpoint_view(store: Store, record: CheckpointRecord, is_live: bool) -> Ch
 
 def status_of(record: CheckpointRecord, is_live: bool) -> CheckpointStatus:
     status = CheckpointStatus(record.status)
+    if status is CheckpointStatus.COMPLETED and record.is_denied:
+        return CheckpointStatus.DENIED
     return CheckpointStatus.IN_DOUBT if status is CheckpointStatus.RUNNING and not is_live else status
 
 
