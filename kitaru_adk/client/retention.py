@@ -12,10 +12,12 @@ from kitaru_adk import hints
 from kitaru_adk.errors import KitaruBackendError, KitaruStateError, KitaruUsageError
 from kitaru_adk.runtime import find_execution
 from kitaru_adk.store import Store
-from kitaru_adk.store.cleanup import removal, sweep, tombstones, walk
+from kitaru_adk.store.cleanup import removal, tombstones, walk
 from kitaru_adk.store.cleanup.janitor import Janitor
 from kitaru_adk.store.cleanup.removal import Verdicts
+from kitaru_adk.store.cleanup.sweep import Sweep
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
+from kitaru_adk.store.schema import NO_HOME
 
 
 @dataclass
@@ -71,6 +73,7 @@ class Cleanup:
     def prune(self, cutoff: float, only: Container[str] | None = None) -> Deletion:
         """Delete what ended before this time, and whatever an earlier deletion has left.
 
+        A time before 1970, when nothing ended, asks for a search of the whole store: see `tidy_command`.
         `only` are the ids that a person has agreed to. Others may have been imported or let go by a replay since.
         """
         deletion = Deletion()
@@ -80,8 +83,7 @@ class Cleanup:
                 agreed = [each for each in page if only is None or each.exec_id in only]
                 self._note(deletion, removal.remove(janitor, agreed))
                 self._progress("Deleting executions", len(deletion.exec_ids) + len(deletion.spared), total)
-            removal.remove_strays(janitor)
-            self._free(janitor, deletion)
+            self._free(janitor, deletion, searches=cutoff < 0)
         self._vacuum()
         return deletion
 
@@ -96,9 +98,16 @@ class Cleanup:
         deletion.spared += [each.exec_id for each in verdicts.busy] + [each.exec_id for each, _ in verdicts.needed]
         deletion.vaults += self._database.read(lambda db: removal.with_vaults(db, verdicts.going))
 
-    def _free(self, janitor: Janitor, deletion: Deletion) -> None:
-        deletion.deferred = tombstones.clear(janitor)
-        deletion.freed_values, deletion.freed_bytes = sweep.sweep(janitor)
+    def _free(self, janitor: Janitor, deletion: Deletion, *, searches: bool = False) -> None:
+        sweep = Sweep(janitor)
+        sweep.empty([NO_HOME])  # first, since they share none of the blobs that they name
+        if searches:
+            removal.remove_strays(janitor)
+        deletion.deferred = tombstones.clear(janitor, sweep)
+        if searches:
+            sweep.trim_all()
+        deletion.freed_values = sweep.freed_values
+        deletion.freed_bytes = sweep.freed_bytes
 
     def _vacuum(self) -> None:
         self._progress("Vacuuming", 0, None)
@@ -126,7 +135,7 @@ class Cleanup:
 
 
 def tidy_command(store: Store) -> str:
-    """The command that frees leftovers, and finds no execution old enough to delete."""
+    """The command that searches the whole store for leftovers, and finds no execution old enough to delete."""
     return shlex.join(
         ["kitaru-adk", "executions", "prune", "--older-than", "100y", "--yes", *hints.store_options(store)]
     )

@@ -240,7 +240,7 @@ class LocalAuthority:
             expires_at=now + min(seconds, petition.hold_seconds or seconds),
             request=packed.text,
         )
-        blobs.write(db, packed.blobs)
+        blobs.write(db, approvals.holder(db, record), packed.blobs)
         approvals.put(db, record)
         return record
 

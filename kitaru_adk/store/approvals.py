@@ -6,6 +6,7 @@ An approval that parks an execution of the same store shares its id with that wa
 import dataclasses
 from typing import Any
 
+from kitaru_adk.store import blobs
 from kitaru_adk.store.database import Transaction, marks
 from kitaru_adk.store.records import ApprovalRecord, Value, WaitStatus
 from kitaru_adk.store.schema import APPROVALS
@@ -32,6 +33,14 @@ def of_call(db: Transaction, *call_keys: str) -> list[ApprovalRecord]:
 def newest(db: Transaction, *, pending_at: float | None) -> list[ApprovalRecord]:
     where, values = ("", ()) if pending_at is None else ("WHERE status = 'pending' AND expires_at > ?", (pending_at,))
     return _select(db, f"{where} ORDER BY opened_at DESC", *values)
+
+
+def holder(db: Transaction, approval: ApprovalRecord) -> int:
+    """The execution that holds the approval's blobs: the one with which the approval would be deleted."""
+    if approval.execution is not None:
+        return approval.execution
+    row = db.execute("SELECT number FROM executions WHERE exec_id = ?", (approval.run_id,)).fetchone()
+    return blobs.NO_EXECUTION if row is None else int(row[0])
 
 
 def put(db: Transaction, approval: ApprovalRecord) -> None:

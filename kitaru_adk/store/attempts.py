@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from typing import Final
 
 from kitaru_adk.errors import KitaruStateError
-from kitaru_adk.store import blobs, executions, pins, waits
+from kitaru_adk.store import blobs, executions, waits
 from kitaru_adk.store.database import Database, Transaction, marks
-from kitaru_adk.store.records import Batch, CheckpointRecord, Ending, ExecutionRecord, ExecutionStatus, Lease
+from kitaru_adk.store.records import Batch, CheckpointRecord, Ending, ExecutionRecord, ExecutionStatus, Lease, Value
 from kitaru_adk.store.schema import CHECKPOINTS, ENTRIES, EXECUTIONS, WAITS
 
 _LEASES_AT_ONCE: Final = 50
@@ -40,7 +40,7 @@ class Attempts:
                 return None
             _refuse_without_source(db, execution)
             owned.number = number
-            blobs.write(db, values)
+            blobs.write(db, number, values)
             return owned
 
         return self._database.write(create)
@@ -83,23 +83,21 @@ class Attempts:
     def write(self, lease: Lease, batch: Batch, starting: CheckpointRecord | None = None) -> None:
         """Write a batch, and the record of a call that is about to start."""
 
-        def write(db: Transaction) -> None:
+        def write(db: Transaction) -> set[str]:
             (_fence if starting is None else admit)(db, lease)
-            _write_batch(db, lease, batch, starting)
+            return _write_batch(db, lease, batch, starting)
 
-        self._database.write(write)
+        lease.held.update(self._database.write(write))
 
-    def end(self, lease: Lease, batch: Batch, ending: Ending, *, has_pins: bool = False) -> ExecutionRecord:
+    def end(self, lease: Lease, batch: Batch, ending: Ending) -> ExecutionRecord:
         """Write the last batch and give the execution up. A cancellation that came first stands."""
 
         def end(db: Transaction) -> ExecutionRecord:
             status = _fence(db, lease)
-            _write_batch(db, lease, batch)
+            _write_batch(db, lease, batch, texts=(ending.result, ending.failure))
             query = "UPDATE executions SET owner = NULL, lease_until = NULL, crashes = 0 WHERE number = ?"
             db.execute(query, (lease.number,))
             db.execute("DELETE FROM locks WHERE execution = ?", (lease.number,))
-            if has_pins:
-                pins.release(db, lease.number)
             if status == ExecutionStatus.CANCELLED:
                 waits.withdraw(db, lease.number)
             else:
@@ -207,17 +205,26 @@ def _fence(db: Transaction, lease: Lease) -> str:
     return str(row[0])
 
 
-def _write_batch(db: Transaction, lease: Lease, batch: Batch, starting: CheckpointRecord | None = None) -> None:
+def _write_batch(
+    db: Transaction,
+    lease: Lease,
+    batch: Batch,
+    starting: CheckpointRecord | None = None,
+    texts: Sequence[Value | None] = (),
+) -> set[str]:
+    """Gives the blobs that the execution has come to hold. `texts` are other values that this transaction writes."""
     checkpoints = batch.checkpoints if starting is None else batch.checkpoints | {starting.position: starting}
-    if batch.blobs:
-        blobs.write(db, batch.blobs, pinned_by=lease.number)
+    texts = [*texts, batch.metadata, *CHECKPOINTS.texts(checkpoints.values())]
     if batch.entries:
         ENTRIES.write(db, lease.number, *batch.entries.values())
+        texts += ENTRIES.texts(batch.entries.values())
     if checkpoints:
         CHECKPOINTS.write(db, lease.number, *checkpoints.values())
     if batch.waits:
         WAITS.write(db, lease.number, *batch.waits.values())
+        texts += WAITS.texts(batch.waits.values())
     if batch.ends_crashes:
         db.execute("UPDATE executions SET crashes = 0 WHERE number = ?", (lease.number,))
     if batch.metadata is not None:
         db.execute("UPDATE executions SET metadata = ? WHERE number = ?", (batch.metadata, lease.number))
+    return blobs.write(db, lease.number, batch.blobs, texts, lease.held)

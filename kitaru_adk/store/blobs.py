@@ -1,25 +1,67 @@
-"""Content-addressed storage for the large parts of values."""
+"""Content-addressed storage for the large parts of values, and which executions hold each.
+
+A blob's `home` is the execution that first wrote it. Another execution that names it, in a row or in a blob of its own,
+has a row in `shares`. Most blobs have none, so this costs a call next to nothing, and a deletion finds all that it may
+free without reading any other execution. Whoever writes a row that names a blob must therefore call `write` with it.
+"""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Final
 
 from kitaru_adk.errors import KitaruBackendError
-from kitaru_adk.store import pins, schema
+from kitaru_adk.store import reachable, schema
 from kitaru_adk.store.database import Database, Transaction, marks
+from kitaru_adk.store.records import Value
+
+NO_EXECUTION: Final = 0
+"""Holds the blobs of the approvals that were asked outside any flow."""
 
 _READ_AT_ONCE: Final = 250
 _SMALL_BYTES: Final = 2**16
 
 
-def write(db: Transaction, blobs: dict[str, bytes], *, pinned_by: int | None = None) -> None:
-    """Name them in a row in this transaction, unless they are `pinned_by` an execution that the writer owns."""
-    rows = [(bytes.fromhex(address), blobs[address]) for address in sorted(blobs)]  # or two writers could deadlock
-    if rows and pinned_by is not None:
-        rows.append(pins.row(pinned_by, [address for address, _ in rows]))
-    elif rows:
-        pins.add_if_sweeping(db, [address for address, _ in rows])
-    schema.insert(db, "INSERT INTO blobs", rows, "ON CONFLICT DO NOTHING")
+def write(
+    db: Transaction,
+    holder: int,
+    blobs: Mapping[str, bytes],
+    texts: Iterable[Value | None] = (),
+    held: Set[str] = frozenset(),
+) -> set[str]:
+    """Have an execution hold these blobs, and those that its rows' `texts` name, for as long as it exists.
+
+    Gives the addresses that it has come to hold, which a later call may skip as already `held`.
+    """
+    named = reachable.addresses_in(" ".join(filter(None, texts)).encode())
+    new = set[str]()
+    if blobs:
+        rows = [(bytes.fromhex(name), holder, blobs[name]) for name in sorted(blobs)]  # or two writers could deadlock
+        into = "INSERT INTO blobs (address, home, data)"
+        new = {
+            address.hex() for (address,) in schema.insert(db, into, rows, "ON CONFLICT DO NOTHING RETURNING address")
+        }
+        # Of those that were there already it needs only the outermost, such as the last link of a long history.
+        outermost = blobs.keys() - new
+        for address, data in blobs.items():
+            if address in new:
+                named.update(reachable.references_in(data))
+            else:
+                outermost.difference_update(reachable.references_in(data))
+        named |= outermost
+    if foreign := named - new - held:
+        share(db, [(bytes.fromhex(address), holder) for address in foreign])
+    return new | foreign
+
+
+def share(db: Transaction, shares: Iterable[tuple[bytes, int]]) -> None:
+    """Note that each address is needed by the execution of that number."""
+    schema.insert(db, "INSERT INTO shares (address, execution)", sorted(shares), "ON CONFLICT DO NOTHING")
+
+
+def at_home(db: Transaction, homes: Collection[int]) -> set[bytes]:
+    """The addresses of these executions' own blobs."""
+    rows = db.execute(f"SELECT address FROM blobs WHERE home IN ({marks(homes)})", list(homes)).fetchall()
+    return {address for (address,) in rows}
 
 
 def read(database: Database, address: str) -> bytes:
@@ -52,8 +94,3 @@ def read_many(database: Database, addresses: Sequence[bytes]) -> Iterator[tuple[
             is_large = address in small and small[address] is None
             data = (select("data", [address]) if is_large else small).get(address)
             yield address, data if data is None or isinstance(data, bytes) else b""  # SQLite lets any type in
-
-
-def remove(db: Transaction, addresses: Sequence[bytes]) -> None:
-    if addresses:
-        db.execute(f"DELETE FROM blobs WHERE address IN ({marks(addresses)})", addresses)

@@ -10,8 +10,6 @@ from kitaru_adk.errors import KitaruBackendError, KitaruStateError
 T = TypeVar("T")
 
 LOCK_TIMEOUT_SECONDS: Final = 10.0
-HIGHEST_NUMBER_TICKET: Final = "highest execution"
-"""Holds the highest number of any deleted execution."""
 
 
 class Busy(Exception):

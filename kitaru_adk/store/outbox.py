@@ -1,6 +1,6 @@
 """Messages that wait to be sent elsewhere, in order.
 
-Whoever is sending a channel's oldest message holds the channel's claim, which is a ticket.
+Whoever is sending a channel's oldest message has the channel's duty: see `duties`.
 """
 
 from typing import NamedTuple

@@ -192,6 +192,8 @@ class Lease:
     number: int
     exec_id: str
     epoch: int
+    held: set[str] = field(default_factory=set, compare=False, repr=False)
+    """The blobs that the attempt's commits have already made the execution hold."""
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import operator
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Final, Generic, TypeVar
 
 from kitaru_adk.errors import KitaruBackendError
@@ -19,6 +19,8 @@ FORMAT: Final = 2
 """Raise it in each release that changes the tables: `migration` then adds to older stores what they lack."""
 
 POSITIONS: Final = 2**32
+NO_HOME: Final = -1
+"""The home of the blobs that nothing named when their store was migrated. The next deletion frees them."""
 _ROWS_AT_ONCE: Final = 8
 
 Row = TypeVar("Row", CheckpointRecord, EntryRecord, WaitRecord)
@@ -54,6 +56,12 @@ def value_fields(record: type) -> list[str]:
     return [field.name for field in dataclasses.fields(record) if field.type in (Value, Value | None)]
 
 
+def all_text(table: Table) -> str:
+    """SQL for all the text of a row, so that no column that names a blob can be overlooked."""
+    cells = (f"coalesce(\"{name}\", '')" for name, kind in table.columns.items() if kind is str)
+    return " || ".join(["' '", *cells])
+
+
 def _defaults_of(record: type) -> dict[str, Any]:
     nullable = _NULLABLE_SINCE_FORMAT_1.get(record, ())
     fields = (field for field in dataclasses.fields(record) if field.name not in nullable)
@@ -79,6 +87,7 @@ class OwnedRows(Generic[Row]):
         self.table = Table(name, {"id": int, **columns}, ("id",), _defaults_of(record))
         self._names = list(columns)
         self._values = operator.attrgetter(*columns)
+        self._value_fields = value_fields(record)
         listed = ", ".join(f'"{column}"' for column in self.table.columns)
         updates = ", ".join(f'"{column}" = excluded."{column}"' for column in columns)
         self.select = f"SELECT {listed} FROM {name}"
@@ -96,15 +105,24 @@ class OwnedRows(Generic[Row]):
     def write(self, db: Transaction, number: int, *records: Row) -> None:
         insert(db, self._insert, [self._row(number, record) for record in records], self._on_conflict)
 
+    def texts(self, records: Iterable[Row]) -> list[Value | None]:
+        """The encoded values in these rows."""
+        return [getattr(record, name) for record in records for name in self._value_fields]
+
     def _row(self, number: int, record: Row) -> tuple[Any, ...]:
         return number * POSITIONS + record.position, *self._values(record)
 
 
-def insert(db: Transaction, into: str, rows: Sequence[Sequence[Any]], on_conflict: str) -> None:
-    """Several rows to a statement, since each statement may be a round trip."""
+def insert(db: Transaction, into: str, rows: Sequence[Sequence[Any]], on_conflict: str) -> list[Any]:
+    """Insert several rows to a statement, since each may be a round trip. Gives what a RETURNING clause asks for."""
+    returned = []
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         some = rows[start : start + _ROWS_AT_ONCE]
-        db.execute(_insertion(into, len(some[0]), len(some), on_conflict), [value for row in some for value in row])
+        statement = _insertion(into, len(some[0]), len(some), on_conflict)
+        cursor = db.execute(statement, [value for row in some for value in row])
+        if "RETURNING" in on_conflict:
+            returned += cursor.fetchall()
+    return returned
 
 
 @functools.cache
@@ -129,7 +147,13 @@ TABLES: Final = [
     ENTRIES.table,
     WAITS.table,
     Table("tags", {"tag": str, "execution": int}, ("tag", "execution")),
-    Table("blobs", {"address": bytes, "data": bytes}, ("address",)),
+    Table("blobs", {"address": bytes, "home": int, "data": bytes}, ("address",), {"home": NO_HOME}),
+    Table("shares", {"address": bytes, "execution": int}, ("address", "execution")),
+    Table("tombstones", {"execution": int, "readers": str}, ("execution",)),
+    Table("highest_deleted", {"execution": int}, ("execution",)),
+    Table("duties", {"name": str, "holder": str, "owner": int, "signed_at": float}, ("name",)),
+    Table("store_id", {"id": str}, ("id",)),
+    Table("used_keys", {"fingerprint": str}, ("fingerprint",)),
     Table("locks", {"name": str, "execution": int, "epoch": int, "holder": str}, ("name",)),
     APPROVALS,
     Table("tallies", {"call_key": str, "bucket": str, "counted_at": float, "amount": float}, ("call_key", "bucket")),
@@ -153,6 +177,13 @@ INDEXES: Final = [
     "CREATE INDEX executions_by_status ON executions (status, number)",
     "CREATE INDEX executions_by_wake ON executions (wake_at) WHERE wake_at IS NOT NULL",
     "CREATE INDEX executions_due ON executions (flow, wake_at, number) WHERE wake_at IS NOT NULL",
+    "CREATE INDEX executions_by_end ON executions (ended_at) WHERE ended_at IS NOT NULL",
+    "CREATE INDEX executions_by_source ON executions (source_id) WHERE source_id IS NOT NULL",
+    "CREATE INDEX tags_by_execution ON tags (execution)",
+    "CREATE INDEX blobs_by_home ON blobs (home)",
+    "CREATE INDEX shares_by_execution ON shares (execution)",
+    "CREATE INDEX approvals_by_run ON approvals (run_id)",
+    "CREATE INDEX approvals_by_execution ON approvals (execution)",
     "CREATE INDEX checkpoints_by_cache_key ON checkpoints (cache_key, ended_at) WHERE cache_key IS NOT NULL",
     "CREATE INDEX waits_open ON waits (id) WHERE status = 'pending' AND NOT timer",
     "CREATE INDEX approvals_by_call ON approvals (call_key)",

@@ -1,4 +1,4 @@
-"""Small named notes that processes share: a claim, or what is to be remembered of a request made elsewhere."""
+"""The approvals that calls have requested from another service, so that after a crash they are not requested again."""
 
 from typing import Final, NamedTuple
 

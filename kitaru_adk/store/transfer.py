@@ -44,7 +44,7 @@ def add(database: Database, contents: Contents, tags: list[str]) -> bool:
     def add(db: Transaction) -> bool:
         if (number := attempts.insert(db, database, contents.execution, tags)) is None:
             return False
-        blobs.write(db, contents.blobs)
+        blobs.write(db, number, contents.blobs)
         CHECKPOINTS.write(db, number, *contents.checkpoints)
         ENTRIES.write(db, number, *contents.entries)
         WAITS.write(db, number, *contents.waits)

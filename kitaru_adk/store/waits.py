@@ -66,7 +66,7 @@ def answer_approval(database: Database, approval_id: str, value: Packed) -> None
         if approval.execution is not None:
             for wait in WAITS.read(db, approval.execution, "wait_id = ?", approval_id):
                 _settle(db, approval.execution, wait.position, value, now)
-        blobs.write(db, value.blobs)
+        blobs.write(db, approvals.holder(db, approval), value.blobs)
         approvals.settle(db, approval_id, value.text, now)
 
     database.write(settle)
@@ -79,7 +79,7 @@ def _settle(db: Transaction, number: int, position: int, value: Packed, now: flo
         raise KitaruStateError("The execution has just been deleted, so its wait cannot be answered.")
     if wait.status == WaitStatus.PENDING:
         wait.status, wait.answer, wait.settled_at = WaitStatus.ANSWERED, value.text, now
-        blobs.write(db, value.blobs)
+        blobs.write(db, number, value.blobs)
         WAITS.write(db, number, wait)
         query = "UPDATE executions SET wake_at = ? WHERE number = ? AND status = ?"
         db.execute(query, (now, number, ExecutionStatus.WAITING))

@@ -1,5 +1,6 @@
 """Which workers are alive, and what there is for them to do."""
 
+import secrets
 from collections.abc import Collection
 
 from kitaru_adk.store import executions
@@ -7,6 +8,13 @@ from kitaru_adk.store.database import Database, Transaction
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 
 _FORGOTTEN_AFTER_SECONDS = 3600.0
+
+
+def store_id(db: Transaction) -> str:
+    """The name by which workers tell this store from others. The first to ask makes it."""
+    db.hold("store id")
+    db.execute("INSERT INTO store_id SELECT ? WHERE NOT EXISTS (SELECT 1 FROM store_id)", (secrets.token_hex(6),))
+    return str(db.execute("SELECT id FROM store_id").fetchone()[0])
 
 
 def beat(database: Database, name: str, flows: Collection[str], seconds: float) -> None:

@@ -1,17 +1,14 @@
 """What a store's task queues and workflows are called."""
 
 import hashlib
-import math
 import os
-import secrets
 import weakref
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Final
 from urllib.parse import quote
 
-from kitaru_adk.store import Store, tickets
-from kitaru_adk.store.database import Transaction
+from kitaru_adk.store import Store, workers
 from kitaru_adk.store.records import ExecutionRecord
 
 WORKFLOW: Final = "kitaru-adk-execution"
@@ -21,7 +18,6 @@ SIGNAL: Final = "wake"
 SILENCE: Final = timedelta(seconds=5)
 """After this long without a word from a worker, Temporal gives its task to another."""
 
-_TICKET: Final = "temporal store id"
 _LONGEST_PART: Final = 100  # Temporal's own database may keep as few as 255 characters of a name
 
 _store_ids: weakref.WeakKeyDictionary[Store, str] = weakref.WeakKeyDictionary()
@@ -35,7 +31,7 @@ class Names:
     def of(cls, store: Store) -> "Names":
         """A store keeps an id of its own, because machines may reach it under different URLs."""
         if store not in _store_ids:
-            _store_ids[store] = store.database.write(_store_id, routine=True)
+            _store_ids[store] = store.database.write(workers.store_id, routine=True)
             store.database.flush()
         return cls(f"{os.environ.get('TEMPORAL_TASK_QUEUE', '').strip() or 'kitaru-adk'}/{_store_ids[store]}")
 
@@ -44,14 +40,6 @@ class Names:
 
     def workflow(self, execution: ExecutionRecord) -> str:
         return f"{self.queue(execution.flow)}/{_part(execution.exec_id)}"
-
-
-def _store_id(db: Transaction) -> str:
-    db.hold(_TICKET)
-    if (ticket := tickets.get(db, _TICKET)) is None:
-        ticket = tickets.Ticket(secrets.token_hex(6), opened_at=math.inf)  # so it is never dropped as abandoned
-        tickets.put(db, _TICKET, ticket)
-    return ticket.text
 
 
 def _part(name: str) -> str:

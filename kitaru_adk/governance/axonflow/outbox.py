@@ -20,10 +20,9 @@ from kitaru_adk.governance.axonflow import exchange
 from kitaru_adk.governance.axonflow.exchange import BadAnswer, NoAnswer
 from kitaru_adk.governance.axonflow.settings import Account
 from kitaru_adk.runtime import ASYNC
-from kitaru_adk.store import Store, outbox, tickets
+from kitaru_adk.store import Store, duties, outbox
 from kitaru_adk.store.database import Transaction
 from kitaru_adk.store.outbox import Message
-from kitaru_adk.store.tickets import Ticket
 
 logger = logging.getLogger("kitaru_adk")
 
@@ -153,18 +152,16 @@ class Outbox:
 
     def _claim(self, db: Transaction, claim: str) -> Message | None:
         """One sender at a time among all processes, or they would send out of order, and each one everything."""
-        held, now = tickets.get(db, self._claim_name), self._database.now()
-        if held and held.text != claim:
-            is_stalled = now > held.opened_at + 4 * self._timeout  # connecting, TLS, writing and reading
-            if not (is_stalled or self._database.is_dead(int(held.text.partition(" ")[0]))):
-                return None
+        patience = 4 * self._timeout  # connecting, TLS, writing and reading
+        if not duties.is_open_to(db, self._database, self._claim_name, claim, patience=patience):
+            return None
         if message := outbox.oldest(db, self._channel):
-            tickets.put(db, self._claim_name, Ticket(claim, now))
+            duties.sign(db, self._database, self._claim_name, claim)
         return message
 
     def _settle(self, message: Message, claim: str, *, is_sent: bool, is_refused: bool) -> None:
         def settle(db: Transaction) -> None:
-            if not tickets.take(db, self._claim_name, claim):
+            if not duties.resign(db, self._claim_name, claim):
                 return  # another sender took over, and the number may be a new message's by now
             if is_sent:
                 outbox.remove(db, message.number)

@@ -51,7 +51,7 @@ class Journal:
         self._queues: dict[asyncio.AbstractEventLoop, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
         self._batch = Batch()
         self._stored: set[str] = set()
-        """The blobs that it need not write again: they are pinned for as long as the execution has an owner."""
+        """The blobs that it need not write again: the execution holds them."""
         self._has_crashed = execution.crashes > 0
         self._lock, self._writing = threading.RLock(), threading.Lock()
 
@@ -187,10 +187,7 @@ class Journal:
                 self._history.add(record)
 
     def end(self, ending: Ending) -> ExecutionRecord:
-        def write(batch: Batch) -> ExecutionRecord:
-            return self.store.attempts.end(self.lease, batch, ending, has_pins=bool(self._stored or batch.blobs))
-
-        return self._write(write)
+        return self._write(lambda batch: self.store.attempts.end(self.lease, batch, ending))
 
     def _write(self, write: Callable[[Batch], T]) -> T:
         """One batch at a time and in order. The next is gathered meanwhile, so a slow store holds up no event loop."""

@@ -11,18 +11,28 @@ from typing import Any, Final, Literal
 
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruBackendError
-from kitaru_adk.store import blobs, pins
+from kitaru_adk.store import blobs
 from kitaru_adk.store.cleanup import tombstones, walk
+from kitaru_adk.store.cleanup.janitor import owned
 from kitaru_adk.store.database import Database
-from kitaru_adk.store.records import CheckpointStatus, ExecutionStatus, WaitStatus
-from kitaru_adk.store.schema import APPROVALS, EXECUTIONS, POSITIONS, Table
+from kitaru_adk.store.records import (
+    ApprovalRecord,
+    CheckpointRecord,
+    CheckpointStatus,
+    EntryRecord,
+    ExecutionRecord,
+    ExecutionStatus,
+    WaitRecord,
+    WaitStatus,
+)
+from kitaru_adk.store.schema import APPROVALS, EXECUTIONS, POSITIONS, Table, value_fields
 
 VALUE_COLUMNS: Final = {
-    "executions": ("tags", "reference", "options", "inputs", "metadata", "failure", "result"),
-    "checkpoints": ("usage", "metadata", "inputs", "effects", "failure", "result"),
-    "entries": ("data",),
-    "waits": ("question", "answer"),
-    "approvals": ("request", "answer"),
+    "executions": value_fields(ExecutionRecord),
+    "checkpoints": value_fields(CheckpointRecord),
+    "entries": value_fields(EntryRecord),
+    "waits": value_fields(WaitRecord),
+    "approvals": value_fields(ApprovalRecord),
 }
 _STATUSES: Final[dict[str, set[str]]] = {
     "executions": set(ExecutionStatus),
@@ -77,7 +87,7 @@ class _Checkup:
             for table, number, rows in tombstones.strays(self._database):
                 message = f"{rows} of the {table} belong to execution number {number}, which is not there"
                 found.faults.append(Fault("stray_rows", message))
-            found.half_deleted = sum(len(stone.numbers) for stone in self._database.read(tombstones.standing))
+            found.half_deleted = len(self._database.read(tombstones.standing))
         except KitaruBackendError:
             if found.integrity != "failed":  # otherwise it is known why the rest cannot be read
                 raise
@@ -119,11 +129,11 @@ class _Checkup:
     def _check_unused(self) -> None:
         """A damaged one matters too: an equal value that is stored later would not be written again."""
         found, database = self._found, self._database
-        for _, pin in blobs.read_many(database, database.read(pins.keys)):
-            self._used.add(pins.addresses_in(pin or b""))
+        running = database.read(lambda db: owned(db, database))  # they may yet name what they have written
         total = walk.count(database, "blobs")
-        for page in walk.blob_sizes(database):
-            unused = [address for address in page if address not in self._used]
+        for rows in walk.pages(database, "blobs", "address", "coalesce(length(data), 0), home"):
+            page = {address: size for address, size, _ in rows}
+            unused = [address for address, _, home in rows if home not in running and address not in self._used]
             for address, data in blobs.read_many(database, unused):
                 if data is not None and not _is_sound(address, data):
                     self._suspects.add(address)

@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator
 from typing import Final
 
 from kitaru_adk.errors import KitaruBackendError, KitaruStateError
-from kitaru_adk.store import tickets
+from kitaru_adk.store import duties
 from kitaru_adk.store.cleanup.walk import Progress
 from kitaru_adk.store.database import Database, T, Transaction
-from kitaru_adk.store.pins import CLEANUP_TICKET
 
 SILENCE_SECONDS: Final = 60.0
 """After this long without a write, a janitor that is not known to be dead may be replaced."""
 
+_DUTY: Final = "cleanup"
+_SIGNING_SECONDS: Final = 10.0
 _POLL_SECONDS: Final = 0.1
 _LONGEST_REST_SECONDS: Final = 0.25
 
@@ -22,8 +23,8 @@ _LONGEST_REST_SECONDS: Final = 0.25
 class Janitor:
     def __init__(self, database: Database, progress: Progress) -> None:
         self.database, self.progress = database, progress
-        self.wrote_at = self._rested_at = time.monotonic()
-        self._name = f"{database.owner} {secrets.token_hex(8)}"
+        self._wrote_at = self._rested_at = time.monotonic()
+        self._name = secrets.token_hex(8)
 
     @contextlib.contextmanager
     def on_duty(self) -> Iterator["Janitor"]:
@@ -33,15 +34,14 @@ class Janitor:
         try:
             yield self
         finally:
-            with contextlib.suppress(KitaruBackendError):  # the next one takes the ticket over
-                self.database.write(lambda db: tickets.take(db, CLEANUP_TICKET, self._name))
+            with contextlib.suppress(KitaruBackendError):  # the next one takes the duty over
+                self.database.write(lambda db: duties.resign(db, _DUTY, self._name))
 
     def write(self, operation: Callable[[Transaction], T]) -> T:
         """Write alone, having left the store to the others for half as long as the last write took."""
 
         def fenced(db: Transaction) -> T:
-            ticket = tickets.get(db, CLEANUP_TICKET)
-            if ticket is None or ticket.text != self._name:
+            if not duties.is_held_by(db, _DUTY, self._name):
                 raise KitaruStateError(
                     f"Another process took over the deleting in {self.database.location}, since this one was silent "
                     f"for {SILENCE_SECONDS:g} s. The store is sound; run the same command again."
@@ -52,15 +52,17 @@ class Janitor:
         time.sleep(max(0.0, self._rested_at - time.monotonic()))
         began = time.monotonic()
         result = self.database.write_alone(fenced)
-        self.wrote_at = time.monotonic()
-        self._rested_at = self.wrote_at + min((self.wrote_at - began) / 2, _LONGEST_REST_SECONDS)
+        self._wrote_at = time.monotonic()
+        self._rested_at = self._wrote_at + min((self._wrote_at - began) / 2, _LONGEST_REST_SECONDS)
         return result
 
+    def keep_duty(self) -> None:
+        """Call it during long reads, which would otherwise look like silence."""
+        if time.monotonic() - self._wrote_at > _SIGNING_SECONDS:
+            self.write(lambda db: None)
+
     def _is_vacant(self, db: Transaction) -> bool:
-        ticket = tickets.get(db, CLEANUP_TICKET)
-        if ticket is None or self.database.now() - ticket.opened_at > SILENCE_SECONDS:
-            return True
-        return self.database.is_dead(int(ticket.text.split()[0]))
+        return duties.is_open_to(db, self.database, _DUTY, self._name, patience=SILENCE_SECONDS)
 
     def _take_over(self, db: Transaction) -> bool:
         if is_vacant := self._is_vacant(db):
@@ -68,7 +70,7 @@ class Janitor:
         return is_vacant
 
     def _sign(self, db: Transaction) -> None:
-        tickets.put(db, CLEANUP_TICKET, tickets.Ticket(self._name, self.database.now()))
+        duties.sign(db, self.database, _DUTY, self._name)
 
 
 def owned(db: Transaction, database: Database) -> dict[int, int]:

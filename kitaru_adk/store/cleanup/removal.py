@@ -1,20 +1,18 @@
 """Which executions may be deleted, and deleting them."""
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Final, NamedTuple
 
-from kitaru_adk.store import executions, tickets
+from kitaru_adk.store import executions
 from kitaru_adk.store.cleanup import tombstones, walk
 from kitaru_adk.store.cleanup.janitor import Janitor, owned
-from kitaru_adk.store.database import HIGHEST_NUMBER_TICKET, Database, Transaction, marks
+from kitaru_adk.store.database import Database, Transaction, marks
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 from kitaru_adk.store.schema import POSITIONS
 
 FINISHED: Final = tuple(status for status in ExecutionStatus if status.is_finished)
-# With no function of `status`, and no negation of it, so that its index finds these few.
-_MAY_RUN: Final = "(status IN ('queued', 'running', 'waiting', 'failed') OR status = 'cancelled' AND owner IS NOT NULL)"
+_MAY_RUN: Final = "(status NOT IN ('completed', 'cancelled') OR status = 'cancelled' AND owner IS NOT NULL)"
 
 
 class Verdicts(NamedTuple):
@@ -28,14 +26,14 @@ class Verdicts(NamedTuple):
 def ended_before(database: Database, cutoff: float) -> Iterator[list[ExecutionRecord]]:
     """In pages, newest first: a failed replay thus goes before the source that it needs."""
 
-    def page(before: int) -> list[ExecutionRecord]:
-        clause = f"WHERE number < ? AND ended_at < ? ORDER BY number DESC LIMIT {walk.PAGE}"
-        return database.read(lambda db: executions.select(db, clause, before, cutoff))
+    def page(some: list[int]) -> list[ExecutionRecord]:
+        found = database.read(lambda db: executions.select(db, f"WHERE number IN ({marks(some)})", *some))
+        still_old = (each for each in found if each.ended_at is not None and each.ended_at < cutoff)
+        return sorted(still_old, key=lambda each: -each.number)
 
-    found = page(POSITIONS)
-    while found:
-        yield found
-        found = page(found[-1].number)
+    query = "SELECT number FROM executions WHERE ended_at < ?"  # with ORDER BY it would walk past all the young ones
+    numbers = sorted((n for (n,) in database.read(lambda db: db.execute(query, (cutoff,)).fetchall())), reverse=True)
+    return (page(numbers[start : start + walk.PAGE]) for start in range(0, len(numbers), walk.PAGE))
 
 
 def count_ended_before(database: Database, cutoff: float) -> int:
@@ -89,7 +87,7 @@ def remove(janitor: Janitor, seen: Sequence[ExecutionRecord]) -> Verdicts:
 
 
 def remove_strays(janitor: Janitor) -> None:
-    """Delete the rows of executions that were lost in some other way."""
+    """Delete the rows of executions that were lost in some other way. It reads the whole store."""
 
     def remove(numbers: list[int], db: Transaction) -> None:
         taken = {each.number for each in executions.select(db, f"WHERE number IN ({marks(numbers)})", *numbers)}
@@ -97,7 +95,7 @@ def remove_strays(janitor: Janitor) -> None:
             _delete(db, numbers)
             tombstones.add(db, numbers, {})
 
-    lost = sorted({number for _, number, _ in tombstones.strays(janitor.database)})
+    lost = tombstones.lost(janitor.database)
     for start in range(0, len(lost), walk.PAGE):
         janitor.write(functools.partial(remove, lost[start : start + walk.PAGE]))
 
@@ -109,9 +107,8 @@ def with_vaults(db: Transaction, found: Sequence[ExecutionRecord]) -> list[str]:
 
 
 def _delete(db: Transaction, numbers: list[int]) -> None:
-    earlier = tickets.get(db, HIGHEST_NUMBER_TICKET)
-    highest = max(*numbers, int(earlier.text) if earlier else 0)
-    tickets.put(db, HIGHEST_NUMBER_TICKET, tickets.Ticket(str(highest), math.inf))
+    db.execute("INSERT INTO highest_deleted VALUES (?) ON CONFLICT DO NOTHING", (max(numbers),))
+    db.execute("DELETE FROM highest_deleted WHERE execution < (SELECT max(execution) FROM highest_deleted)")
     db.execute(f"DELETE FROM executions WHERE number IN ({marks(numbers)})", numbers)
     for table in ("tags", "locks", "approvals"):
         db.execute(f"DELETE FROM {table} WHERE execution IN ({marks(numbers)})", numbers)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Final, TypeAlias
 
 from kitaru_adk.errors import KitaruBackendError
-from kitaru_adk.store import blobs, pins, reachable
+from kitaru_adk.store import blobs, reachable
 from kitaru_adk.store.database import Database
-from kitaru_adk.store.schema import APPROVALS, CHECKPOINTS, ENTRIES, EXECUTIONS, WAITS, Table
+from kitaru_adk.store.schema import APPROVALS, CHECKPOINTS, ENTRIES, EXECUTIONS, WAITS, Table, all_text
 
 Progress: TypeAlias = Callable[[str, int, int | None], None]
 """Is told the stage of the work, how much of it is done, and how much there is if that is known."""
@@ -29,7 +29,7 @@ def count(database: Database, *tables: str) -> int:
     return sum(map(rows, tables))
 
 
-def pages(database: Database, table: str, key: str, columns: str, *, after: Any = None) -> Iterator[list[Any]]:
+def pages(database: Database, table: str, key: str, columns: str) -> Iterator[list[Any]]:
     """Rows of the key and these columns, in the key's order."""
 
     def page(last: Any) -> list[Any]:
@@ -37,6 +37,7 @@ def pages(database: Database, table: str, key: str, columns: str, *, after: Any 
         query = f"SELECT {key}, {columns} FROM {table} {where} ORDER BY {key} LIMIT {PAGE}"
         return database.read(lambda db: db.execute(query, values).fetchall())
 
+    after = None
     while rows := page(after):
         yield rows
         if len(rows) < PAGE:  # or it could chase a busy store's new rows for ever
@@ -45,14 +46,8 @@ def pages(database: Database, table: str, key: str, columns: str, *, after: Any 
 
 
 def texts(database: Database, table: Table) -> Iterator[list[tuple[Any, str]]]:
-    """Pages of each row's key and all its text, so that no column that names a blob can be overlooked."""
-    cells = (f"coalesce(\"{name}\", '')" for name, kind in table.columns.items() if kind is str)
-    return pages(database, table.name, table.primary_key[0], " || ".join(["' '", *cells]))
-
-
-def blob_sizes(database: Database) -> Iterator[dict[bytes, int]]:
-    for page in pages(database, "blobs", "address", "coalesce(length(data), 0)"):
-        yield {address: size for address, size in page if address <= pins.LAST_ADDRESS}
+    """Pages of each row's key and all its text."""
+    return pages(database, table.name, table.primary_key[0], all_text(table))
 
 
 def named_in(data: bytes) -> list[bytes]:

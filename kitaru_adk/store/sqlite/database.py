@@ -24,7 +24,6 @@ from kitaru_adk import probes
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.store import schema
 from kitaru_adk.store.database import (
-    HIGHEST_NUMBER_TICKET,
     LOCK_TIMEOUT_SECONDS,
     Busy,
     T,
@@ -57,7 +56,7 @@ class SqliteDatabase:
     # Left to itself, SQLite gives the number of the newest row out again once that is deleted.
     next_number = (
         "1 + max(coalesce((SELECT max(number) FROM executions), 0), "
-        f"coalesce((SELECT CAST(ticket AS INTEGER) FROM tickets WHERE name = '{HIGHEST_NUMBER_TICKET}'), 0))"
+        "coalesce((SELECT max(execution) FROM highest_deleted), 0))"
     )
 
     def __init__(self, path: Path, *, create: bool = True) -> None:

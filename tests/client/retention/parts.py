@@ -18,7 +18,7 @@ for module in ("kitaru_adk.cli.executions", "kitaru_adk.cli.store", "rich.consol
     importlib.import_module(module)  # once, and not in each command's process
 
 PRUNE_ALL = ("executions", "prune", "--older-than", "0s", "--yes")
-EXECUTION_TABLES = ("executions", "checkpoints", "entries", "waits", "tags", "locks", "approvals", "blobs")
+EXECUTION_TABLES = ("executions", "checkpoints", "entries", "waits", "tags", "locks", "approvals", "blobs", "shares")
 
 
 def large(word):

@@ -81,7 +81,7 @@ def test_a_value_that_an_attempt_will_not_write_twice_stays_though_no_row_names_
     assert prune("100y")["freed_values"] == 0
     assert let_go("f", child) == large("note")
     assert assert_sound()["values"] == 1
-    assert sql(store, "SELECT count(*) FROM blobs") == [(1,)]  # its pin has gone with it
+    assert sql(store, "SELECT count(*) FROM blobs") == [(1,)]
 
 
 def test_a_cached_result_outlasts_its_execution_for_a_flow_that_has_found_it(store, ledger):
