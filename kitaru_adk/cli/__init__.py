@@ -1,7 +1,7 @@
 """`kitaru-adk`: a thin face over the client.
 
-To add a command or a group of them, write a module with a `command` made from `commands.Command` or
-`commands.Group`, and name it in `_MODULES`. It reports through `output.Output`, and fails by raising a `KitaruError`.
+To add a command or a group of them, write a module with a `command` made from `options.Command` or
+`options.Group`, and name it in `_MODULES`. It reports through `output.Output`, and fails by raising a `KitaruError`.
 """
 
 import importlib
@@ -11,7 +11,7 @@ from typing import Final, NoReturn
 
 import click
 
-from kitaru_adk.cli.commands import Group
+from kitaru_adk.cli.options import Group
 from kitaru_adk.cli.output import Output
 from kitaru_adk.errors import KitaruError
 

@@ -6,11 +6,13 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Final
 
 import click
+from rich.text import Text, TextType
 
-from kitaru_adk.cli import layout
-from kitaru_adk.cli.commands import Group, checked_name, pass_output, store_to_list
-from kitaru_adk.cli.output import Line, Output, Span
-from kitaru_adk.cli.reports import Report, unless_well
+from kitaru_adk.cli.display import layout
+from kitaru_adk.cli.display.execution_report import Report, unless_well
+from kitaru_adk.cli.display.layout import joined, styled
+from kitaru_adk.cli.options import Group, checked_name, pass_output, store_to_list
+from kitaru_adk.cli.output import Output
 from kitaru_adk.client.executions import Executions
 from kitaru_adk.errors import KitaruExecutionError
 from kitaru_adk.governance import os_users
@@ -42,7 +44,7 @@ def list_(output: Output, settled_too: bool, signer: str | None) -> None:
         return None
     found = _source(output, signer).list(pending_only=not settled_too)
     nothing = f"There are no {'' if settled_too else 'pending '}approvals."
-    return output.items(lambda: list(map(_shape, found)), lambda: _listing(found) if found else [[Span(nothing)]])
+    return output.items(lambda: list(map(_shape, found)), lambda: _listing(found) if found else nothing)
 
 
 @command.command()
@@ -119,7 +121,7 @@ def _follow_up(output: Output, store: Store, approval: Approval, then_resume: bo
     report = Report(store, execution)
     return output.item(
         lambda: _shape(approval) | {"execution": report.shape()},
-        lambda: [*_details(approval), [], *report.drawing()],
+        lambda: [*_details(approval), "", *report.drawing()],
         error or (unless_well(execution) if then_resume else None),
     )
 
@@ -129,22 +131,22 @@ def _shape(approval: Approval) -> dict[str, Any]:
     return vars(approval) | {name: seconds and _moment(seconds) for name, seconds in times.items()}
 
 
-def _listing(found: list[Approval]) -> Iterator[Line]:
-    rows = [
+def _listing(found: list[Approval]) -> Iterator[TextType]:
+    rows: list[list[TextType]] = [
         [
-            Span(approval.approval_id, "bold"),
+            styled(approval.approval_id, "bold"),
             _status(approval),
-            Span(layout.local_time(_moment(approval.opened_at))),
-            Span(approval.run_id),
-            Span(f"{approval.name} {layout.brief(approval.args, 80)}"),
+            layout.local_time(_moment(approval.opened_at)),
+            approval.run_id,
+            f"{approval.name} {layout.brief(approval.args, 80)}",
         ]
         for approval in found
     ]
-    return layout.columns([[Span(title, "dim") for title in ("ID", "STATUS", "ASKED", "RUN", "CALL")], *rows])
+    return layout.table([[styled(title, "dim") for title in ("ID", "STATUS", "ASKED", "RUN", "CALL")], *rows])
 
 
-def _details(approval: Approval) -> Iterator[Line]:
-    yield [Span(approval.approval_id, "bold"), Span("  "), _status(approval)]
+def _details(approval: Approval) -> Iterator[TextType]:
+    yield joined(styled(approval.approval_id, "bold"), "  ", _status(approval))
     is_pending = approval.status == "pending"
     facts = [
         (approval.kind, approval.name),
@@ -162,11 +164,11 @@ def _details(approval: Approval) -> Iterator[Line]:
     yield from layout.indented(layout.facts(facts))
     # Never cut short: what an approver is not shown is where the harm would be.
     arguments = json.dumps(approval.args, ensure_ascii=False, indent=2)
-    yield from layout.section("Arguments", ([Span(line)] for line in arguments.split("\n")))
+    yield from layout.section("Arguments", arguments.split("\n"))
 
 
-def _status(approval: Approval) -> Span:
-    return Span(f"{approval.status}{', used' if approval.used else ''}", _STYLES.get(approval.status, "dim"))
+def _status(approval: Approval) -> Text:
+    return styled(f"{approval.status}{', used' if approval.used else ''}", _STYLES.get(approval.status, "dim"))
 
 
 def _moment(seconds: float) -> datetime:

@@ -7,12 +7,13 @@ from typing import Any
 
 import click
 from rich import filesize
+from rich.text import TextType
 
 from kitaru_adk import hints
-from kitaru_adk.cli import layout, progress
-from kitaru_adk.cli.commands import Command, pass_output
-from kitaru_adk.cli.layout import counted, some_of
-from kitaru_adk.cli.output import Line, Output, Span, one_line
+from kitaru_adk.cli.display import layout, progress
+from kitaru_adk.cli.display.layout import counted, joined, some_of, styled
+from kitaru_adk.cli.options import Command, pass_output
+from kitaru_adk.cli.output import Output
 from kitaru_adk.client.retention import Cleanup, Deletion, age_in_seconds, tidy_command
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime import has_terminal
@@ -30,7 +31,7 @@ def delete(output: Output, exec_id: str) -> None:
     (deleted,) = deletion.exec_ids
     output.item(
         lambda: {"exec_id": deleted, **_shape(deletion)},
-        lambda: [[Span(f"Deleted execution {deleted}.")], *_aftermath(store, deletion)],
+        lambda: [f"Deleted execution {deleted}.", *_aftermath(store, deletion)],
     )
 
 
@@ -48,17 +49,17 @@ def prune(output: Output, older_than: str, yes: bool) -> None:
         with progress.bar() as show:
             planned = Cleanup(store, show).preview(cutoff)
         if not planned.exec_ids:
-            nothing = [Span(f"There is nothing to delete that {which}.")]
+            nothing = f"There is nothing to delete that {which}."
             return output.item(lambda: _shape(planned), lambda: [nothing, *_spared(planned)])
-        heading = [Span(f"This would delete {counted(len(planned.exec_ids), 'execution')} that {which}:")]
+        heading = f"This would delete {counted(len(planned.exec_ids), 'execution')} that {which}:"
         for line in (heading, *_listing(planned), *_spared(planned)):
-            output.note("".join(one_line(span.text) for span in line))
+            output.note(joined(line).plain)
         if not _is_confirmed(planned):
-            return output.item(lambda: _shape(Deletion()), lambda: [[Span("Nothing was deleted.")]])
+            return output.item(lambda: _shape(Deletion()), lambda: "Nothing was deleted.")
     with progress.bar() as show:
         deletion = Cleanup(store, show).prune(cutoff, only=None if yes else set(planned.exec_ids))
     deletion.spared += planned.spared
-    done = [Span(f"Deleted {counted(len(deletion.exec_ids), 'execution')} that {which}.")]
+    done = f"Deleted {counted(len(deletion.exec_ids), 'execution')} that {which}."
     return output.item(
         lambda: _shape(deletion),
         lambda: [done, *(_listing(deletion) if yes else ()), *_spared(deletion), *_aftermath(store, deletion)],
@@ -80,30 +81,30 @@ def _shape(deletion: Deletion) -> dict[str, Any]:
     return {"deleted": len(deletion.exec_ids), **vars(deletion)}
 
 
-def _listing(deletion: Deletion) -> list[Line]:
+def _listing(deletion: Deletion) -> list[TextType]:
     rows = [
-        [Span(f"{count:,}"), Span(flow), Span(status)]
+        [f"{count:,}", flow, status]
         for flow, counts in sorted(deletion.by_flow.items())
         for status, count in sorted(counts.items())
     ]
-    ids: list[Line] = [[Span(some_of(deletion.exec_ids), "dim")]] if rows else []
-    return layout.indented([*layout.columns(rows, right={0}), *ids])
+    ids: list[TextType] = [styled(some_of(deletion.exec_ids), "dim")] if rows else []
+    return layout.indented([*layout.table(rows, right={0}), *ids])
 
 
-def _spared(deletion: Deletion) -> Iterator[Line]:
+def _spared(deletion: Deletion) -> Iterator[TextType]:
     if deletion.spared:
-        yield [Span(f"Spared, since a process or a replay still needs them: {some_of(deletion.spared)}")]
+        yield f"Spared, since a process or a replay still needs them: {some_of(deletion.spared)}"
 
 
-def _aftermath(store: Store, deletion: Deletion) -> Iterator[Line]:
+def _aftermath(store: Store, deletion: Deletion) -> Iterator[TextType]:
     if deletion.freed_values:
-        yield [Span(f"Freed {counted(deletion.freed_values, 'value')}, {filesize.decimal(deletion.freed_bytes)}.")]
+        yield f"Freed {counted(deletion.freed_values, 'value')}, {filesize.decimal(deletion.freed_bytes)}."
     if deletion.deferred:
         kept = f"The contents of {counted(deletion.deferred, 'deleted execution')} stay for now"
-        yield [Span(f"{kept}: a running flow may be reusing cached results. Once it has ended:", "yellow")]
-        yield [Span("  "), Span(tidy_command(store))]
+        yield styled(f"{kept}: a running flow may be reusing cached results. Once it has ended:", "yellow")
+        yield f"  {tidy_command(store)}"
     if deletion.vaults:
         exec_id = deletion.vaults[0] if len(deletion.vaults) == 1 else "ID"
         words = [*hints.store_options(store), *(["--"] if exec_id.startswith("-") else []), exec_id]
-        yield [Span(f"The evidence vault still holds the contents of {some_of(deletion.vaults)}. To erase:", "yellow")]
-        yield [Span("  "), Span(shlex.join(["kitaru-adk", "evidence", "erase", *words]))]
+        yield styled(f"The evidence vault still holds the contents of {some_of(deletion.vaults)}. To erase:", "yellow")
+        yield f"  kitaru-adk evidence erase {shlex.join(words)}"

@@ -3,8 +3,9 @@
 import click
 
 from kitaru_adk import extras
-from kitaru_adk.cli.commands import Command, pass_output
-from kitaru_adk.cli.output import Output, Span
+from kitaru_adk.cli.display.layout import joined, styled
+from kitaru_adk.cli.options import Command, pass_output
+from kitaru_adk.cli.output import Output
 from kitaru_adk.store import store_exists
 
 
@@ -30,7 +31,7 @@ def command(output: Output, port: int) -> None:
     def announce(url: str) -> None:
         output.item(
             lambda: {"url": url},
-            lambda: [[Span("The dashboard is at "), Span(url, "cyan")], [Span("Ctrl-C stops it.", "dim")]],
+            lambda: [joined("The dashboard is at ", styled(url, "cyan")), styled("Ctrl-C stops it.", "dim")],
         )
 
     serve(port, announce)

@@ -6,10 +6,12 @@ from dataclasses import asdict
 from typing import Any, Final
 
 import click
+from rich.text import TextType
 
-from kitaru_adk.cli import layout, shapes
-from kitaru_adk.cli.commands import Command, pass_output
-from kitaru_adk.cli.output import Line, Output, Span
+from kitaru_adk.cli.display import execution_json, layout
+from kitaru_adk.cli.display.layout import joined, styled
+from kitaru_adk.cli.options import Command, pass_output
+from kitaru_adk.cli.output import Output
 from kitaru_adk.client.comparison import Change, Comparison, Match, Parting, Row, Tally
 from kitaru_adk.client.executions import Executions
 from kitaru_adk.settings import UNSET
@@ -18,10 +20,10 @@ from kitaru_adk.store import open_existing_store
 _MOST_CHANGES: Final = 10
 _LONGEST_EQUAL_RUN: Final = 6
 _MARKS: Final = {
-    Match.SAME: Span("=", "dim"),
-    Match.CHANGED: Span("~", "yellow"),
-    Match.ONLY_IN_A: Span("-", "red"),
-    Match.ONLY_IN_B: Span("+", "green"),
+    Match.SAME: styled("=", "dim"),
+    Match.CHANGED: styled("~", "yellow"),
+    Match.ONLY_IN_A: styled("-", "red"),
+    Match.ONLY_IN_B: styled("+", "green"),
 }
 _WORDS: Final = {Match.SAME: "", Match.ONLY_IN_A: "only in A", Match.ONLY_IN_B: "only in B"}
 _PLACES: Final = {"inputs": "their inputs", "wait": "an answer", "outcome": "their outcome"}
@@ -40,8 +42,8 @@ def diff(output: Output, a: str, b: str) -> None:
 def _shape(found: Comparison) -> dict[str, Any]:
     parting = found.parting
     return {
-        "a": shapes.summary(found.a) | asdict(found.spending_a),
-        "b": shapes.summary(found.b) | asdict(found.spending_b),
+        "a": execution_json.summary(found.a) | asdict(found.spending_a),
+        "b": execution_json.summary(found.b) | asdict(found.spending_b),
         "parting": parting
         and {
             "place": parting.place,
@@ -62,8 +64,8 @@ def _row_shape(row: Row) -> dict[str, Any]:
         "name": row.checkpoint.name,
         "kind": row.checkpoint.kind,
         "summary": row.summary,
-        "a": row.a and shapes.checkpoint(row.a),
-        "b": row.b and shapes.checkpoint(row.b),
+        "a": row.a and execution_json.checkpoint(row.a),
+        "b": row.b and execution_json.checkpoint(row.b),
     }
 
 
@@ -71,25 +73,25 @@ def _change_shapes(changes: list[Change]) -> list[dict[str, Any]]:
     return [{name: value for name, value in vars(change).items() if value is not UNSET} for change in changes]
 
 
-def _drawing(found: Comparison) -> Iterator[Line]:
-    yield from layout.columns(
+def _drawing(found: Comparison) -> Iterator[TextType]:
+    yield from layout.table(
         [
             [
-                Span(label, "dim"),
-                Span(side.exec_id, "bold"),
-                Span(side.flow_name),
-                Span(side.status),
-                Span(f"replay of {side.original_exec_id}" if side.original_exec_id else "", "dim"),
+                styled(label, "dim"),
+                styled(side.exec_id, "bold"),
+                side.flow_name,
+                side.status,
+                styled(f"replay of {side.original_exec_id}" if side.original_exec_id else "", "dim"),
             ]
             for label, side in (("A", found.a), ("B", found.b))
         ]
     )
     parting = found.parting
     if parting is None:
-        yield from ([], [Span("They do not differ.", "bold")])
+        yield from ("", styled("They do not differ.", "bold"))
     else:
         yield from layout.section(f"They part at {_place(parting)}", _changes(parting.changes) or _lone(parting))
-    yield from layout.section("Checkpoints", layout.columns(list(_rows(found.rows))))
+    yield from layout.section("Checkpoints", layout.table(list(_rows(found.rows))))
     for title, changes in (("Answers", found.answers), ("Outcome", found.outcome)):
         if parting is not None and changes != parting.changes:
             yield from layout.section(title, _changes(changes))
@@ -103,47 +105,49 @@ def _place(parting: Parting) -> str:
     return f"{checkpoint.kind} {checkpoint.name} ({checkpoint.checkpoint_id})"
 
 
-def _lone(parting: Parting) -> list[Line]:
-    return [[Span(f"It is {_WORDS[parting.row.match]}.")]] if parting.row else []
+def _lone(parting: Parting) -> list[TextType]:
+    return [f"It is {_WORDS[parting.row.match]}."] if parting.row else []
 
 
-def _changes(changes: list[Change]) -> list[Line]:
-    lines: list[Line] = []
+def _changes(changes: list[Change]) -> list[TextType]:
+    lines: list[TextType] = []
     for change in changes[:_MOST_CHANGES]:
         old, new = change.excerpts()
-        lines += [[Span(change.place)], [Span("  A  ", "dim"), Span(old, "red")]]
-        lines += [[Span("  B  ", "dim"), Span(new, "green")]]
-    return [*lines, [Span("… -o json has more", "dim")]] if len(changes) > _MOST_CHANGES else lines
+        lines += [change.place, joined(styled("  A  ", "dim"), styled(old, "red"))]
+        lines += [joined(styled("  B  ", "dim"), styled(new, "green"))]
+    return [*lines, styled("… -o json has more", "dim")] if len(changes) > _MOST_CHANGES else lines
 
 
-def _rows(rows: list[Row]) -> Iterator[list[Span]]:
+def _rows(rows: list[Row]) -> Iterator[list[TextType]]:
     for match, group in itertools.groupby(rows, lambda row: row.match):
         run = list(group)
         if match is Match.SAME and len(run) > _LONGEST_EQUAL_RUN:
-            gap = [_MARKS[match], Span(f"… {len(run) - 2:,} more", "dim"), Span(""), Span(""), Span("")]
+            gap: list[TextType] = [_MARKS[match], styled(f"… {len(run) - 2:,} more", "dim"), "", "", ""]
             yield from (_row(run[0]), gap, _row(run[-1]))
         else:
             yield from map(_row, run)
 
 
-def _row(row: Row) -> list[Span]:
+def _row(row: Row) -> list[TextType]:
     reusers = " and ".join(label for label, side in (("A", row.a), ("B", row.b)) if side and side.reused)
     return [
         _MARKS[row.match],
-        Span("  " * row.depth + row.checkpoint.name),
-        Span(row.checkpoint.kind, "dim"),
-        Span(reusers and f"reused in {reusers}", "blue"),
-        Span(row.summary or _WORDS[row.match]),
+        "  " * row.depth + row.checkpoint.name,
+        styled(row.checkpoint.kind, "dim"),
+        styled(reusers and f"reused in {reusers}", "blue"),
+        row.summary or _WORDS[row.match],
     ]
 
 
-def _spending(found: Comparison) -> Iterator[Line]:
+def _spending(found: Comparison) -> Iterator[TextType]:
     tallies: dict[str, Tally] = {}
     for label, spending in (("A", found.spending_a), ("B", found.spending_b)):
         tallies |= {f"{label} reused": spending.reused, f"{label} spent": spending.spent}
     is_priced = any(tally.cost_usd is not None for tally in tallies.values())
-    rows = [[Span(title, "dim") for title in ("", "CALLS", "TOKENS", "COST" if is_priced else "")]]
+    rows: list[list[TextType]] = [
+        [styled(title, "dim") for title in ("", "CALLS", "TOKENS", "COST" if is_priced else "")]
+    ]
     for label, tally in tallies.items():
         cost = ("unknown" if is_priced else "") if tally.cost_usd is None else f"${tally.cost_usd:,.4f}"
-        rows.append([Span(label), Span(f"{tally.calls:,}"), Span(f"{tally.tokens:,}"), Span(cost)])
-    return layout.columns(rows, right={1, 2, 3})
+        rows.append([label, f"{tally.calls:,}", f"{tally.tokens:,}", cost])
+    return layout.table(rows, right={1, 2, 3})

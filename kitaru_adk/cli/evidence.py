@@ -6,10 +6,12 @@ from datetime import UTC, datetime
 from typing import Any, Final
 
 import click
+from rich.text import TextType
 
-from kitaru_adk.cli import layout
-from kitaru_adk.cli.commands import Group, pass_output
-from kitaru_adk.cli.output import Line, Output, Span
+from kitaru_adk.cli.display import layout
+from kitaru_adk.cli.display.layout import joined, styled
+from kitaru_adk.cli.options import Group, pass_output
+from kitaru_adk.cli.output import Output
 from kitaru_adk.governance import evidence
 from kitaru_adk.governance.evidence import Evidence, Opening, Verification
 
@@ -46,7 +48,7 @@ def command() -> None:
 def keys(output: Output, to: str) -> None:
     """Pin the store's public key, for verifiers."""
     key_ids = Evidence().pin_key(to)
-    output.item(lambda: {"path": to, "key_ids": key_ids}, lambda: [[Span(f"{to} pins {', '.join(key_ids)}.")]])
+    output.item(lambda: {"path": to, "key_ids": key_ids}, lambda: f"{to} pins {', '.join(key_ids)}.")
 
 
 @command.command()
@@ -58,7 +60,7 @@ def export(output: Output, run_id: str | None, to: str, content: bool) -> None:
     """Write a run's bundle."""
     exported = Evidence().export(run_id, to=to, content=content)
     message = f"Exported run {exported} to {to}, {'with' if content else 'without'} content."
-    output.item(lambda: {"run_id": exported, "path": to, "content": content}, lambda: [[Span(message)]])
+    output.item(lambda: {"run_id": exported, "path": to, "content": content}, lambda: message)
 
 
 @command.command()
@@ -92,12 +94,12 @@ def reveal(output: Output, run_id: str | None, seq: int | None) -> None:
     def shape(opening: Opening) -> dict[str, Any]:
         return dataclasses.asdict(opening) | {"content": opening.content}
 
-    def draw() -> Iterator[Line]:
+    def draw() -> Iterator[TextType]:
         if not openings:
-            yield [Span("There is no commitment to open.")]
+            yield "There is no commitment to open."
         for opening in openings:
             salt = f"  salt {opening.salt}" if opening.salt else ""
-            yield [Span(f"{opening.seq} {opening.kind} {opening.name}", "bold"), Span(salt, "dim")]
+            yield joined(styled(f"{opening.seq} {opening.kind} {opening.name}", "bold"), styled(salt, "dim"))
             yield from layout.indented(layout.paragraph(opening.text or _UNREVEALED[opening.status]))
 
     output.items(lambda: list(map(shape, openings)), draw)
@@ -111,9 +113,7 @@ def erase(output: Output, run_id: str) -> None:
     erased = Evidence().erase(run_id)
     done = f"Erased the contents of {erased} of its records." if erased else "The vault holds nothing of it."
     kept = "Its records stay, as do a flow's checkpoints, approval requests, ADK's session and earlier exports."
-    output.item(
-        lambda: {"run_id": run_id, "erased": erased}, lambda: [[Span(f"Run {run_id}: {done}")], [Span(kept, "dim")]]
-    )
+    output.item(lambda: {"run_id": run_id, "erased": erased}, lambda: [f"Run {run_id}: {done}", styled(kept, "dim")])
 
 
 def _report(output: Output, passed: Verification) -> None:

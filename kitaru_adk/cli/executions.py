@@ -5,12 +5,15 @@ from datetime import UTC, datetime
 from typing import Any, Final
 
 import click
+from rich.text import TextType
 
 from kitaru_adk import settings
-from kitaru_adk.cli import cleanup, diff, drawings, exports, shapes
-from kitaru_adk.cli.commands import Group, checked_name, json_object, json_value, pass_output, store_to_list
-from kitaru_adk.cli.output import Line, Output, Span
-from kitaru_adk.cli.reports import Report, unless_well
+from kitaru_adk.cli import cleanup, diff, exports
+from kitaru_adk.cli.display import execution_json, execution_text
+from kitaru_adk.cli.display.execution_report import Report, unless_well
+from kitaru_adk.cli.display.layout import styled
+from kitaru_adk.cli.options import Group, checked_name, json_object, json_value, pass_output, store_to_list
+from kitaru_adk.cli.output import Output
 from kitaru_adk.client.executions import Executions
 from kitaru_adk.errors import KitaruExecutionError, KitaruStateError, KitaruUsageError
 from kitaru_adk.governance import os_users
@@ -61,16 +64,16 @@ def list_(
     found = Executions(store).list(flow=flow, status=status, tags=tags, limit=limit and limit + 1, after=after)
     page = found[:limit]
 
-    def draw() -> Iterator[Line]:
+    def draw() -> Iterator[TextType]:
         if not page:
             which = "matching executions" if flow or status or tags or after else "executions"
-            yield [Span(f"There are no {which} in {store.database.location}.")]
+            yield f"There are no {which} in {store.database.location}."
             return
-        yield from drawings.listing(page)
+        yield from execution_text.listing(page)
         if len(found) > len(page):
-            yield [Span(f"There are more. For the next page, add --after {page[-1].exec_id}", "dim")]
+            yield styled(f"There are more. For the next page, add --after {page[-1].exec_id}", "dim")
 
-    return output.items(lambda: [shapes.summary(execution) for execution in page], draw)
+    return output.items(lambda: [execution_json.summary(execution) for execution in page], draw)
 
 
 @command.command()
@@ -182,8 +185,8 @@ def recover(output: Output, flow: str | None) -> None:
     if ids := [execution.exec_id for execution in recovered if needs_help(execution)]:
         error = KitaruExecutionError(f"These executions failed or could not be continued: {', '.join(ids)}.")
     return output.items(
-        lambda: [shapes.summary(execution) for execution in recovered],
-        lambda: drawings.listing(recovered) if recovered else [[Span("There is nothing to recover.")]],
+        lambda: [execution_json.summary(execution) for execution in recovered],
+        lambda: execution_text.listing(recovered) if recovered else "There is nothing to recover.",
         error,
     )
 
@@ -232,5 +235,5 @@ def _report(
     error: KitaruExecutionError | None = None,
 ) -> None:
     report = Report(store, execution)
-    opening: list[Line] = [[Span(headline)], []] if headline else []
+    opening = [headline, ""] if headline else []
     output.item(report.shape, lambda: [*opening, *report.drawing()], error)

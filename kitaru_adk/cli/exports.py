@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
-from kitaru_adk.cli import shapes
-from kitaru_adk.cli.commands import Command, pass_output
-from kitaru_adk.cli.output import Output, Span
+from kitaru_adk.cli.display import execution_json
+from kitaru_adk.cli.options import Command, pass_output
+from kitaru_adk.cli.output import Output
 from kitaru_adk.client import exports
 from kitaru_adk.client.executions import Executions
 from kitaru_adk.store import open_existing_store, open_store
@@ -20,8 +20,8 @@ def export(output: Output, exec_id: str, to: str) -> None:
     """Write an execution to one file, without its secrets."""
     execution = Executions(open_existing_store()).export(exec_id, to=to)
     output.item(
-        lambda: shapes.summary(execution) | {"path": to},
-        lambda: [[Span(f"Exported execution {execution.exec_id} to {to}.")]],
+        lambda: execution_json.summary(execution) | {"path": to},
+        lambda: f"Exported execution {execution.exec_id} to {to}.",
     )
 
 
@@ -36,6 +36,6 @@ def import_(output: Output, file: str) -> None:
     execution = Executions(store).get(checked.contents.execution.exec_id)
     message = "Imported execution {}." if is_new else "The store already holds execution {}."
     output.item(
-        lambda: shapes.summary(execution) | {"path": file, "added": is_new},
-        lambda: [[Span(message.format(execution.exec_id))]],
+        lambda: execution_json.summary(execution) | {"path": file, "added": is_new},
+        lambda: message.format(execution.exec_id),
     )

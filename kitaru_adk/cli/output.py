@@ -8,11 +8,14 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from typing import Any, Final, NamedTuple, TextIO, TypeAlias
+from typing import Any, Final, TextIO, TypeAlias
 
 import click
+from rich.segment import Segment, Segments
+from rich.text import Text, TextType
 
 from kitaru_adk import hints
+from kitaru_adk.cli.display.layout import joined, one_line
 from kitaru_adk.errors import KitaruError, KitaruExecutionError, KitaruUsageError
 
 EXIT_FAILURE: Final = 1
@@ -20,18 +23,13 @@ EXIT_USAGE: Final = 2
 EXIT_INTERRUPTED: Final = 130
 
 
-class Span(NamedTuple):
-    """A piece of a line. Its text is only ever shown as text; `style` is one of rich's."""
-
-    text: str
-    style: str = ""
-
-
-Line: TypeAlias = list[Span]
-Drawing: TypeAlias = Callable[[], Iterable[Line]]
+Drawing: TypeAlias = Callable[[], TextType | Iterable[TextType]]
+"""Makes the line or lines of the text format. It is not called for `-o json`."""
 
 
 class Output:
+    """Writes one command's result, notes and warnings, and keeps its exit code."""
+
     def __init__(self, *, as_json: bool) -> None:
         self.as_json = as_json
         self.command: str | None = None
@@ -93,28 +91,28 @@ class Output:
         if self.as_json:
             self._write_json(fields() | ({"error": _error_shape(error)} if error else {}))
         else:
-            lines = list(drawing())
+            drawn = drawing()
+            lines = [joined(line) for line in ([drawn] if isinstance(drawn, str | Text) else drawn)]
             self._draw(lines)
-            self._warnings.drop_if_said({span.text for line in lines for span in line})
+            self._warnings.drop_if_said({line.plain.strip() for line in lines})
 
     def _write_json(self, fields: dict[str, Any]) -> None:
         # ASCII only, so that no control character reaches a terminal.
         text = json.dumps({"command": self.command, **fields}, indent=2, default=datetime.isoformat)
         print(text, file=self._stdout, flush=True)
 
-    def _draw(self, lines: list[Line]) -> None:
+    def _draw(self, lines: list[Text]) -> None:
         from rich.console import Console
-        from rich.segment import Segment, Segments
-        from rich.style import Style
 
         if isinstance(self._stdout, io.TextIOWrapper):
             self._stdout.reconfigure(errors="backslashreplace")
-        # Segments are neither read as markup nor wrapped, so an id or a command can be copied whole.
+        console = Console(file=self._stdout)
+        # Segments are not wrapped. Control characters are spelled out here too, whoever made the Text.
         segments = []
         for line in lines:
-            segments += [Segment(one_line(span.text), Style.parse(span.style)) for span in line]
+            segments += [Segment(one_line(part.text), part.style) for part in line.render(console)]
             segments.append(Segment.line())
-        Console(file=self._stdout).print(Segments(segments), crop=False)
+        console.print(Segments(segments), crop=False)
 
 
 class _Warnings(logging.Handler):
@@ -136,11 +134,6 @@ class _Warnings(logging.Handler):
     def drop_if_said(self, said: set[str]) -> None:
         commands = tuple(text for text in said if text.startswith(self._COMMAND))
         self.held = [message for message in self.held if not message.endswith(commands)]
-
-
-def one_line(text: str) -> str:
-    """The text with every control character spelled out, line breaks too."""
-    return text if text.isprintable() else hints.printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def _say(message: str) -> None:

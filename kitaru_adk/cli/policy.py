@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 import click
+from rich.text import TextType
 
-from kitaru_adk.cli.commands import Group, pass_output
-from kitaru_adk.cli.layout import counted
-from kitaru_adk.cli.output import Line, Output, Span
+from kitaru_adk.cli.display.layout import counted, joined, styled
+from kitaru_adk.cli.options import Group, pass_output
+from kitaru_adk.cli.output import Output
 from kitaru_adk.governance import pii
 from kitaru_adk.governance.policy import Policy
 from kitaru_adk.governance.policy.rules import Rule
@@ -24,15 +25,15 @@ def check(output: Output, file: str) -> None:
     """Report a policy's mistakes with their lines, or show what it says."""
     policy = Policy.load(file)
 
-    def draw() -> Iterator[Line]:
-        yield [Span(f"{file} is valid, with {counted(len(policy.rules), 'rule')}.", "green")]
+    def draw() -> Iterator[TextType]:
+        yield styled(f"{file} is valid, with {counted(len(policy.rules), 'rule')}.", "green")
         for rule in policy.rules:
-            yield [Span(f"  {rule.id}", "bold"), Span(f": {_summary(rule)}")]
+            yield joined(styled(f"  {rule.id}", "bold"), f": {_summary(rule)}")
         if policy.untrusted:
-            yield [Span(f"Untrusted: {', '.join(policy.untrusted)}")]
+            yield f"Untrusted: {', '.join(policy.untrusted)}"
         if actions := [f"{action} {place}" for place in pii.ACTIONS if (action := getattr(policy.pii, place))]:
-            yield [Span(f"PII: {', '.join(actions)} ({', '.join(policy.pii.kinds)})")]
-        yield [Span(f"Digest: {policy.digest}", "dim")]
+            yield f"PII: {', '.join(actions)} ({', '.join(policy.pii.kinds)})"
+        yield styled(f"Digest: {policy.digest}", "dim")
 
     output.item(lambda: {"path": file, "digest": policy.digest, **policy.meaning()}, draw)
 

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Final
 
 import click
+from rich.text import TextType
 
 from kitaru_adk import settings
-from kitaru_adk.cli.commands import Command, checked_name, pass_output
-from kitaru_adk.cli.output import Line, Output, Span
-from kitaru_adk.cli.reports import Report, unless_well
+from kitaru_adk.cli.display.execution_report import Report, unless_well
+from kitaru_adk.cli.options import Command, checked_name, pass_output
+from kitaru_adk.cli.output import Output
 from kitaru_adk.client.executions import Executions
 from kitaru_adk.errors import KitaruExecutionError, KitaruTimeoutError, KitaruUsageError
 from kitaru_adk.runtime import FlowHandle, ask_on_terminal, find_execution, has_terminal
@@ -88,10 +89,10 @@ def _report(output: Output, store: Store, exec_id: str, error: KitaruExecutionEr
     execution = Executions(store).get(exec_id)
     report = Report(store, execution)
 
-    def draw() -> list[Line]:
+    def draw() -> list[TextType]:
         if execution.status is not ExecutionStatus.COMPLETED:
             return list(report.drawing())
         output.note(f"Execution {exec_id} completed in session {execution.metadata['session_id']}.")
-        return [[Span(line.expandtabs(4))] for line in execution.result.rstrip("\n").split("\n")]
+        return [line.expandtabs(4) for line in execution.result.rstrip("\n").split("\n")]
 
     output.item(report.shape, draw, error or unless_well(execution))

@@ -6,9 +6,9 @@ import os
 
 import click
 
-from kitaru_adk.cli import layout
-from kitaru_adk.cli.commands import Group, pass_output
-from kitaru_adk.cli.output import Output, Span
+from kitaru_adk.cli.display import layout
+from kitaru_adk.cli.options import Group, pass_output
+from kitaru_adk.cli.output import Output
 from kitaru_adk.governance import os_users
 from kitaru_adk.store import open_store
 
@@ -74,7 +74,7 @@ def serve(
         output.item(
             lambda: {**facts, "policy_digest": policy.digest, **roles, "vault": vault},
             lambda: [
-                [Span("The signer is listening.")],
+                "The signer is listening.",
                 *layout.indented(layout.facts([*rows, ("vault", "on" if vault else "off")])),
             ],
         )

@@ -6,11 +6,12 @@ from typing import Final
 
 import click
 from rich import filesize
+from rich.text import TextType
 
-from kitaru_adk.cli import layout, progress
-from kitaru_adk.cli.commands import Group, pass_output
-from kitaru_adk.cli.layout import counted, some_of
-from kitaru_adk.cli.output import Line, Output, Span
+from kitaru_adk.cli.display import layout, progress
+from kitaru_adk.cli.display.layout import counted, some_of, styled
+from kitaru_adk.cli.options import Group, pass_output
+from kitaru_adk.cli.output import Output
 from kitaru_adk.client.retention import tidy_command
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.store import Store, open_existing_store
@@ -50,7 +51,7 @@ def _fix(store: Store, found: Findings) -> str:
     return f"Restore it from a backup, or {' and '.join(remedies)}."
 
 
-def _drawing(store: Store, found: Findings, error: KitaruBackendError | None) -> Iterator[Line]:
+def _drawing(store: Store, found: Findings, error: KitaruBackendError | None) -> Iterator[TextType]:
     unused = f"{counted(found.unused_values, 'value')}, {filesize.decimal(found.unused_bytes)}"
     sizes = (counted(found.executions, "execution"), counted(found.rows, "row"), counted(found.values, "value"))
     yield from layout.facts(
@@ -66,13 +67,13 @@ def _drawing(store: Store, found: Findings, error: KitaruBackendError | None) ->
         ]
     )
     more = len(found.faults) - _FAULTS_SHOWN
-    rest: list[Line] = [[Span(f"and {more:,} more, which -o json lists", "dim")]] if more > 0 else []
+    rest: list[TextType] = [styled(f"and {more:,} more, which -o json lists", "dim")] if more > 0 else []
     yield from layout.section("Faults", [*map(_fault, found.faults[:_FAULTS_SHOWN]), *rest])
-    yield []
-    yield [Span(str(error), "red")] if error else [Span("No faults.", "green")]
+    yield ""
+    yield styled(str(error), "red") if error else styled("No faults.", "green")
     if not error and (found.unused_values or found.half_deleted):
-        yield [Span(f"To free what is unused: {tidy_command(store)}", "dim")]
+        yield styled(f"To free what is unused: {tidy_command(store)}", "dim")
 
 
-def _fault(fault: Fault) -> Line:
-    return [Span(fault.message), Span(f"; it affects {some_of(fault.exec_ids)}" if fault.exec_ids else "")]
+def _fault(fault: Fault) -> str:
+    return f"{fault.message}; it affects {some_of(fault.exec_ids)}" if fault.exec_ids else fault.message

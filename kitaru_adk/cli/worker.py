@@ -12,9 +12,10 @@ from typing import Any, Final
 import click
 
 from kitaru_adk import settings
-from kitaru_adk.cli import layout
-from kitaru_adk.cli.commands import Command, checked_name, pass_output
-from kitaru_adk.cli.output import Output, Span, one_line
+from kitaru_adk.cli.display import layout
+from kitaru_adk.cli.display.layout import one_line
+from kitaru_adk.cli.options import Command, checked_name, pass_output
+from kitaru_adk.cli.output import Output
 from kitaru_adk.store import open_store
 from kitaru_adk.workers import loading, polling
 from kitaru_adk.workers.worker import Worker, logger
@@ -93,7 +94,7 @@ def _announce(output: Output, worker: Worker, address: str | None) -> None:
     rows = [("flows", ", ".join(worker.flow_names)), *((name, str(fact)) for name, fact in facts.items() if fact)]
     output.item(
         lambda: {"flows": worker.flow_names, **facts},
-        lambda: [[Span("The worker has started.")], *layout.indented(layout.facts(rows))],
+        lambda: ["The worker has started.", *layout.indented(layout.facts(rows))],
     )
 
 

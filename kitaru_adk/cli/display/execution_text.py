@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
 
+from rich.text import Text, TextType
+
 import kitaru_adk
-from kitaru_adk.cli import layout
-from kitaru_adk.cli.next_steps import NextCommand
-from kitaru_adk.cli.output import Line, Span
+from kitaru_adk.cli.display import layout
+from kitaru_adk.cli.display.layout import joined, styled
+from kitaru_adk.cli.display.next_steps import NextCommand
 from kitaru_adk.errors import KitaruExecutionError
 from kitaru_adk.runtime import Checkpoint, Execution, FailureInfo, PendingWait, Usage
 from kitaru_adk.store.records import CheckpointStatus, ExecutionStatus
@@ -29,25 +31,25 @@ _COLOURS: Final = {
 _OUR_FRAME: Final = f'  File "{Path(kitaru_adk.__file__).parent}/'
 
 
-def listing(executions: list[Execution]) -> Iterator[Line]:
+def listing(executions: list[Execution]) -> Iterator[TextType]:
     tags = "TAGS" if any(execution.tags for execution in executions) else ""
-    rows = [[Span(title, "dim") for title in ("ID", "FLOW", "STATUS", "STARTED", "TOOK", tags)]]
+    rows: list[list[TextType]] = [[styled(title, "dim") for title in ("ID", "FLOW", "STATUS", "STARTED", "TOOK", tags)]]
     for execution in executions:
         rows.append(
             [
-                Span(execution.exec_id, "bold"),
-                Span(execution.flow_name),
+                styled(execution.exec_id, "bold"),
+                execution.flow_name,
                 _state(execution),
-                Span(layout.local_time(execution.started_at)),
-                Span(_took(execution)),
-                Span(", ".join(execution.tags), "dim"),
+                layout.local_time(execution.started_at),
+                _took(execution),
+                styled(", ".join(execution.tags), "dim"),
             ]
         )
-    return layout.columns(rows, right={4})
+    return layout.table(rows, right={4})
 
 
-def details(execution: Execution, waits: list[PendingWait], steps: list[NextCommand]) -> Iterator[Line]:
-    yield [Span(execution.exec_id, "bold"), Span("  "), _state(execution)]
+def details(execution: Execution, waits: list[PendingWait], steps: list[NextCommand]) -> Iterator[TextType]:
+    yield joined(styled(execution.exec_id, "bold"), "  ", _state(execution))
     is_asleep = execution.status is ExecutionStatus.WAITING and not waits
     yield from layout.indented(
         layout.facts(
@@ -71,18 +73,18 @@ def details(execution: Execution, waits: list[PendingWait], steps: list[NextComm
     yield from commands(steps)
 
 
-def commands(steps: list[NextCommand]) -> Iterator[Line]:
+def commands(steps: list[NextCommand]) -> Iterator[TextType]:
     for step in steps:
-        yield from layout.section(f"{step.purpose}:", [[Span(step.command, "cyan")]])
+        yield from layout.section(f"{step.purpose}:", [styled(step.command, "cyan")])
 
 
-def _state(execution: Execution) -> Span:
+def _state(execution: Execution) -> Text:
     return _status("crashed" if execution.crashed else "dry run" if _is_dry_run(execution) else execution.status)
 
 
-def _status(name: str) -> Span:
+def _status(name: str) -> Text:
     name = name.replace("_", " ")
-    return Span(name, _COLOURS.get(name, "dim"))
+    return styled(name, _COLOURS.get(name, "dim"))
 
 
 def _is_dry_run(execution: Execution) -> bool:
@@ -103,7 +105,7 @@ def _tokens_in_full(usage: Usage) -> str | None:
     return f"{usage.total_tokens:,} ({usage.input_tokens:,} in, {usage.output_tokens:,} out)"
 
 
-def _tree(checkpoints: list[Checkpoint]) -> Iterator[Line]:
+def _tree(checkpoints: list[Checkpoint]) -> Iterator[TextType]:
     known = {checkpoint.checkpoint_id for checkpoint in checkpoints}
     children: dict[str | None, list[Checkpoint]] = collections.defaultdict(list)
     for checkpoint in checkpoints:
@@ -117,39 +119,40 @@ def _tree(checkpoints: list[Checkpoint]) -> Iterator[Line]:
         for from_last, child in enumerate(reversed(children[checkpoint.checkpoint_id])):
             branch, below = ("├─ ", "│  ") if from_last else ("└─ ", "   ")
             waiting.append((child, guide_below + branch, guide_below + below))
-    return layout.columns(rows, right={3, 4})
+    return layout.table(rows, right={3, 4})
 
 
-def _row(checkpoint: Checkpoint, guide: str) -> list[Span | Line]:
+def _row(checkpoint: Checkpoint, guide: str) -> list[TextType]:
     tokens = checkpoint.usage.total_tokens if checkpoint.usage else 0
     return [
-        [Span(guide, "dim"), Span(checkpoint.name)],
-        Span(checkpoint.kind, "dim"),
+        joined(styled(guide, "dim"), checkpoint.name),
+        styled(checkpoint.kind, "dim"),
         _status(checkpoint.status),
-        Span("" if checkpoint.reused else _took(checkpoint)),
-        Span(f"{tokens:,} tokens" if tokens else ""),
-        Span(checkpoint.checkpoint_id, "dim"),
+        "" if checkpoint.reused else _took(checkpoint),
+        f"{tokens:,} tokens" if tokens else "",
+        styled(checkpoint.checkpoint_id, "dim"),
         _why(checkpoint),
     ]
 
 
-def _why(checkpoint: Checkpoint) -> Line:
-    line = []
+def _why(checkpoint: Checkpoint) -> Text:
+    line = Text()
     if checkpoint.reused:
-        line.append(Span("reused", "blue"))
+        line.append("reused", "blue")
     elif checkpoint.attempts > 1 and checkpoint.reason:
-        line.append(Span(f"attempt {checkpoint.attempts}"))
+        line.append(f"attempt {checkpoint.attempts}")
     elif checkpoint.attempts and checkpoint.status is not CheckpointStatus.WOULD_RUN:
         verb = "started" if checkpoint.status in (CheckpointStatus.RUNNING, CheckpointStatus.IN_DOUBT) else "ran"
-        line.append(Span(verb if checkpoint.attempts == 1 else f"{verb} {checkpoint.attempts} times"))
+        line.append(verb if checkpoint.attempts == 1 else f"{verb} {checkpoint.attempts} times")
     if checkpoint.reason:
-        line.append(Span(f"{': ' if line else ''}{layout.brief(checkpoint.reason)}"))
+        line.append(styled(f"{': ' if line else ''}{layout.brief(checkpoint.reason)}"))
     if failure := checkpoint.failure:
-        line.append(Span(f"{'  ' if line else ''}{failure.exception_type}: {layout.brief(failure.message, 60)}", "red"))
+        error = f"{failure.exception_type}: {layout.brief(failure.message, 60)}"
+        line.append(styled(f"{'  ' if line else ''}{error}", "red"))
     return line
 
 
-def _question(wait: PendingWait) -> Iterator[Line]:
+def _question(wait: PendingWait) -> Iterator[TextType]:
     if wait.question:
         yield from layout.paragraph(wait.question, "yellow")
     schema = as_json(wait.schema) or {"type": "any JSON"}
@@ -165,7 +168,7 @@ def _question(wait: PendingWait) -> Iterator[Line]:
     )
 
 
-def _ending(execution: Execution) -> list[Line]:
+def _ending(execution: Execution) -> list[TextType]:
     if execution.status is ExecutionStatus.COMPLETED:
         result = execution.result_json
         text = result if isinstance(result, str) and result else json.dumps(result, indent=2, ensure_ascii=False)
@@ -177,7 +180,7 @@ def _ending(execution: Execution) -> list[Line]:
     return layout.section("Failure", _failure(execution.failure))
 
 
-def _failure(failure: FailureInfo) -> list[Line]:
+def _failure(failure: FailureInfo) -> list[TextType]:
     """The error, and the last few places in the user's code that it came through."""
     frames: list[list[str]] = []
     in_frame = False
@@ -190,5 +193,5 @@ def _failure(failure: FailureInfo) -> list[Line]:
     places = [frame for frame in frames if not frame[0].startswith(_OUR_FRAME) and "/site-packages/" not in frame[0]]
     return [
         *layout.paragraph(f"{failure.exception_type}: {failure.message}", "red"),
-        *([Span(line, "dim")] for frame in places[-4:] for line in frame),
+        *(styled(line, "dim") for frame in places[-4:] for line in frame),
     ]

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kitaru_adk.cli import drawings, shapes
-from kitaru_adk.cli.next_steps import next_steps
-from kitaru_adk.cli.output import Line
+from rich.text import TextType
+
+from kitaru_adk.cli.display import execution_json, execution_text
+from kitaru_adk.cli.display.next_steps import next_steps
 from kitaru_adk.client.executions import Executions
 from kitaru_adk.errors import KitaruExecutionError
 from kitaru_adk.runtime import Execution
@@ -19,10 +20,10 @@ class Report:
         self._steps = next_steps(store, execution, self._waits)
 
     def shape(self) -> dict[str, Any]:
-        return shapes.details(self._execution, self._waits, self._steps)
+        return execution_json.details(self._execution, self._waits, self._steps)
 
-    def drawing(self) -> Iterator[Line]:
-        return drawings.details(self._execution, self._waits, self._steps)
+    def drawing(self) -> Iterator[TextType]:
+        return execution_text.details(self._execution, self._waits, self._steps)
 
 
 def unless_well(execution: Execution) -> KitaruExecutionError | None:

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from kitaru_adk.cli.next_steps import NextCommand
+from kitaru_adk.cli.display.next_steps import NextCommand
 from kitaru_adk.runtime import Checkpoint, Execution, PendingWait
 from kitaru_adk.store.records import ExecutionStatus
 from kitaru_adk.values import as_json

@@ -1,0 +1,1 @@
+"""What several commands show: the parts of text output, an execution as text and as JSON, and a progress bar."""
