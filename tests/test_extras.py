@@ -21,7 +21,7 @@ FILES = {
 }
 FEATURES = [
     ("dashboard", "jinja2", "dashboard --port 0"),
-    ("governance", "cel", "policy check condition.yaml"),
+    ("governance", "cel_expr_python", "policy check condition.yaml"),
     ("governance", "phonenumbers", "policy check pii.yaml"),
     ("postgres", "psycopg", "executions list --store postgresql://127.0.0.1:{port}/absent"),
     ("temporal", "temporalio", "worker jobs.py --temporal 127.0.0.1:{port}"),
@@ -34,7 +34,7 @@ OPTIONAL_PACKAGES = (
     "kitaru_adk.workers.temporal",
 )
 DISTRIBUTIONS = {
-    "cel": "common-expression-language",
+    "cel_expr_python": "cel-expr-python",
     "opentelemetry": "opentelemetry-api",
     "phonenumbers": "phonenumberslite",
     "yaml": "pyyaml",
@@ -76,7 +76,7 @@ def imports():
 
 
 def distribution(module):
-    first, *rest = module.split(".")
+    first, *rest = module.replace("google.protobuf", "protobuf").split(".")
     return f"google-{rest[0]}" if first == "google" else DISTRIBUTIONS.get(first, first.replace("_", "-"))
 
 

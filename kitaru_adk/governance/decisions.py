@@ -29,7 +29,9 @@ class GatedCall:
     kind: Literal["model", "tool"]
     name: str
     args: dict[str, Any] = field(default_factory=dict)
-    """A tool's final arguments. A code executor's are `{"code": ...}`."""
+    """A tool's final arguments, converted as ADK converts them for it. A code executor's are `{"code": ...}`."""
+    args_with_defaults: dict[str, Any] | None = None
+    """`args` with the defaults that the tool will use, if it has any. A policy's conditions read these."""
     prompt: str = ""
     """For a model call, the newest text from the user."""
     provider_tools: list[str] = field(default_factory=list)

@@ -4,24 +4,24 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 from kitaru_adk import extras
 from kitaru_adk.governance import provenance
 from kitaru_adk.governance.decisions import GatedCall
+from kitaru_adk.governance.policy import comparisons
 
 MAX_CHARACTERS: Final = 16_000
 MAX_OPERATORS: Final = 300
-"""The library recurses once for each, and running out of its stack would end the process."""
 
 TEXT_VARIABLES: Final = ("tool", "model", "agent", "user", "app", "session", "prompt")
 VARIABLES: Final = ("args", *TEXT_VARIABLES, "provider_tools", "confirmation")
-EXTENSIONS: Final = (
-    *("lowerAscii", "upperAscii", "trim", "split", "join", "replace", "substring", "indexOf"),
-    *("min", "max", "sum"),
+
+_OTHER_NUMBER: Final = re.compile(
+    r"overload for '(?:_[<>=!]=?_|@in|_\?_:_)' applied to '\((?:bool, )?(?:(?:list\()?(?:u?int|double)\)?(?:, )?){2}\)'"
 )
-"""The functions of `cel.stdlib` that rules may use."""
+"""The type checker's objection to comparing an integer with a float, which CEL evaluates well."""
 
 _TOKEN: Final = re.compile(
     r"""//[^\n]*
@@ -45,50 +45,90 @@ class Facts:
 
     def __init__(self, call: GatedCall) -> None:
         self.call = call
-        self._added: set[str] = set()
+        self._converted: dict[str, Any] = {}
 
     @functools.cached_property
-    def _context(self) -> Any:
+    def functions(self) -> list[Any]:
+        """Those whose answer depends on the call."""
         cel = _library()
-        functions = {name: cel.stdlib.STDLIB_FUNCTIONS[name] for name in EXTENSIONS}
-        # Not a method: the context would hold its owner, in a cycle that the collector cannot see.
-        return cel.Context(functions=functions | {"untrusted": provenance.tester(self.call.untrusted)})
+        return [
+            cel.Function("untrusted", [cel.Type.LIST], False, provenance.tester(self.call.untrusted), cel.Type.BOOL)
+        ]
 
-    def context(self, variables: set[str]) -> Any:
+    def values(self, variables: set[str]) -> dict[str, Any]:
         call = self.call
         given = {"tool": "", "model": "", call.kind: call.name, "user": call.user_id, "session": call.session_id}
-        for name in variables - self._added:
-            self._context.add_variable(name, given[name] if name in given else getattr(call, name))
-            self._added.add(name)
-        return self._context
+        given_args = {"args": call.args if call.args_with_defaults is None else call.args_with_defaults}
+        for name in variables - self._converted.keys():
+            self._converted[name] = _for_cel((vars(call) | given | given_args)[name])
+        return {name: self._converted[name] for name in variables}
+
+
+def _for_cel(value: Any) -> Any:
+    """A JSON value in the form in which the library takes it whole."""
+    if isinstance(value, dict):
+        if any("\0" in key for key in value):
+            raise EvaluationError("a key holds a null character")
+        return {key: _for_cel(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_for_cel, value))
+    if isinstance(value, str) and "\0" in value:  # the library would cut a plain string there
+        from google.protobuf.wrappers_pb2 import StringValue
+
+        return StringValue(value=value)
+    if isinstance(value, float) and math.isnan(value):  # every comparison with it would be false
+        raise EvaluationError("a value is NaN")
+    return float(value) if isinstance(value, int) and not -(2**63) <= value < 2**63 else value
 
 
 class Expression:
+    """A rule's `when` or `sum`. Making one raises `InvalidExpression` if it does not parse."""
+
     def __init__(self, source: str) -> None:
         if len(source) > MAX_CHARACTERS:
             raise InvalidExpression(f"is longer than {MAX_CHARACTERS:,} characters. Split it among several rules")
-        self.tokens = list(_tokens(source))
+        spaced = list(_tokens(source))
+        self.tokens = [token for _, token in spaced]
         operators = sum(token == "in" or not (token[-1].isalnum() or token[-1] in "_,'\")]}") for token in self.tokens)
         if operators > MAX_OPERATORS:
             raise InvalidExpression(f"has more than {MAX_OPERATORS} operators. Use `x in [...]`, or several rules")
-        cel = _library()
+        self._environment = environment = _environment(_library(), is_for_checking=False)
         try:
-            self.program = cel.compile(source)
-        except ValueError as error:
+            environment.compile(source, disable_check=True)
+            self._program = environment.compile(comparisons.rewritten(spaced, relations=True), disable_check=True)
+        except RuntimeError as error:
             raise InvalidExpression(_syntax_error(source, error)) from None
+        self._to_check = comparisons.rewritten(spaced, relations=False)
         self.source = source
         self.meaning = "".join(
             token if "." in (before, token) else f" {token}"
             for before, token in itertools.pairwise([".", *self.tokens])
         )
         """The source without its comments, and spaced in one way."""
-        self.variables = set(self.program.variables()).intersection(VARIABLES)
+        self.names = {token for before, token in itertools.pairwise(["", *self.tokens]) if before != "."}
+        """Its tokens other than fields and methods."""
+        self.variables = self.names.intersection(VARIABLES)
+
+    def check(self) -> tuple[str, list[str]]:
+        """The type of its result, such as "BOOL", or "DYN" if that depends on the call; and its type errors."""
+        try:
+            return _environment(_library(), is_for_checking=True).compile(self._to_check).return_type().name(), []
+        except RuntimeError as error:
+            return "DYN", [problem for problem in _problems(error) if not _OTHER_NUMBER.search(problem)]
 
     def value(self, facts: Facts) -> Any:
+        """What it gives for a call, or `EvaluationError`."""
         try:
-            return self.program.execute(facts.context(self.variables))
+            activation = self._environment.Activation(facts.values(self.variables), facts.functions)
+            result = self._program.eval(activation)
+            if result.type() != _library().Type.ERROR:
+                return result.plain_value()
+            message = result.value()
+        except EvaluationError:
+            raise
         except Exception as error:
-            raise EvaluationError(self._cause(error)) from None
+            message = str(error)
+        raise EvaluationError(self._cause(message))
 
     def holds(self, facts: Facts) -> bool:
         value = self.value(facts)
@@ -102,36 +142,78 @@ class Expression:
             raise EvaluationError("the amount that it adds up must be a number, zero or more")
         return float(value)
 
-    def _cause(self, error: Exception) -> str:
+    def _cause(self, message: str) -> str:
         """The library's own messages quote the values."""
-        if isinstance(error, KeyError):
-            key = str(error.args[0])
-            is_ours = any(key == token.strip("'\"") for token in self.tokens)
-            return f"the call has no {key!r}" if is_ours else "a key is missing"
-        if isinstance(error, TypeError):
-            return "a value has the wrong type for it"
-        return f"it failed with {type(error).__name__}"
+        if missing := re.search(r'Key not found in map : "?(.*?)"?$', message):
+            is_ours = any(missing[1] == token.strip("'\"") for token in self.tokens)
+            return f"the call has no {missing[1]!r}" if is_ours else "a key is missing"
+        causes = {
+            comparisons.UNLIKE: comparisons.UNLIKE,
+            "No matching overloads": "a value has the wrong type for it",
+            "Iteration budget": "its macros take more than 10,000 steps",
+        }
+        return next((cause for sign, cause in causes.items() if sign in message), "a value is not valid for it")
 
 
-def _tokens(source: str) -> Iterator[str]:
+def _tokens(source: str) -> Iterator[tuple[str, str]]:
+    """Each token, after the spaces and comments that come before it."""
+    end = 0
     for found in _TOKEN.finditer(source):
         if found[0] in ("'", '"'):  # at once, or each later quote would be searched to the end too
             raise InvalidExpression("is not valid CEL (a quote is not closed on its line). Close it")
         if not found[0].startswith("//"):
-            yield found[0]
+            yield source[end : found.start()], found[0]
+            end = found.end()
 
 
-def _syntax_error(source: str, error: ValueError) -> str:
-    if "Recursion limit" in str(error):
-        return "is nested deeper than the limit of about 95 brackets. Split it among several rules"
-    found = re.search(r"ERROR: <input>:\S+ (?:Syntax error: )?(.*?)(?: expecting .*)?$", str(error), re.MULTILINE)
-    problem = f"is not valid CEL ({found[1][:100] if found else 'it cannot be parsed'})"
+def _problems(error: RuntimeError) -> list[str]:
+    return re.findall(r"ERROR: <input>:\S+ (?:Syntax error: )?(.*)", str(error)) or ["it cannot be parsed"]
+
+
+def _syntax_error(source: str, error: RuntimeError) -> str:
+    if "recursion limit" in str(error):
+        return "is nested deeper than CEL's limit of 32 levels. Split it among several rules"
+    problem = f"is not valid CEL ({_problems(error)[0][:100]})"
     if "\\" in source:
         return f'{problem}. Write a pattern with backslashes as a raw string: r"\\d+"'
     return f"{problem}. Write it like: args.amount > 100 && !(user in ['ann', 'bo'])"
 
 
+@functools.cache
+def _environment(cel: Any, *, is_for_checking: bool) -> Any:
+    """The variables and functions of a rule. The one that checks lacks those that only rewriting may call."""
+    from cel_expr_python.ext.ext_strings import ExtStrings  # type: ignore[import-untyped]
+
+    types = cel.Type
+    variables = dict.fromkeys(TEXT_VARIABLES, types.STRING) | {
+        "args": types.Map(types.STRING, types.DYN),
+        "provider_tools": types.List(types.STRING),
+        "confirmation": types.DYN,
+    }
+
+    def declared(name: str, result: Any, function: Any, *as_method: bool) -> Any:
+        overloads = [
+            cel.Overload(f"{name}_{form}", result, [types.LIST], form, function) for form in (False, *as_method)
+        ]
+        return cel.FunctionDecl(name, overloads)
+
+    functions = [declared(fold.__name__, types.DYN, functools.partial(_folded, fold), True) for fold in (min, max, sum)]
+    functions.append(cel.FunctionDecl("untrusted", [cel.Overload("untrusted", types.BOOL, [types.LIST])]))
+    if not is_for_checking:
+        functions.append(declared("equal_", types.BOOL, comparisons.equal))
+        functions.append(declared("member_", types.BOOL, comparisons.member))
+    return cel.NewEnv(variables=variables, functions=functions, extensions=[ExtStrings()])
+
+
+def _folded(fold: Callable[..., Any], arguments: list[Any]) -> Any:
+    """`min`, `max` or `sum`, of one list of numbers or of several numbers."""
+    items = arguments[0] if len(arguments) == 1 and isinstance(arguments[0], list) else arguments
+    if any(type(item) not in (int, float) for item in items):
+        raise TypeError(comparisons.UNLIKE)
+    return fold(items)
+
+
 def _library() -> Any:
     with extras.needed("governance", "A policy's condition"):
-        import cel
+        from cel_expr_python import cel  # type: ignore[import-untyped]
     return cel

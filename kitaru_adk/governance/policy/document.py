@@ -4,7 +4,6 @@ Scalars stay text until their key says what they are, so YAML's guesses (`no`, `
 """
 
 import difflib
-import json
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -85,22 +84,21 @@ def choices(given: str, known: Sequence[str]) -> str:
     return f"Did you mean {close[0]!r}?" if close else f"The choices are {', '.join(known)}"
 
 
-def decode(data: bytes) -> str:
-    encoding = json.detect_encoding(data)  # JSON and YAML tell their encodings apart in the same way
+def parse(data: bytes) -> Node:
+    """The file's one document, or a `Mistake`."""
     try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise Mistake(line, "The file's encoding is neither UTF-8 nor UTF-16. Save it as UTF-8") from None
-
-
-def parse(text: str) -> Node:
-    try:
-        events = yaml.parse(text, Loader=yaml.SafeLoader)
+        events = yaml.parse(data, Loader=yaml.SafeLoader)
         roots = [_node(next(events), events, {}, 0) for event in events if isinstance(event, yaml.DocumentStartEvent)]
     except yaml.reader.ReaderError as error:
-        problem = f"The file has the control character U+{error.character:04X}. Remove it, and save as plain UTF-8 text"
-        raise Mistake(text.count("\n", 0, error.position) + 1, problem) from None
+        problem = "The file's encoding is neither UTF-8 nor UTF-16 with a BOM. Save it as UTF-8"
+        if error.encoding == "unicode":  # it was decoded
+            problem = f"The file has the control character U+{error.character:04X}. Remove it, or save it as UTF-8 text"
+        before = (
+            data.decode(errors="replace")[: error.position]
+            if error.encoding == "unicode"
+            else data[: error.position].decode(errors="replace")
+        )
+        raise Mistake(before.count("\n") + 1, problem) from None
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         begun = error.context_mark

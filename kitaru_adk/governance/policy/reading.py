@@ -29,7 +29,7 @@ _LOOKALIKES: Final = {
 
 def read(path: str | os.PathLike[str]) -> tuple[tuple[Rule, ...], tuple[str, ...], pii.PiiPolicy]:
     """The rules, the untrusted tools and the PII settings."""
-    data, text = _contents(path), ""
+    data = _contents(path)
     mistakes: list[Mistake] = []
     rules: list[Rule] = []
     untrusted: tuple[str, ...] = ()
@@ -43,8 +43,7 @@ def read(path: str | os.PathLike[str]) -> tuple[tuple[Rule, ...], tuple[str, ...
             mistakes.append(mistake)
 
     with going_on():
-        text = document.decode(data)
-        fields = document.parse(text).fields("The policy", ("rules", "untrusted", "pii"))
+        fields = document.parse(data).fields("The policy", ("rules", "untrusted", "pii"))
         has_untrusted = "untrusted" in fields and fields["untrusted"].value != []
         with going_on():
             untrusted = _globs(fields["untrusted"], "`untrusted`") if has_untrusted else ()
@@ -55,7 +54,7 @@ def read(path: str | os.PathLike[str]) -> tuple[tuple[Rule, ...], tuple[str, ...
             with going_on():
                 rules.append(_rule(node, lines_of_ids, has_untrusted))
     if mistakes:
-        raise KitaruUsageError(_report(os.fspath(path), text, mistakes))
+        raise KitaruUsageError(_report(os.fspath(path), data.decode("utf-8-sig", "replace"), mistakes))
     return tuple(rules), untrusted, settings
 
 

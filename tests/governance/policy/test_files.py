@@ -57,6 +57,14 @@ MISTAKES = [
     (rule("when: amount > 1"), 5, "args.amount"),
     (rule("when: args.a.startswith('x')"), 5, "Did you mean 'startsWith'?"),
     (rule("when: args.a.matches('(')"), 5, "regular expression"),
+    (rule("when: timestamp(args.a).getHours('Europe/Pariss') < 6"), 5, "unknown time zone"),
+    (rule("when: timestamp(args.a) < timestamp('2026-01-31')"), 5, "invalid timestamp"),
+    (rule("when: duration(args.a) < duration('2d')"), 5, "invalid duration"),
+    (rule("when: lowerAscii(args.a) == 'x'"), 5, "x.lowerAscii(...)"),
+    (rule("when: size(args.a) == '3'"), 5, "type error"),
+    (rule("when: equal_([args.a, 1])"), 5, "unknown function"),
+    (rule("when: size(args.a)"), 5, "true or false"),
+    (EXAMPLE.encode("utf-16-le"), 1, "save it as UTF-8"),
     (rule("when: prompt == 'x'"), 5, "only a model call"),
     (rule("when: has(args.a)", on="model: m"), 5, "only a tool call"),
     (rule("when: provider_tools == 'x'", on="model: m"), 5, "in provider_tools"),
@@ -89,7 +97,8 @@ def test_a_mistake_is_named_with_its_file_and_line(content, line, cause):
 
 
 def test_a_file_loads_alike_however_it_was_saved():
-    forms = [EXAMPLE.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")]
+    forms = [EXAMPLE.encode(encoding) for encoding in ("utf-8-sig", "utf-16")]
+    forms += [f"\ufeff{EXAMPLE}".encode("utf-16-be")]
     forms += [EXAMPLE.replace("\n", end) for end in ("\r\n", "\r", "  \n\n", " # why\n")]
     forms += [EXAMPLE.rstrip(), f"---\n{EXAMPLE}---\n", EXAMPLE.replace("amount > 100", "amount>100 // why")]
     forms += [EXAMPLE.replace("tool: refund", "tool: ['refund']"), EXAMPLE.replace("86400", "86400.0")]
@@ -115,7 +124,7 @@ def test_a_file_that_is_too_large_or_missing_is_refused():
         Policy.load("absent.yaml")
 
 
-@pytest.mark.parametrize("library", ["cel", "phonenumbers"])
+@pytest.mark.parametrize("library", ["cel_expr_python", "phonenumbers"])
 def test_a_missing_library_names_the_extra(library, monkeypatch):
     monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(KitaruUsageError, match="`governance` extra"):

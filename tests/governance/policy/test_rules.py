@@ -52,10 +52,18 @@ def test_a_condition_sees_every_variable():
         "sum(args.items) == 3 && max(args.items) == 2 && min(args.items) == 1",
         r"args.to.matches(r'^\s\w@') && !has(args.cc) && type(args.to) == string",
         "timestamp(args.at).getHours() == 9 && duration('1h') > duration('1m')",
+        "size('日本語です') == 5 && size(args.nul) == 3 && args.nul.endsWith('b') && args.nul != 'a'",
+        "timestamp('2026-01-05T09:00:00+05:00').getHours() == 4 && timestamp(args.at).getHours('Europe/Paris') == 10",
+        "double(args.items[0]) * 1.2 > 1 && size(args.items) == 2.0 && 1.0 in args.items && 1e-3 < 1",
+        "args.items == [1.0, 2] && args.to != null && confirmation == null && !(null in args.items) && 'to' in args",
+        "(args.items[0] == 1 ? 1 == 1 == true:false) && {'a':1 == 1} == {'a':true} && 1 < 2 == true",
+        "type(args.items) == list && type(args) == map && type(args.to) != int && type(null) == null_type",
+        "args.items.sum() == 3 && max(1, args.items[1]) == 2",
+        "type(args.to) == bool && args.to == true || args.items[0] in ['one', 1]",
     ],
 )
 def test_macros_and_functions_work(condition):
-    call = tool(items=[1, 2], to=" A@b.c", at="2026-01-01T09:00:00Z")
+    call = tool(items=[1, 2], to=" A@b.c", at="2026-01-01T09:00:00Z", nul="a\0b")
     assert decisions(load(rule(f"when: {condition}", action="flag")), call)[0].verdict == "flag"
 
 
@@ -66,6 +74,25 @@ def test_a_condition_that_fails_denies_and_names_the_rule_but_no_value(condition
     assert decision.verdict == "deny"
     assert "rule 'r'" in decision.reason
     assert "hunter2" not in decision.reason + capfd.readouterr().err + caplog.text
+
+
+@pytest.mark.parametrize(
+    ("condition", "value"),
+    [
+        ("args.x == true", "true"),
+        ("args.x == true", 1),
+        ("args.x != 5", "5"),
+        ("args.x in [666]", "666"),
+        ("args.x in {'1':1}", 1),
+        ("args.x == [1]", ["1"]),
+        ("args.x.exists(id, id == 666)", [1, "666"]),
+        ("size(args.x.filter(id, id == 666)) > 0", ["666"]),
+        ("('admin' in args.x)", "admin"),
+    ],
+)
+def test_a_comparison_of_unlike_types_denies(condition, value):
+    [decision] = decisions(load(rule(f"when: {condition}", action="flag")), tool(x=value))
+    assert (decision.verdict, "unlike types" in decision.reason) == ("deny", True)
 
 
 def test_a_missing_argument_is_named():
