@@ -14,6 +14,12 @@ Choice: TypeAlias = CheckpointConfig | Literal[False] | None
 
 @dataclass(frozen=True, kw_only=True)
 class ADKCallCheckpointPolicy:
+    """The checkpoint options of a runner's model calls and tool calls, such as retries and timeouts.
+
+    Pass it to `KitaruADKRunner` as `call_checkpoint_policy`. Each config is a `CheckpointConfig`, such as `{"retries":
+    3}`.
+    """
+
     model_checkpoint_config: Choice = None
     tool_checkpoint_config: Choice = None
     tool_checkpoint_config_by_name: Mapping[str, Choice] = field(default_factory=dict)

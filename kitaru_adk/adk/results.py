@@ -15,6 +15,8 @@ class _Record(BaseModel):
 
 
 class ADKRunRequest(_Record):
+    """One turn for `KitaruADKRunner` to run: a user's message to a session, which is created if it does not exist."""
+
     user_id: str
     session_id: str
     message: Any
@@ -61,6 +63,8 @@ class ADKHandoffRequest(_Record):
 
 
 class ADKCallRecord(_Record):
+    """One model call or tool call of a turn: whether it ran or was reused, why, and how long it took."""
+
     kind: Literal["model", "tool"]
     name: str
     status: Literal["executed", "reused", "untracked", "failed", "denied"]
@@ -69,6 +73,8 @@ class ADKCallRecord(_Record):
 
 
 class ADKUsageSummary(_Record):
+    """The tokens of a turn's model calls, added up."""
+
     model_name: str | None = None
     """The model that was called last."""
     input_tokens: int = 0
@@ -79,6 +85,11 @@ class ADKUsageSummary(_Record):
 
 
 class ADKRunResult(_Record):
+    """What a turn gave: its reply (`final_text`), events, calls and token usage.
+
+    With the status "requires_action", `handoffs` holds what the agent needs from a person before it can go on.
+    """
+
     # These tell of one attempt. A checkpoint that is given the result must find its record on the next.
     __unkeyed_fields__: ClassVar[frozenset[str]] = frozenset({"session_id", "calls", "warnings"})
 

@@ -51,6 +51,7 @@ class KitaruADKModel(internals.ModelForwarding, BaseLlm):
 
     @property
     def capabilities(self) -> Any:
+        """What the wrapped model can do."""
         return getattr(self.wrapped, "capabilities", None) or BaseLlm.capabilities.__get__(self)
 
     def supported_models(self: "KitaruADKModel | None" = None) -> list[str]:  # type: ignore[override]
@@ -58,10 +59,13 @@ class KitaruADKModel(internals.ModelForwarding, BaseLlm):
         return [] if self is None else list(getattr(self.wrapped, "supported_models", list)())
 
     def connect(self, llm_request: LlmRequest) -> Any:
+        """Open the wrapped model's live connection, which is not recorded."""
         return self.wrapped.connect(llm_request)
 
     @covers
     def generate_content_async(self, llm_request: LlmRequest, stream: bool = False) -> Responses:
+        """Call the wrapped model, or give the recorded response if this call has one."""
+
         def send() -> Any:
             return self.wrapped.generate_content_async(llm_request, stream=stream)
 
@@ -103,10 +107,12 @@ class KitaruADKTool(internals.ToolForwarding, BaseTool):  # type: ignore[overrid
         return getattr(vars(self).get("wrapped"), name)
 
     async def check_require_confirmation(self, args: dict[str, Any], tool_context: Any) -> bool:
+        """Whether the wrapped tool needs a person to confirm a call with these arguments."""
         check = getattr(self.wrapped, "check_require_confirmation", None)
         return bool(check and await check(args, tool_context))
 
     async def process_llm_request(self, *, tool_context: Any, llm_request: LlmRequest) -> None:
+        """Declare the wrapped tool in a model request, so that the model's calls come to this wrapper."""
         process = getattr(self.wrapped, "process_llm_request", None)
         if process is None or getattr(process, "__func__", None) is BaseTool.process_llm_request:
             llm_request.append_tools([self])
@@ -123,6 +129,8 @@ class KitaruADKTool(internals.ToolForwarding, BaseTool):  # type: ignore[overrid
 
     @covers
     async def run_async(self, *, args: dict[str, Any], tool_context: Any) -> Any:
+        """Run the wrapped tool, or give the recorded result if this call has one."""
+
         async def invoke(final_args: dict[str, Any]) -> Any:
             result = self.wrapped.run_async(args=final_args, tool_context=tool_context)
             return await result if inspect.isawaitable(result) else result

@@ -35,6 +35,11 @@ _UNFINISHED = (ExecutionStatus.QUEUED, ExecutionStatus.WAITING, ExecutionStatus.
 
 
 class KitaruClient:
+    """Reads and steers executions from any process, through `executions`.
+
+    `store` is a path or a `postgresql://` URL. By default it is the store that flows use.
+    """
+
     def __init__(self, store: StoreLocation | None = None) -> None:
         self.executions = Executions(open_store(store))
 
@@ -46,7 +51,7 @@ class Executions:
         self._store = store
 
     def get(self, exec_id: str) -> Execution:
-        """A unique prefix will do for a generated id, never for a chosen one."""
+        """The execution with this id. A unique prefix will do for a generated id, never for a chosen one."""
         return execution_view(self._store, find_execution(self._store, exec_id))
 
     def list(
@@ -58,7 +63,7 @@ class Executions:
         limit: int | None = None,
         after: str | None = None,
     ) -> builtins.list[Execution]:
-        """Newest first. `tags` must all match. For the next page, pass the last id as `after`."""
+        """Executions, newest first. `tags` must all match. For the next page, pass the last id as `after`."""
         if status is not None and status not in tuple(ExecutionStatus):
             raise KitaruUsageError(f"There is no status {status!r}. Use one of {', '.join(ExecutionStatus)}.")
         if limit is not None and (type(limit) is not int or limit < 1):
@@ -73,13 +78,14 @@ class Executions:
         return [execution_view(self._store, record) for record in records]
 
     def latest(self, *, flow: str | None = None, status: str | None = None) -> Execution:
+        """The newest execution, of this flow and with this status if given. With none, raises `KitaruStateError`."""
         for execution in self.list(flow=flow, status=status, limit=1):
             return execution
         wanted = f"{status or ''} execution{f' of flow {flow!r}' if flow else ''}".strip()
         raise KitaruStateError(f"The store {self._store.database.location} has no {wanted}.")
 
     def pending_waits(self, exec_id: str) -> builtins.list[PendingWait]:
-        """Oldest first."""
+        """The questions that an execution waits on, oldest first. `input` answers one."""
         return pending_waits(self._store, find_execution(self._store, exec_id))
 
     def diff(self, a: str, b: str) -> Comparison:
@@ -87,7 +93,7 @@ class Executions:
         return comparison.compare(self._store, find_execution(self._store, a), find_execution(self._store, b))
 
     def export(self, exec_id: str, *, to: str | os.PathLike[str]) -> Execution:
-        """Write it to one file, without its secrets."""
+        """Write an execution to one file, without its secrets. `import_` reads that file."""
         execution = self.get(exec_id)
         exports.write(self._store, execution.exec_id, Path(to))
         return execution

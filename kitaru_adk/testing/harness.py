@@ -40,6 +40,7 @@ class CrashReport:
 
     @property
     def crash_points(self) -> int:
+        """How many crash points the uninterrupted run has."""
         return sum(self.points.values())
 
 

@@ -21,6 +21,8 @@ class Place(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
+    """One line of the ledger."""
+
     name: str
     place: Place | None
     """The innermost call that is recorded or repeated as a whole. None in plain code."""
@@ -29,6 +31,8 @@ class Entry:
 
 
 class Ledger:
+    """The file of one trial's real calls, which outlives each process that is killed."""
+
     def __init__(self, path: Path) -> None:
         self._settled, self._latest = path, path.with_suffix(".latest")
 

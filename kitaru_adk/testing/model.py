@@ -70,6 +70,7 @@ class ScriptedModel(BaseLlm):
     async def generate_content_async(
         self, llm_request: LlmRequest, stream: bool = False
     ) -> AsyncGenerator[LlmResponse, None]:
+        """Answer a request with its step. With `stream`, partial chunks come before the whole response."""
         if self.on_call is not None:
             await _result_of(self.on_call, llm_request)
         step = self.steps if callable(self.steps) else self._listed_step(llm_request)

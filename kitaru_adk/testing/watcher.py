@@ -13,6 +13,8 @@ _START: Final = "start of "
 
 
 class Watcher:
+    """Counts the crash points that its process passes, and kills the process at the chosen one."""
+
     def __init__(self, ledger: Ledger, kill_at: int | None, die: Callable[[], None]) -> None:
         self.points: list[str] = []
         self._ledger, self._kill_at, self._die = ledger, kill_at, die

@@ -9,6 +9,8 @@ _RECHECK_SECONDS: Final = 0.5
 
 
 class ProcessLock:
+    """Held by many attempts at once, or by one alone that may be what crashes its workers."""
+
     def __init__(self) -> None:
         self._door = asyncio.Lock()  # first come, first served, so a stream of others cannot starve a lone attempt
         self._is_empty = asyncio.Event()
@@ -26,6 +28,7 @@ class ProcessLock:
 
     @contextlib.asynccontextmanager
     async def shared(self) -> AsyncIterator[bool]:
+        """Run beside other attempts, once no attempt has the process alone."""
         async with self._door:
             self._count += 1
             self._is_empty.clear()

@@ -32,7 +32,7 @@ _NOT_PAUSED: Final = _Pause(0.0, 0.0)
 
 
 class Worker:
-    """Inside `with worker:` the store knows that its flows have a worker."""
+    """Makes attempts at its flows' executions. Inside `with worker:` the store knows that these flows have one."""
 
     def __init__(self, store: Store, definitions: Iterable[Definition], concurrency: int) -> None:
         self.store, self.concurrency = store, concurrency

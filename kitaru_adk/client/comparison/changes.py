@@ -27,6 +27,8 @@ _INCIDENTAL: Final = [
 
 @dataclass(frozen=True)
 class Change:
+    """One value that differs between two executions: `old` is A's, and `new` is B's."""
+
     what: str
     """Such as "instruction", "argument 'amount'", "state key 'cart'" or "result"."""
     path: str
@@ -37,6 +39,7 @@ class Change:
 
     @property
     def place(self) -> str:
+        """`what` and `path` as one phrase, such as "result at [2].text"."""
         return f"{self.what} at {self.path}" if self.path else self.what
 
     def excerpts(self, width: int = 160) -> tuple[str, str]:

@@ -21,6 +21,8 @@ _SAID: Final = ("content", "output", "error_code")
 
 
 class Match(enum.StrEnum):
+    """How the two sides of a row compare."""
+
     SAME = "same"
     CHANGED = "changed"
     ONLY_IN_A = "only_in_a"
@@ -29,6 +31,8 @@ class Match(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Row:
+    """A checkpoint of execution A beside its counterpart in B. One side may be missing."""
+
     match: Match
     depth: int
     """How many checkpoints it is nested in."""
@@ -53,6 +57,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Parting:
+    """The first difference between two executions."""
+
     place: Literal["inputs", "checkpoint", "wait", "outcome"]
     row: Row | None
     """Set if the place is a checkpoint."""
@@ -62,6 +68,8 @@ class Parting:
 
 @dataclass(frozen=True)
 class Comparison:
+    """What `executions.diff` found: where two executions, A and B, differ, and what each reused and spent."""
+
     a: Execution
     b: Execution
     inputs: list[Change]

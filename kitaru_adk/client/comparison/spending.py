@@ -10,6 +10,8 @@ from kitaru_adk.store import Store
 
 @dataclass(frozen=True)
 class Tally:
+    """A number of calls, with their tokens and cost."""
+
     calls: int
     """A turn counts only if no call inside it was recorded."""
     tokens: int
@@ -19,6 +21,8 @@ class Tally:
 
 @dataclass(frozen=True)
 class Spending:
+    """An execution's calls, split into those that it reused and those that it paid for."""
+
     reused: Tally
     spent: Tally
 

@@ -26,6 +26,8 @@ _LAST_MOMENT: Final = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 @dataclass(frozen=True)
 class FailureInfo:
+    """The error that failed an execution or a checkpoint, as text."""
+
     message: str
     exception_type: str
     traceback: str
@@ -33,6 +35,8 @@ class FailureInfo:
 
 @dataclass(frozen=True)
 class Usage:
+    """The tokens of one or more model calls, as the provider counted them."""
+
     input_tokens: int = 0
     output_tokens: int = 0
     total_tokens: int = 0
@@ -42,6 +46,8 @@ class Usage:
 
 @dataclass(frozen=True)
 class PendingWait:
+    """A question that an execution waits on. Answer it with `KitaruClient().executions.input`."""
+
     exec_id: str
     wait_id: str
     name: str
@@ -59,6 +65,11 @@ class PendingWait:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One recorded call of an execution: a `@checkpoint` function, a turn, a model call or a tool call.
+
+    `parent_id` is the `checkpoint_id` of the call that it ran inside.
+    """
+
     checkpoint_id: str
     name: str
     kind: Literal["function", "turn", "model", "tool"]
@@ -77,6 +88,8 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Execution:
+    """One run of a flow, as it stood when it was read. Its result, checkpoints and waits are loaded on first use."""
+
     exec_id: str
     flow_name: str
     status: ExecutionStatus
@@ -105,11 +118,13 @@ class Execution:
 
     @functools.cached_property
     def failure(self) -> FailureInfo | None:
+        """The error that ended the execution, or None."""
         # One that is queued for a retry still has its last failure in its row.
         return None if self.status is ExecutionStatus.QUEUED else _failure(self._store, self._record.failure)
 
     @functools.cached_property
     def metadata(self) -> dict[str, Any]:
+        """The values that `log()` attached to the execution, outside any checkpoint."""
         return self._store.load(self._record.metadata, View.LENIENT) or {}
 
     @functools.cached_property
@@ -119,7 +134,7 @@ class Execution:
 
     @functools.cached_property
     def checkpoints(self) -> list[Checkpoint]:
-        """In the order in which they started."""
+        """All its checkpoints, nested ones too, in the order in which they started."""
         is_live = self._store.executions.has_live_owner(self._record)
         records = self._store.executions.checkpoints(self._record.number)
         return [checkpoint_view(self._store, record, is_live) for record in records]
