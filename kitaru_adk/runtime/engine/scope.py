@@ -18,7 +18,7 @@ from kitaru_adk.runtime.engine.waits import Answer, Question
 from kitaru_adk.runtime.interruptions import DryRunOver, Interruption, Parked, Refused
 from kitaru_adk.runtime.options import CheckpointConfig
 from kitaru_adk.runtime.sync_async import POLL_SECONDS, IOMode, current_task
-from kitaru_adk.store.records import CheckpointRecord
+from kitaru_adk.store.records import CheckpointRecord, ExecutionStatus
 
 _LOOP_TURNS: Final = 5
 
@@ -130,6 +130,22 @@ class Scope:
         if (answer := self.ask(question)) is None:
             raise await self.park_after_others(io)
         return answer
+
+    async def take_over_source(self, io: IOMode) -> bool:
+        """Before a replay writes to a real session: take an unfinished source over, so that it cannot go on too.
+
+        False if its work is someone else's, or this is a dry run. The replay must then leave the real session alone.
+        """
+        takeover, source = self.attempt.takeover, self.source_history
+        if takeover is None or source is None:
+            return True
+        if self.mode.is_dry_run:
+            return False
+        return source.execution.status == ExecutionStatus.COMPLETED or await takeover.complete(io)
+
+    def note_fork(self) -> None:
+        """This replay has gone on in a fork. It repairs nothing any more, so its acting calls ask."""
+        self.attempt.is_forked = True
 
     def park(self) -> Interruption:
         """Begin to unwind this scope and those around it."""

@@ -1,0 +1,48 @@
+"""One piece of work is finished once: a replay that goes on with an unfinished source takes it over first."""
+
+import asyncio
+
+from kitaru_adk.runtime.engine.history import History
+from kitaru_adk.runtime.engine.journal import Journal
+from kitaru_adk.runtime.host import wake
+from kitaru_adk.runtime.sync_async import IOMode
+from kitaru_adk.store import takeover
+from kitaru_adk.store.records import ExecutionStatus
+
+
+class Takeover:
+    """Whose the source's work is, as one attempt of a replay knows it. Making one reads the store."""
+
+    def __init__(self, journal: Journal, source: History) -> None:
+        self._journal = journal
+        self._source = source
+        self.is_done = source.execution.taken_over_by == journal.lease.exec_id
+        self.obstacle = None if self.is_done else self._find_obstacle()
+        """Why the source cannot be taken over, as a clause that follows its id. None if it can be, or has been."""
+
+    def _find_obstacle(self) -> str | None:
+        execution = self._source.execution
+        if execution.status == ExecutionStatus.COMPLETED:
+            return "has completed"
+        if execution.imported:
+            return "was imported, and may have gone on where it came from"
+        if execution.taken_over_by is not None:
+            return f"was taken over by {execution.taken_over_by}"
+        return "is still running" if self._journal.store.executions.has_live_owner(execution) else None
+
+    async def complete(self, io: IOMode) -> bool:
+        """Take the source over, on disk, unless it has moved since it was read. True if it is this replay's."""
+        if not self.is_done and self.obstacle is None:
+            journal, source = self._journal, self._source
+            arguments = (journal.store.database, journal.lease, source.execution, list(source.checkpoints.values()))
+            if await journal.ask_store(io, takeover.take_over, *arguments):
+                journal.flush_before_acting()
+                await journal.flush(io)
+                self.is_done = True
+                if io.blocking:
+                    wake(journal.store, source.execution)
+                else:
+                    await asyncio.to_thread(wake, journal.store, source.execution)
+            else:
+                self.obstacle = "has moved on since this replay read it"
+        return self.is_done
