@@ -41,6 +41,13 @@ class CheckpointStatus(enum.StrEnum):
     """A gate refused it, and its result is the refusal. It is stored as `COMPLETED`: see `is_denied`."""
 
 
+class Influence(enum.StrEnum):
+    CHANGE = "change"
+    """The user bumped its version, so what differs after it is their own change."""
+    CHANCE = "chance"
+    """A model has answered anew, so what differs after it may differ by chance."""
+
+
 class WaitStatus(enum.StrEnum):
     PENDING = "pending"
     ANSWERED = "answered"
@@ -65,6 +72,8 @@ class ExecutionRecord:
     started_at: float
     ended_at: float | None = None
     source_id: str | None = None
+    taken_over_by: str | None = None
+    """The replay that has its unfinished work now. It is then cancelled."""
     imported: str | None = None
     """The digest of the export that it came from. Such an execution never goes on."""
     tags: Value
@@ -98,12 +107,16 @@ class CheckpointRecord:
     rerun: bool = False
     """Its error was not handled, so the next attempt runs it again."""
     asks: bool = False
+    read_only: bool = False
+    """It changes nothing outside the execution."""
     attempts: int = 0
     idempotency_key: str | None = None
     """Set only where a replay inherits one. Otherwise it is derived from the slot."""
     reused: bool = False
     origin: str | None = None
     """The slot, in the source of a replay, of the call that this one stands for."""
+    influence: str | None = None
+    """In a replay, what its running means for the inputs of later calls: an `Influence`."""
     reason: str | None = None
     cache_key: str | None = None
     started_at: float

@@ -38,7 +38,7 @@ _KINDS: Final[dict[str, type]] = {
 }
 _LEFT_OUT: Final = {
     "execution": {"number", "epoch", "owner", "lease_until", "crashes", "wake_at", "imported", "reference", "options"},
-    "checkpoint": {"position", "cache_key"},
+    "checkpoint": {"position", "influence", "cache_key"},
     "entry": {"position"},
     "wait": {"position", "announced"},
 }
