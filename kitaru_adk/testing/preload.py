@@ -1,5 +1,6 @@
 """What a process sets up on first use. Set up once before the forks, it is spared in each of them."""
 
+import asyncio
 import contextlib
 import functools
 import importlib
@@ -7,6 +8,7 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
@@ -25,6 +27,8 @@ _LOADED_LATE: Final = ("cryptography", "jsonschema")
 
 @dataclass(frozen=True)
 class Preload:
+    """What a crash test's first process had to load, so that its parent can load it before the other forks."""
+
     modules: list[str]
     """Installed ones only: the user's own may do things on import that each process must do afresh."""
     models: list[tuple[str, str]]
@@ -49,7 +53,7 @@ class Preload:
                 model.model_rebuild(raise_errors=False)
         _make_a_store()
         if "google.adk.runners" in sys.modules:
-            _rehearse()
+            _run_a_turn()
 
 
 @functools.cache
@@ -59,10 +63,23 @@ def _make_a_store() -> None:
 
 
 @functools.cache
-def _rehearse() -> None:
-    from kitaru_adk.testing.rehearsal import rehearse  # it imports ADK
+def _run_a_turn() -> None:
+    """A small turn on plain ADK fills the caches of ADK, pydantic and the interpreter, which no import does."""
+    from google.adk.agents.llm_agent import LlmAgent
+    from google.adk.runners import InMemoryRunner
 
-    rehearse()
+    from kitaru_adk.testing.model import ScriptedModel, call
+
+    async def echo(text: str) -> str:
+        return text
+
+    async def turn() -> None:
+        agent = LlmAgent(name="preload", model=ScriptedModel([call("echo", text="hello"), "done"]), tools=[echo])
+        await InMemoryRunner(agent).run_debug("hello", quiet=True)
+
+    # The caller may be inside an event loop. The thread has ended before anything forks.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(asyncio.run, turn()).result()
 
 
 def _models(base: type[BaseModel] = BaseModel) -> Iterator[type[BaseModel]]:

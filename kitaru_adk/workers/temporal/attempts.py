@@ -73,11 +73,11 @@ class Attempts:
             return
         try:
             if not self._worker.leaving.is_set():
-                await self._with_the_crew(self._worker.resume(execution))
+                await self._on_the_workers_loop(self._worker.resume(execution))
         finally:
             self._places.release()
 
-    async def _with_the_crew(self, work: Coroutine[Any, Any, object]) -> None:
+    async def _on_the_workers_loop(self, work: Coroutine[Any, Any, object]) -> None:
         # In the activity's own context, a flow that uses Temporal itself would take itself for an activity.
         await asyncio.wrap_future(self._context.copy().run(asyncio.run_coroutine_threadsafe, work, self._loop))
 
