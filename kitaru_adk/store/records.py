@@ -15,6 +15,8 @@ Value: TypeAlias = Annotated[str, "encoded"]
 
 
 class ExecutionStatus(enum.StrEnum):
+    """How far an execution has come. Each member equals its string, such as `"waiting"`."""
+
     QUEUED = "queued"
     RUNNING = "running"
     WAITING = "waiting"
@@ -24,10 +26,13 @@ class ExecutionStatus(enum.StrEnum):
 
     @property
     def is_finished(self) -> bool:
+        """Whether the execution has completed, failed or been cancelled."""
         return self in (self.COMPLETED, self.FAILED, self.CANCELLED)
 
 
 class CheckpointStatus(enum.StrEnum):
+    """How far a checkpoint has come. Each member equals its string, such as `"completed"`."""
+
     RUNNING = "running"
     COMPLETED = "completed"
     FAILED = "failed"
