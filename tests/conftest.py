@@ -6,6 +6,7 @@ import zlib
 import pytest
 
 import kitaru_adk
+from kitaru_adk.values import known_secrets
 from tests.support.ledger import Ledger
 from tests.support.postgres import Postgres
 
@@ -71,6 +72,13 @@ def store(request, tmp_path, monkeypatch):
         monkeypatch.setenv("KITARU_ADK_KEY", "the key of the tests")
     yield path
     kitaru_adk.configure(**dict.fromkeys(inspect.signature(kitaru_adk.configure).parameters))
+
+
+@pytest.fixture(autouse=True)
+def no_secret_is_known(monkeypatch):
+    """A process remembers the secrets that it has met, and one test's is another's plain text."""
+    for tier in ("_declared", "_sensitive"):
+        monkeypatch.setattr(known_secrets, tier, known_secrets._Known())
 
 
 @pytest.fixture

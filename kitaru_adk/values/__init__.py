@@ -10,27 +10,36 @@ A value's *fingerprint* hashes the same tree with keys sorted, and with secrets 
 from kitaru_adk.values.chains import extend_chain, read_chain
 from kitaru_adk.values.decoding import View, decode, members
 from kitaru_adk.values.display import as_json
-from kitaru_adk.values.encoding import UnstorableError, fingerprint, freeze, hash_of, pack, shared
-from kitaru_adk.values.markers import Digest, Link, Packed, Secret
-from kitaru_adk.values.sealing import Sealer, with_secrets_marked
+from kitaru_adk.values.encoding import UnstorableError, exact_fingerprint, fingerprint, freeze, hash_of, pack, shared
+from kitaru_adk.values.known_secrets import hide_secrets, note_credentials, note_sensitive
+from kitaru_adk.values.markers import Digest, Link, Packed, Private, Secret, Sensitive, Withheld
+from kitaru_adk.values.sealing import Sealer, with_secrets_marked, with_temp_state_marked
 
 __all__ = [
     "Digest",
     "Link",
     "Packed",
+    "Private",
     "Sealer",
     "Secret",
+    "Sensitive",
     "UnstorableError",
     "View",
+    "Withheld",
     "as_json",
     "decode",
+    "exact_fingerprint",
     "extend_chain",
     "fingerprint",
     "freeze",
     "hash_of",
+    "hide_secrets",
     "members",
+    "note_credentials",
+    "note_sensitive",
     "pack",
     "read_chain",
     "shared",
     "with_secrets_marked",
+    "with_temp_state_marked",
 ]

@@ -10,9 +10,9 @@ from typing import Any, Final
 import orjson
 
 from kitaru_adk.errors import KitaruBackendError, KitaruError, KitaruStateError
-from kitaru_adk.values import objects, scalars
+from kitaru_adk.values import known_secrets, natives, objects, scalars, sealing
 from kitaru_adk.values.classes import find_class
-from kitaru_adk.values.markers import COLLECTION_TAGS, OBJECT_TAGS, Digest, Link
+from kitaru_adk.values.markers import COLLECTION_TAGS, OBJECT_TAGS, Digest, Link, Withheld
 from kitaru_adk.values.sealing import HIDDEN, Sealer
 
 _HASH: Final = re.compile("[0-9a-f]{64}")
@@ -68,6 +68,7 @@ class _Decoder:
     """Looking for a class that is not loaded is slow, so it is done once."""
     blobs: dict[str, bytes] = dataclasses.field(default_factory=dict)
     """A value may name one blob thousands of times, and each read may be a round trip."""
+    has_unsealed: bool = False
 
     def value(self, tree: Any) -> Any:
         # Loops, not comprehensions: the deepest value allowed must fit on Python's stack.
@@ -79,6 +80,8 @@ class _Decoder:
             for name, item in tree.items():
                 if type(item) is dict or type(item) is list:
                     tree[name] = self.value(item)
+            if self.has_unsealed:
+                sealing.with_temp_state_marked(sealing.with_secrets_marked(tree))  # their names say how secret they are
             return tree
         if type(tree) is not list:
             return tree
@@ -88,6 +91,8 @@ class _Decoder:
 
     def tagged(self, tag: str, fields: list[Any]) -> Any:
         as_json = self.view is View.JSON
+        if tag == "$native":
+            return self.native(fields[0], self.value(fields[1]), self.value(fields[2]))
         if tag in OBJECT_TAGS:
             return self.instance(tag, fields[0], *map(self.value, fields[1:]))
         if tag in COLLECTION_TAGS:
@@ -101,13 +106,43 @@ class _Decoder:
                 pairs[name if self.is_key(name) else str(name)] = self.value(item)
             return pairs
         if tag == "$sealed":
-            return self.value(orjson.loads(self.sealer.unseal(fields[0]))) if self.view is View.EXACT else HIDDEN
+            known_secrets.note_declared(secret := self.unsealed(fields[0]))
+            return secret
+        if tag in ("$private", "$masked"):
+            return self.protected(tag, *fields)
         if tag in ("$link", "$digest"):
             if not _HASH.fullmatch(fields[0]):
                 raise ValueError(f"a {tag[1:]} holds no SHA-256")
             return f"sha256:{fields[0]}" if as_json else (Link if tag == "$link" else Digest)(fields[0])
         scalar = scalars.READERS[tag](*fields)
         return _scalar_as_json(scalar, fields[0]) if as_json else scalar
+
+    def unsealed(self, text: str) -> Any:
+        if self.view is not View.EXACT:
+            return HIDDEN
+        self.has_unsealed = True
+        return self.value(orjson.loads(self.sealer.unseal(text)))
+
+    def protected(self, tag: str, public: Any, whole: Any) -> Any:
+        """What was sealed, if that was kept and may be seen. Otherwise what anyone may see of it."""
+        is_scalar = type(public) is str or (tag == "$masked" and public[0] in ("$str", "$bytes"))
+        if not (is_scalar and (whole == HIDDEN or whole[0] == "$sealed")):
+            raise ValueError(f"a {tag[1:]} value is malformed")
+        if self.view is View.EXACT and whole != HIDDEN:
+            return self.unsealed(whole[1])
+        if tag == "$masked":
+            return self.value(public)
+        return Withheld(public) if self.view is View.EXACT else HIDDEN
+
+    def native(self, name: str, content: Any, extras: dict[str, Any]) -> Any:
+        if self.view is View.JSON:
+            return content
+        try:
+            return natives.build(name, content, extras)
+        except (TypeError, OSError) as error:
+            if self.view is View.EXACT:
+                raise KitaruStateError(f"A stored {name} value cannot be restored: {error}.") from None
+        return content
 
     def is_key(self, value: Any) -> bool:
         if self.view is not View.LENIENT:

@@ -11,15 +11,17 @@ from typing import Any, Final, TypeAlias
 import orjson
 
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.values import limits, objects, scalars, sealing
+from kitaru_adk.values import known_secrets, limits, natives, objects, scalars, sealing
 from kitaru_adk.values.classes import class_name
 from kitaru_adk.values.limits import CONTAINER_BYTES, MAX_BYTES, MAX_DEPTH, NUMBER_BYTES
-from kitaru_adk.values.markers import Digest, Link, Packed, Secret
+from kitaru_adk.values.markers import Digest, Link, Packed, Private, Secret, Sensitive, Withheld
 
 _BLOB_BYTES: Final = 1024
 _REMEMBERED_BYTES: Final = 256
 _REF_BYTES: Final = 76
 _TAGGED_BYTES: Final = 32
+_DIGEST_BYTES: Final = 64
+_MARKERS: Final = (Packed, Digest, Link, Secret, Private, Sensitive, Withheld)
 _JSON_SCALARS: Final = frozenset({int, float, bool, type(None)})
 _STR: Final = frozenset({str})
 _HOLD_MORE_THAN_FIELDS: Final = (dict, list, set, frozenset, tuple, str, bytes, int, float, BaseException)
@@ -49,28 +51,49 @@ def pack(
     fallback: Fallback | None = None,
 ) -> Packed:
     """Encode a value for the store. `what` names it in the error if that cannot be done."""
-    if _is_small_scalar(value):
-        return Packed(orjson.dumps(value).decode(), {})
+    return _pack(value, sealer, what, envelope, fallback)[0]
+
+
+def _pack(
+    value: Any, sealer: sealing.Sealer, what: str, envelope: bool, fallback: Fallback | None
+) -> tuple[Packed, bool]:
+    """The packed value, and whether it holds one of the `natives`."""
+    if _is_small_scalar(value) and not known_secrets.quotes_declared(data := orjson.dumps(value)):
+        return Packed(data.decode(), {}), False
     encoder = _Encoder(sealer, fallback, envelope=envelope)
-    return Packed(encoder.document(value, what).decode(), encoder.blobs)
+    data = encoder.document(value, what)
+    # Searching each string would be slow, and few values quote a secret: those are written a second time.
+    if any(map(known_secrets.quotes_declared, (data, *encoder.blobs.values(), *encoder.binary))) and sealer.has_key():
+        encoder = _Encoder(sealer, fallback and encoder.remembered_fallback, envelope=envelope)
+        encoder.hide = known_secrets.hide_declared
+        data = encoder.document(value, what)
+    return Packed(data.decode(), encoder.blobs), encoder.has_natives
 
 
 def fingerprint(value: Any, what: str = "A value", *, envelope: bool = True, fallback: Fallback | None = None) -> str:
     """A SHA-256 that is equal for equal values of equal types, in any process."""
     if type(value) is Digest:
         return value.value
-    if type(value) is Packed and value.digest:
-        return value.digest
+    if type(value) in (Packed, Withheld) and value.digest:
+        return str(value.digest)
     return hashlib.sha256(_Encoder(None, fallback, envelope=envelope).document(value, what)).hexdigest()
+
+
+def exact_fingerprint(value: Any, fallback: Fallback) -> str:
+    """`fingerprint`, in which the `natives` count as what they are. There, a fallback takes them, as in format 1."""
+    encoder = _Encoder(None, fallback, envelope=True)
+    encoder.takes_natives = True
+    return hashlib.sha256(encoder.document(value, "A value")).hexdigest()
 
 
 def freeze(value: Any, sealer: sealing.Sealer, what: str, *, fallback: Fallback | None = None) -> Packed:
     """Pack a value together with its fingerprint."""
-    if _is_small_scalar(value):
-        data = orjson.dumps(value)
+    if _is_small_scalar(value) and not known_secrets.quotes_declared(data := orjson.dumps(value)):
         return Packed(data.decode(), {}, hashlib.sha256(data).hexdigest())
-    packed = pack(value, sealer, what, fallback=fallback)
+    packed, has_natives = _pack(value, sealer, what, False, fallback)
     packed.digest = fingerprint(value, what, fallback=fallback)
+    if has_natives:
+        packed.exact_digest = exact_fingerprint(value, fallback) if fallback else packed.digest
     return packed
 
 
@@ -79,7 +102,7 @@ def shared(packed: Packed) -> Packed:
     if len(data := packed.text.encode()) < 2 * _REF_BYTES:
         return packed
     address = hashlib.sha256(data).hexdigest()
-    return Packed(f'["$ref","{address}"]', packed.blobs | {address: data}, packed.digest)
+    return Packed(f'["$ref","{address}"]', packed.blobs | {address: data}, packed.digest, packed.exact_digest)
 
 
 def _is_small_scalar(value: Any) -> bool:
@@ -111,8 +134,16 @@ class _Encoder:
         self.size = 0  # an estimate of what has been written and not cut out
         self.cut_size = 0
         self.in_secret = False
+        self.takes_natives = not self.for_key or fallback is None
+        self.has_natives = False
+        self.hide: Callable[[str], str] | None = None
+        """If it is set, text that it changes is stored in that form, with the original sealed beside it."""
+        self.binary: list[bytes] = []
+        """The bytes that were written, in which no search of the JSON would find a secret."""
+        self.stand_ins: dict[int, tuple[Any, Any]] = {}
+        """By id, each object that the fallback was given, and what it gave."""
         self.enclosing: set[int] = set()
-        self.repeats: dict[tuple[int, int, bool], tuple[Any, Any, int, int]] = {}
+        self.repeats: dict[tuple[Any, ...], tuple[Any, Any, int, int]] = {}
         """By id, depth and secrecy, each large part: itself (which keeps the id its own), its tree and both sizes."""
 
     def document(self, value: Any, what: str) -> bytes:
@@ -124,13 +155,18 @@ class _Encoder:
             refusal_here = _Refusal("is nested too deep for what is left of Python's stack", past_limit=True)
             raise _explained(refusal_here, what) from None
 
+    def remembered_fallback(self, value: Any) -> Any:
+        """For a second pass: the fallback may have used up an iterator."""
+        assert self.fallback is not None
+        return self.stand_ins[id(value)][1] if id(value) in self.stand_ins else self.fallback(value)
+
     def dump(self, tree: Any) -> bytes:
         return orjson.dumps(tree, option=orjson.OPT_SORT_KEYS if self.for_key else None)
 
     def tree(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if kind is str:
-            if len(value) < _BLOB_BYTES and value.isascii():
+            if len(value) < _BLOB_BYTES and value.isascii() and self.hide is None:
                 self.size += len(value) + 3
                 return value
         elif kind in _JSON_SCALARS:
@@ -145,13 +181,13 @@ class _Encoder:
             return value
 
         start, cut_before, identity = self.size, self.cut_size, id(value)
-        if self.repeats and (repeat := self.repeats.get((identity, depth, self.in_secret))):
+        if self.repeats and (repeat := self.repeats.get((identity, depth, self.in_secret, self.hide))):
             self.size += repeat[2]
             self.cut_size += repeat[3]
             self.check_size(0)
             return repeat[1]
         if kind in scalars.WRITERS:
-            tree = self.scalar(value)
+            tree = self.scalar(value) if self.for_key else self.stored_scalar(value, depth)
         elif depth >= self.max_depth and not isinstance(value, enum.Enum):
             raise _Refusal(f"is nested over {MAX_DEPTH} levels deep", past_limit=True)
         elif identity in self.enclosing:
@@ -159,8 +195,9 @@ class _Encoder:
         else:
             self.enclosing.add(identity)
             self.size += CONTAINER_BYTES
-            if kind is dict and _STR.issuperset(map(type, value)) and _is_utf8("".join(value)):
-                tree = self.mapping(value, depth + 1, "[{!r}]")
+            if kind is dict and _STR.issuperset(map(type, value)) and self.are_plain(names := "".join(value)):
+                marked = self.with_temp_state_marked(value) if sealing.TEMP_PREFIX in names else value
+                tree = self.mapping(marked, depth + 1, "[{!r}]")
             elif kind is list:
                 tree = self.items(value, depth + 1)
                 if tree and _looks_like_a_tag(value[0], tree[0]):
@@ -173,8 +210,18 @@ class _Encoder:
         self.check_size(0)
         if self.size - start >= _BLOB_BYTES and not self.in_secret:
             tree = self.cut(tree, start)
-        self.repeats[identity, depth, self.in_secret] = value, tree, self.size - start, self.cut_size - cut_before
+        sizes = self.size - start, self.cut_size - cut_before
+        self.repeats[identity, depth, self.in_secret, self.hide] = value, tree, *sizes
         return tree
+
+    def are_plain(self, names: str) -> bool:
+        """Whether the keys of a dict, joined, can be those of a JSON object."""
+        return _is_utf8(names) and (self.hide is None or self.hide(names) == names)
+
+    def with_temp_state_marked(self, values: dict[Any, Any]) -> dict[Any, Any]:
+        """Without a key, only what its writer marked is withheld: a flow must get the arguments that it was given."""
+        marked = sealing.with_temp_state_marked(sealing.with_secrets_marked(values))
+        return marked if self.sealer is not None and not self.in_secret and self.sealer.has_key() else values
 
     def cut(self, tree: Any, start: int) -> Any:
         data = self.dump(tree)
@@ -188,6 +235,27 @@ class _Encoder:
     def check_size(self, more: int) -> None:
         if self.size + self.cut_size + more > self.max_bytes:
             raise _Refusal(f"is larger than the limit of {MAX_BYTES // 2**20} MiB", past_limit=True)
+
+    def stored_scalar(self, value: Any, depth: int) -> Any:
+        tree = self.scalar(value)
+        if isinstance(value, bytes | bytearray) and not self.in_secret:
+            self.binary.append(bytes(value))
+        if self.hide is not None and isinstance(value, str | bytes | bytearray):
+            return self.masked(value, tree, self.hide)
+        if (zone := natives.odd_zone(value)) is not None and depth + 3 < self.max_depth:
+            parts = natives.take_apart(zone)
+            assert parts is not None
+            return ["$native", "zoned", tree, {"zone": self.native(parts, depth + 1)}]
+        return tree
+
+    def masked(self, value: str | bytes | bytearray, tree: Any, hide: Callable[[str], str]) -> Any:
+        text = value if isinstance(value, str) else value.decode(errors="surrogateescape")
+        if self.in_secret or (shown := hide(text)) == text:
+            return tree
+        assert self.sealer is not None
+        shown_tree = self.scalar(shown if isinstance(value, str) else shown.encode(errors="surrogateescape"))
+        whole = ["$sealed", self.sealer.seal(self.dump(tree))] if self.sealer.has_key() else sealing.HIDDEN
+        return ["$masked", shown_tree, whole]
 
     def scalar(self, value: Any) -> Any:
         size = len(value) if isinstance(value, str | bytes | bytearray) else 0
@@ -221,8 +289,8 @@ class _Encoder:
         trees = values.copy()
         try:
             for name, value in values.items():
-                if type(value) is str and len(value) < _BLOB_BYTES and value.isascii():  # most are, so spare the call
-                    self.size += len(name) + len(value) + 7
+                if type(value) is str and len(value) < _BLOB_BYTES and value.isascii() and self.hide is None:
+                    self.size += len(name) + len(value) + 7  # most are such, so spare the call
                 else:
                     self.size += len(name) + 4
                     trees[name] = self.tree(value, depth)
@@ -239,6 +307,8 @@ class _Encoder:
             fields = objects.model_fields(value)
             for name in getattr(kind, "__unkeyed_fields__", ()) if self.for_key else ():
                 fields.pop(name, None)
+            if not self.for_key:
+                _mark_fields_of_events(fields)
             tree = ["$model", self.name(kind), self.mapping(fields, depth, ".{}")]
             if extras := objects.model_extras(value, fields, for_key=self.for_key):
                 tree.append(self.mapping(extras, depth - 1, ".{}", may_hold_secrets=False))
@@ -246,10 +316,11 @@ class _Encoder:
         if kind is tuple:
             return ["$tuple", *self.items(value, depth)]
         if kind is set or kind is frozenset:
-            return [f"${kind.__name__}", *sorted(self.items(value, depth), key=self.dump)]
+            items = self.items(value, depth)  # filled in its own order, a set is likeliest to print as it did
+            return [f"${kind.__name__}", *(sorted(items, key=self.dump) if self.for_key else items)]
         if kind is dict:
             return self.pairs(value, depth)
-        if kind in (Packed, Digest, Link, Secret):
+        if kind in _MARKERS:
             return self.marker(value, depth - 1)
         if isinstance(value, enum.Enum):
             return ["$enum", self.name(kind), self.tree(value.value, depth)]
@@ -259,12 +330,22 @@ class _Encoder:
             return ["$namedtuple", self.name(kind), self.mapping(value._asdict(), depth, ".{}")]
         if objects.is_url(kind):
             return ["$url", self.name(kind), self.tree(str(value), depth)]
+        if self.takes_natives and (parts := natives.take_apart(value)):
+            self.has_natives = True
+            return self.native(parts, depth)
         if self.fallback is not None:
-            return self.tree(self.fallback(value), depth)
+            self.stand_ins[id(value)] = value, (stand_in := self.fallback(value))
+            return self.tree(stand_in, depth)
         raise _Refusal(f"is of type {kind.__qualname__}")
+
+    def native(self, parts: natives.Parts, depth: int) -> list[Any]:
+        content = self.tree(parts.content, depth - 1)
+        return ["$native", parts.name, content, self.mapping(parts.extras, depth - 1, ".{}", may_hold_secrets=False)]
 
     def pairs(self, values: dict[Any, Any], depth: int) -> list[Any]:
         pairs = []
+        if any(type(key) is str and key.startswith(sealing.TEMP_PREFIX) for key in values):
+            values = self.with_temp_state_marked(values)
         for key, value in sealing.with_secrets_marked(values).items():
             try:
                 pairs.append([self.tree(key, depth), self.tree(value, depth)])
@@ -276,9 +357,16 @@ class _Encoder:
         # Flat, since a pair such as ["$ref", "..."] would pass for a reference with all who search stored text.
         return ["$dict", *itertools.chain.from_iterable(sorted(pairs, key=self.dump) if self.for_key else pairs)]
 
-    def marker(self, value: Packed | Digest | Link | Secret, depth: int) -> Any:
+    def marker(self, value: Packed | Digest | Link | Secret | Private | Sensitive | Withheld, depth: int) -> Any:
         if isinstance(value, Secret):
+            known_secrets.note_declared(value.value)
+            if self.hide is known_secrets.hide_secrets and self.sealer is not None and not self.sealer.has_key():
+                return sealing.HIDDEN  # an error is recorded also where there is no key
             return self.sealed(value.value, depth)
+        if isinstance(value, Private | Withheld):
+            return self.private(value, depth)
+        if isinstance(value, Sensitive):
+            return self.sensitive(value.value, depth)
         if isinstance(value, Link):
             return ["$link"] if self.for_key else ["$link", value.address]
         if isinstance(value, Digest):
@@ -289,6 +377,25 @@ class _Encoder:
         self.blobs.update(value.blobs)
         self.size += len(value.text)
         return orjson.Fragment(value.text)
+
+    def private(self, marked: Private | Withheld, depth: int) -> Any:
+        self.size += _DIGEST_BYTES
+        if isinstance(marked, Withheld):
+            return ["$digest", marked.digest] if self.for_key else ["$private", marked.digest, sealing.HIDDEN]
+        if self.sealer is None:
+            return self.tree(marked.value, depth)
+        whole = self.sealed(marked.value, depth) if self.sealer.has_key() else sealing.HIDDEN
+        for_key = _Encoder(None, self.fallback and self.remembered_fallback, envelope=True)
+        for_key.takes_natives = True
+        return ["$private", hashlib.sha256(for_key.dump(for_key.tree(marked.value, 0))).hexdigest(), whole]
+
+    def sensitive(self, value: Any, depth: int) -> Any:
+        outside = self.hide
+        self.hide = None if self.for_key else known_secrets.hide_secrets
+        try:
+            return self.tree(value, depth)
+        finally:
+            self.hide = outside
 
     def sealed(self, value: Any, depth: int) -> Any:
         if self.sealer is None:
@@ -304,6 +411,14 @@ class _Encoder:
     def name(self, kind: type) -> str:
         # A key leaves the module out: moving a class to another file must not orphan the calls that took it.
         return kind.__qualname__ if self.for_key else class_name(kind)
+
+
+def _mark_fields_of_events(fields: dict[str, Any]) -> None:
+    """ADK's events carry `temp:` state, and the text of errors."""
+    if type(delta := fields.get("state_delta")) is dict:
+        fields["state_delta"] = sealing.with_temp_state_marked(sealing.with_secrets_marked(delta))
+    if type(message := fields.get("error_message")) is str:
+        fields["error_message"] = Sensitive(message)
 
 
 def _looks_like_a_tag(value: Any, tree: Any) -> bool:

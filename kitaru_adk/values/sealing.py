@@ -1,7 +1,7 @@
 """Which parts of a value are secret, and their encryption.
 
 Secrets are recognised by name and shape wherever they stand, so one is sealed alike in a flow's arguments,
-an event, a tool's state change and a result.
+an event, a tool's state change and a result. Each becomes one of the `known_secrets` as it is recognised.
 """
 
 import base64
@@ -13,9 +13,12 @@ from typing import Any
 
 from kitaru_adk import settings
 from kitaru_adk.errors import KitaruBackendError
-from kitaru_adk.values.markers import Digest, Packed, Secret
+from kitaru_adk.values import known_secrets
+from kitaru_adk.values.known_secrets import HIDDEN as HIDDEN
+from kitaru_adk.values.markers import Digest, Packed, Private, Secret, Withheld
 
-HIDDEN = "<secret>"
+TEMP_PREFIX = "temp:"
+"""ADK stores no state under such a key, so people keep tokens there."""
 
 _MARKED = (Digest, Packed, Secret)
 _CREDENTIAL_HOLDERS = frozenset(
@@ -49,10 +52,24 @@ def secret_names(mapping: Mapping[Any, Any]) -> Set[str]:
 def with_secrets_marked(values: Mapping[Any, Any]) -> dict[Any, Any]:
     if telltale_names().isdisjoint(values) or (names := secret_names(values)).isdisjoint(values):
         return dict(values)
-    return {
-        name: Secret(value) if name in names and value is not None and type(value) not in _MARKED else value
-        for name, value in values.items()
-    }
+    marked = dict(values)
+    for name, value in values.items():
+        if name in names and value is not None and type(value) not in _MARKED:
+            is_named_alone = name in settings.secret_state_keys() or isinstance(value, str)
+            known_secrets.note_declared(value, whole=is_named_alone)
+            marked[name] = Secret(value)
+    return marked
+
+
+def with_temp_state_marked(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The mapping with each value under a `temp:` key made `Private`."""
+    marked = dict(values)
+    for name, value in values.items():
+        is_temporary = isinstance(name, str) and name.startswith(TEMP_PREFIX)
+        if is_temporary and type(value) not in (*_MARKED, Private, Withheld, bool, type(None)):
+            known_secrets.note_tokens(value)
+            marked[name] = Private(value)
+    return marked
 
 
 def stand_in(name: str) -> Any:
@@ -66,6 +83,14 @@ class Sealer:
     def __init__(self, stored_key: Callable[[bool], bytes]) -> None:
         """`stored_key(create)` gives the key to use when none is configured."""
         self._stored_key = stored_key
+
+    def has_key(self) -> bool:
+        """Whether anything can be sealed. A PostgreSQL store has no key unless one is configured."""
+        try:
+            self._key(create=True)
+        except KitaruBackendError:
+            return False
+        return True
 
     def seal(self, data: bytes) -> str:
         return base64.b64encode(self._cipher(create=True).encrypt(data, None)).decode()

@@ -1,4 +1,3 @@
-import collections
 import dataclasses
 import re
 
@@ -19,7 +18,7 @@ class Basket(list):
     [
         ({"a": [1, object()]}, "value['a'][1] is of type object"),
         (Order(item=Box({3: (len,)})), "value.item.content[3][0] is of type builtin_function"),
-        (collections.OrderedDict(), "it is of type OrderedDict"),
+        (iter([]), "it is of type list_iterator"),
         ([Basket("me")], "value[0] is of type Basket"),
     ],
 )

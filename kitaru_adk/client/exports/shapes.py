@@ -57,6 +57,8 @@ class Matcher:
                 return shape is _LINK and address in self._chains
             case ["$model", _, dict(fields), *_]:
                 return self.fits(fields, shape)
+            case ["$masked", shown, _]:
+                return self.fits(shown, shape)
             case ["$list", *items]:
                 return self._are_fit(items, shape)
             case [str(tag), *_] if tag.startswith("$"):

@@ -47,9 +47,11 @@ class Signature:
         complete = dict(frozen)
         for name in self._defaults.keys() - frozen.keys():
             try:
-                complete |= self.freeze({name: self._defaults[name]}, sealer)
+                default = self.freeze({name: self._defaults[name]}, sealer)[name]
             except values.UnstorableError:
                 continue
+            if default.exact_digest is None:  # format 1 could not store the others, and keys stay as it made them
+                complete[name] = default
         return complete
 
     def unbind(self, arguments: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -1,16 +1,10 @@
 """Looking for a secret wherever an execution leaves traces."""
 
-import base64
 from pathlib import Path
 
 from kitaru_adk import KitaruClient
 from tests.cli.terminal import executions
-
-
-def spellings(secret):
-    """Plain, and in base64 at each of the three offsets."""
-    encoded = (base64.b64encode(b"\0" * offset + secret.encode())[4:-4] for offset in range(3))
-    return [secret.encode(), *encoded]
+from tests.support.leaks import spellings
 
 
 def traces(exec_id="x"):
