@@ -92,16 +92,16 @@ class Output:
             self._write_json(fields() | ({"error": _error_shape(error)} if error else {}))
         else:
             drawn = drawing()
-            lines = [joined(line) for line in ([drawn] if isinstance(drawn, str | Text) else drawn)]
+            lines = [drawn] if isinstance(drawn, str | Text) else list(drawn)
             self._draw(lines)
-            self._warnings.drop_if_said({line.plain.strip() for line in lines})
+            self._warnings.drop_if_said({str(line).strip() for line in lines})
 
     def _write_json(self, fields: dict[str, Any]) -> None:
         # ASCII only, so that no control character reaches a terminal.
         text = json.dumps({"command": self.command, **fields}, indent=2, default=datetime.isoformat)
         print(text, file=self._stdout, flush=True)
 
-    def _draw(self, lines: list[Text]) -> None:
+    def _draw(self, lines: list[TextType]) -> None:
         from rich.console import Console
 
         if isinstance(self._stdout, io.TextIOWrapper):
@@ -110,7 +110,8 @@ class Output:
         # Segments are not wrapped. Control characters are spelled out here too, whoever made the Text.
         segments = []
         for line in lines:
-            segments += [Segment(one_line(part.text), part.style) for part in line.render(console)]
+            parts = joined(line).render(console) if console.color_system else [Segment(str(line))]
+            segments += [Segment(one_line(part.text), part.style) for part in parts]
             segments.append(Segment.line())
         console.print(Segments(segments), crop=False)
 

@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, Final
 
+from rich.cells import cell_len
 from rich.text import Text, TextType
 
 from kitaru_adk import hints
@@ -35,15 +36,15 @@ def joined(*parts: TextType) -> Text:
 def table(rows: Sequence[Sequence[TextType]], *, right: Container[int] = ()) -> Iterator[Text]:
     """Aligned rows, without the columns that are empty. `right` holds the indexes of the right-aligned columns."""
     # Not Rich's Table, which wraps or cuts a cell that is too wide, and takes ten times as long over a long listing.
-    cells = [[styled(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
-    widths = [min(max(cell.cell_len for cell in column), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
-    for row in cells:
-        line = Text()
-        for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
+    lengths = [[cell_len(one_line(str(cell))) for cell in row] for row in rows]
+    widths = [min(max(column), _WIDEST_COLUMN) for column in zip(*lengths, strict=True)]
+    for row, row_lengths in zip(rows, lengths, strict=True):
+        parts: list[TextType] = []
+        for index, (cell, length, width) in enumerate(zip(row, row_lengths, widths, strict=True)):
             if width:
-                padding = " " * (width - cell.cell_len)
-                for part in (padding, cell, _GAP) if index in right else (cell, padding + _GAP):
-                    line.append(part)
+                padding = " " * (width - length)
+                parts += (padding, cell, _GAP) if index in right else (cell, padding + _GAP)
+        line = joined(*parts)
         line.rstrip()
         yield line
 
