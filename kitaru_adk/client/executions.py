@@ -15,6 +15,7 @@ from kitaru_adk.errors import KitaruStateError, KitaruUsageError
 from kitaru_adk.runtime import (
     Execution,
     Launcher,
+    Live,
     Mode,
     PendingWait,
     execution_view,
@@ -128,13 +129,14 @@ class Executions:
         at: str | None = None,
         flow_overrides: dict[str, Any] | None = None,
         outputs: dict[str, Any] | None = None,
+        live: Live = False,
         dry_run: bool = False,
     ) -> Execution:
         """Start a new execution from this one, as `Flow.replay` does."""
         source = find_execution(self._store, exec_id)
         launcher = self._launcher(source)
         mode = Mode.DRY_RUN if dry_run else Mode.REPLAY
-        outcome = launcher.definition.run(launcher.replay(source, at, flow_overrides, outputs, mode))
+        outcome = launcher.definition.run(launcher.replay(source, at, flow_overrides, outputs, mode, live))
         return self.get(handle_or_raise(launcher, outcome).exec_id)
 
     def cancel(self, exec_id: str) -> Execution:
@@ -183,6 +185,12 @@ class Executions:
         if execution.status == ExecutionStatus.RUNNING and self._store.executions.has_live_owner(execution):
             return KitaruStateError(
                 f"Cannot {verb} execution {exec_id}: a live process is running it. Wait, or cancel it."
+            )
+        if execution.taken_over_by is not None and not execution.imported:
+            instead = hints.command(self._store, "get", execution.taken_over_by)
+            return KitaruStateError(
+                f"Cannot {verb} execution {exec_id}: its replay {execution.taken_over_by} has taken it over. "
+                f"Go on with that one; see `{instead}`."
             )
         if execution.imported:
             instead = hints.replay_of_import(self._store, exec_id)

@@ -10,12 +10,14 @@ from kitaru_adk.runtime.api.flow import MAX_ID_LENGTH, Flow, flow, recover
 from kitaru_adk.runtime.api.handle import FlowHandle, handle_or_raise
 from kitaru_adk.runtime.api.terminal import ask_on_terminal, has_terminal
 from kitaru_adk.runtime.api.wait import ask_all, flow_body, make_question, sleep, wait
-from kitaru_adk.runtime.engine.call import Call, Given
+from kitaru_adk.runtime.engine.call import Adopted, Call, Given
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.input_diff import GROUPS, changed_names, contrast, describe_changes
 from kitaru_adk.runtime.engine.journal import Journal
 from kitaru_adk.runtime.engine.lifecycle import Overtaken
-from kitaru_adk.runtime.engine.replay import Mode
+from kitaru_adk.runtime.engine.permission import permit_unrecorded
+from kitaru_adk.runtime.engine.questions import without_answers
+from kitaru_adk.runtime.engine.replay import Live, Mode
 from kitaru_adk.runtime.engine.resolve import perform
 from kitaru_adk.runtime.engine.retries import with_retries
 from kitaru_adk.runtime.engine.scope import Scope, current_scope
@@ -24,7 +26,7 @@ from kitaru_adk.runtime.engine.waits import Question, key_after_export, read_que
 from kitaru_adk.runtime.execution.answers import give_answer
 from kitaru_adk.runtime.execution.driver import AttemptResult
 from kitaru_adk.runtime.execution.events import WITHDRAWN
-from kitaru_adk.runtime.execution.launcher import Launcher, queue_replay, resume_all
+from kitaru_adk.runtime.execution.launcher import Launcher, calls_run_again, queue_replay, resume_all
 from kitaru_adk.runtime.execution.registry import (
     Definition,
     Options,
@@ -41,6 +43,7 @@ from kitaru_adk.runtime.execution.views import (
     PendingWait,
     Usage,
     checkpoint_view,
+    choices_of,
     execution_view,
     find_execution,
     moment,
@@ -61,6 +64,7 @@ __all__ = [
     "MAX_ID_LENGTH",
     "TOKEN_COUNTS",
     "WITHDRAWN",
+    "Adopted",
     "AttemptResult",
     "Call",
     "Cancelled",
@@ -78,6 +82,7 @@ __all__ = [
     "Interruption",
     "Journal",
     "Launcher",
+    "Live",
     "Mode",
     "Options",
     "Overtaken",
@@ -87,10 +92,12 @@ __all__ = [
     "Usage",
     "ask_all",
     "ask_on_terminal",
+    "calls_run_again",
     "changed_names",
     "checked_config",
     "checkpoint",
     "checkpoint_view",
+    "choices_of",
     "complete",
     "contrast",
     "current_execution_id",
@@ -119,6 +126,7 @@ __all__ = [
     "only_importing",
     "pending_waits",
     "perform",
+    "permit_unrecorded",
     "queue_replay",
     "read_question",
     "recover",
@@ -130,4 +138,5 @@ __all__ = [
     "wait",
     "wake",
     "with_retries",
+    "without_answers",
 ]

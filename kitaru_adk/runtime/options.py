@@ -21,6 +21,7 @@ class CheckpointConfig(TypedDict, total=False):
     version: str | int | None
     on_interrupt: Literal["retry", "ask"]
     timeout: float | None
+    read_only: bool
 
 
 def checked_config(config: Any, owner: str) -> CheckpointConfig:
@@ -42,6 +43,8 @@ def checked_config(config: Any, owner: str) -> CheckpointConfig:
         raise refuse("version", "a string or an integer")
     if config.get("on_interrupt", "retry") not in ("retry", "ask"):
         raise refuse("on_interrupt", "'retry' or 'ask'")
+    if not isinstance(config.get("read_only", False), bool):
+        raise refuse("read_only", "True or False")
     checked_seconds(config.get("timeout"), f"{owner}: timeout")
     checked: Any = dict(config)
     return checked  # type: ignore[no-any-return]

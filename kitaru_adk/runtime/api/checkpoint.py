@@ -33,6 +33,7 @@ def checkpoint(
     version: str | int | None = None,
     on_interrupt: Literal["retry", "ask"] = "retry",
     timeout: float | None = None,
+    read_only: bool = False,
 ) -> Callable[[F], F]: ...
 def checkpoint(
     function: Any = None,
@@ -44,9 +45,20 @@ def checkpoint(
     version: str | int | None = None,
     on_interrupt: Literal["retry", "ask"] = "retry",
     timeout: float | None = None,
+    read_only: bool = False,
 ) -> Any:
-    """Record a function's calls, so that in a flow a finished one never runs again. Elsewhere it is a plain call."""
-    options = {"retries": retries, "cache": cache, "version": version, "on_interrupt": on_interrupt, "timeout": timeout}
+    """Record a function's calls, so that in a flow a finished one never runs again. Elsewhere it is a plain call.
+
+    `read_only=True` says that it changes nothing outside the flow, so that a replay may run it without asking.
+    """
+    options = {
+        "retries": retries,
+        "cache": cache,
+        "version": version,
+        "on_interrupt": on_interrupt,
+        "timeout": timeout,
+        "read_only": read_only,
+    }
 
     def decorate(function: Any) -> Any:
         own_name = getattr(function, "__name__", type(function).__name__)
@@ -92,6 +104,7 @@ def checkpoint(
 @dataclass(kw_only=True, eq=False)
 class _FunctionCall(Call):
     kind = "function"
+    is_build_step = True
 
     bound: dict[str, Packed]
     invoke: Callable[[], Any]

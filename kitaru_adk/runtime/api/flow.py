@@ -10,7 +10,7 @@ from typing_extensions import TypeVar
 
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime.api.handle import FlowHandle, handle_or_raise
-from kitaru_adk.runtime.engine.replay import Mode
+from kitaru_adk.runtime.engine.replay import Live, Mode
 from kitaru_adk.runtime.execution.driver import AttemptResult
 from kitaru_adk.runtime.execution.launcher import Launcher, resume_all
 from kitaru_adk.runtime.execution.registry import Definition, Options
@@ -121,13 +121,18 @@ class Flow(Generic[P, R]):
         at: str | None = None,
         flow_overrides: dict[str, Any] | None = None,
         outputs: dict[str, Any] | None = None,
+        live: Live = False,
         dry_run: bool = False,
     ) -> FlowHandle[R]:
-        """Start a new execution that reuses each result of an old one whose inputs have not changed."""
+        """Start a new execution that reuses each result of an old one whose inputs have not changed.
+
+        Before it runs a call that could repeat an effect, it waits for an answer. `live` names the calls that may run
+        unasked, or is True for all.
+        """
         launcher = self._launcher()
         source = find_execution(launcher.store, exec_id)
         mode = Mode.DRY_RUN if dry_run else Mode.REPLAY
-        outcome = self._definition.run(launcher.replay(source, at, flow_overrides, outputs, mode))
+        outcome = self._definition.run(launcher.replay(source, at, flow_overrides, outputs, mode, live))
         return handle_or_raise(launcher, outcome)
 
     def _launcher(self) -> Launcher:

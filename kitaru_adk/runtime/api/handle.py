@@ -16,7 +16,7 @@ from kitaru_adk.runtime.api.terminal import ask_on_terminal, has_terminal
 from kitaru_adk.runtime.execution.driver import AttemptResult
 from kitaru_adk.runtime.execution.events import EventFeed
 from kitaru_adk.runtime.execution.launcher import Launcher
-from kitaru_adk.runtime.execution.views import require_execution
+from kitaru_adk.runtime.execution.views import PendingWait, choices_of, pending_waits, require_execution
 from kitaru_adk.runtime.sync_async import ASYNC, BLOCKING, IOMode, complete
 from kitaru_adk.settings import checked_seconds
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
@@ -74,12 +74,32 @@ class FlowHandle(Generic[R]):
             return cast(R, self._launcher.definition.load(self._store, execution.result))
         if ExecutionStatus(execution.status).is_finished:
             raise self._error(execution)
+        if about_call := next(filter(choices_of, pending_waits(self._store, execution)), None):
+            raise self._asks_about(about_call)
         raise KitaruStateError(
             f"Execution {self.exec_id} is {execution.status}, so it has no result yet. "
             f"Call wait() on its handle, or see `{hints.command(self._store, 'get', self.exec_id)}`."
         )
 
+    def _asks_about(self, wait: PendingWait) -> KitaruStateError:
+        answer = hints.command(
+            self._store, "input", self.exec_id, "--wait", wait.wait_id, "--value", "JSON", "--resume"
+        )
+        ways = f"To answer, call wait() on its handle in a terminal, or use `{answer}`."
+        if "source" in wait.metadata and "undone_by" not in wait.metadata:
+            ways += f" To let it run unasked, replay with live=[{wait.name!r}]."
+            if "checkpoint_id" in wait.metadata:
+                ways += " If it changes nothing, give it read_only=True."
+        return KitaruStateError(
+            f"Execution {self.exec_id} is waiting, so it has no result yet. "
+            f"{hints.printable(wait.question or wait.name)}\n{ways}"
+        )
+
     def _error(self, execution: ExecutionRecord) -> KitaruExecutionError:
+        if (replay := execution.taken_over_by) is not None:
+            see = hints.command(self._store, "get", replay)
+            message = f"Execution {self.exec_id} was taken over by its replay {replay}. See `{see}`."
+            return KitaruExecutionError(message, exec_id=self.exec_id)
         failure = self._store.load(execution.failure, View.JSON)
         if execution.status == ExecutionStatus.CANCELLED:
             detail = f" {failure['message']}" if failure and failure["type"] == KitaruExecutionError.__name__ else ""

@@ -7,7 +7,7 @@ from typing import Any
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.journal import Journal
 from kitaru_adk.runtime.engine.lifecycle import Lifecycle
-from kitaru_adk.runtime.engine.replay import Mode, Source, Takeover
+from kitaru_adk.runtime.engine.replay import Consent, Mode, Source
 from kitaru_adk.runtime.engine.waits import Waits
 from kitaru_adk.runtime.host import Host
 from kitaru_adk.store import Store
@@ -33,8 +33,9 @@ class Attempt:
         self.lifecycle = Lifecycle(self.exec_id)
         self.journal = Journal(store, history, self.lifecycle)
         self.waits = Waits(store, history, self.journal, source)
-        self.takeover = None if source is None else Takeover(self.journal, source.history)
-        self.is_forked = False
+        self.consent = None if source is None else Consent(self.journal, source, history)
+        self.actions_chosen: dict[str, str] | None = None
+        """By call, how the questions about calls were answered before this attempt. Read when first needed."""
         self.metadata: dict[str, Any] = {}
         self.ran: set[str] = set()
         """The slots of the calls that have really run."""

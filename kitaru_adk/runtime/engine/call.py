@@ -1,6 +1,7 @@
 """What the engine needs to know about a call. Functions, turns, model calls and tool calls each subclass `Call`."""
 
 import abc
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -20,6 +21,22 @@ class Given:
     reason: str
 
 
+@dataclass(frozen=True, slots=True)
+class Adopted:
+    """What a call takes from one of a replay's source whose inputs were others."""
+
+    result: Any
+    effects: Any
+    left_out: Collection[str] = ()
+    """The state keys whose writes it does not take, since they were made on other state."""
+
+    @property
+    def reason(self) -> str:
+        """For the call's record."""
+        keys = ", ".join(map(repr, sorted(self.left_out)))
+        return "a person chose the source's result" + (f", without its writes to state: {keys}" if keys else "")
+
+
 @dataclass(kw_only=True, eq=False)
 class Call(abc.ABC):
     """One call that the engine may record. A subclass says what the call is; `resolve.perform` decides what happens.
@@ -30,13 +47,16 @@ class Call(abc.ABC):
     2. If the slot holds an outcome: `wait_for_order`, `review`, `apply`. The call ends there.
     3. `inputs`, for its key.
     4. If another execution has a result under that key: `wait_for_order`, `reuse_blocker`, `apply`. It ends there.
-    5. `wait_for_order` and, in a replay, `before_repeating`.
+    5. `wait_for_order`. In a replay: `adopt` and `apply` if a person chooses the source's result, and it ends there.
+       Otherwise `before_repeating`.
     6. If someone supplied its result: `check_substitute`, `substitute`. Otherwise, for each try: `admit`, `run`.
     7. `pack`, `effects` and `usage`, whose values are committed together.
     """
 
     kind: ClassVar[str]
     has_idempotency_key: ClassVar[bool] = True
+    is_build_step: ClassVar[bool] = False
+    """It is the user's own code, whose inputs no model chooses: a replay runs it when the user's change reaches it."""
 
     name: str
     config: CheckpointConfig
@@ -59,6 +79,21 @@ class Call(abc.ABC):
     @property
     def label(self) -> str:
         return f"{self.kind} {self.name!r}"
+
+    @property
+    def calls_model(self) -> bool:
+        """Whether running it gets an answer from a model that no nested checkpoint holds."""
+        return self.kind == "model"
+
+    @property
+    def acting_parts(self) -> Collection[str]:
+        """The names of what may change the world when it runs: its own, or those of the tools inside it."""
+        return () if self.kind == "model" else (self.name,)
+
+    @property
+    def acts(self) -> bool:
+        """Whether it is an acting call, which a replay runs only when asked to."""
+        return not self.is_container and not self.config.get("read_only") and bool(self.acting_parts)
 
     def signature(self) -> str:
         """What tells this call from the others in its scope, and is the same on every attempt."""
@@ -115,6 +150,10 @@ class Call(abc.ABC):
     def reuse_blocker(self, effects: Any) -> str | None:
         """Why another execution's result may not be reused, although its key is equal."""
         return None
+
+    async def adopt(self, original: CheckpointRecord, result: Any, effects: Any) -> Adopted | Given:
+        """What it can take of the result and the effects of the source's call, whose key is not its own."""
+        return Adopted(result, effects)
 
     async def before_repeating(self) -> Given | None:
         """In a replay, before a call that finished in the source runs again."""

@@ -122,6 +122,7 @@ class Journal:
                         reused=True,
                         reason=f"part of {copy.name}",
                         attempts=0,
+                        influence=None,
                         cache_key=None,
                         started_at=copy.started_at,
                         ended_at=copy.started_at,

@@ -1,6 +1,7 @@
 """The decision at every call: answer it from its own record, from a replay's source or from the cache, or run it."""
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -8,21 +9,21 @@ from typing import Any, Final
 
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime.engine import doubt, tracing
+from kitaru_adk.runtime.engine import tracing
 from kitaru_adk.runtime.engine.call import Call, Given
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.input_diff import as_digests, changed_names, contrast, describe_changes
 from kitaru_adk.runtime.engine.invoke import CallRun
-from kitaru_adk.runtime.engine.replay import Source
+from kitaru_adk.runtime.engine.permission import Permission, Reuse
+from kitaru_adk.runtime.engine.replay import Source, is_finished, is_undecided
 from kitaru_adk.runtime.engine.scope import Scope
 from kitaru_adk.runtime.engine.task_names import task_name
 from kitaru_adk.runtime.failures import rebuild_error
 from kitaru_adk.runtime.interruptions import Interruption
 from kitaru_adk.runtime.sync_async import POLL_SECONDS, IOMode
-from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
+from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus, Influence
 
 _GRACE_SECONDS: Final = 1.0
-_UNFINISHED: Final = (CheckpointStatus.RUNNING, CheckpointStatus.IN_DOUBT)
 
 
 async def perform(scope: Scope, call: Call, io: IOMode) -> Any:
@@ -109,12 +110,12 @@ class _Decision:
             return await self.restore()
         is_new = record.slot not in self.attempt.history.checkpoints
         await self.take_inputs()
+        if source is not None and is_undecided(record):  # also after a question: the source may have moved since
+            return await self.replay(source)
         if not is_new:
             await call.wait_for_order(None, recorded=False)
             self.explain_rerun()
-            return await self.run(in_doubt=record.status in (*_UNFINISHED, CheckpointStatus.UNTRACKED))
-        if source is not None:
-            return await self.replay(source)
+            return await self.run()
         return await self.from_cache_or_run()
 
     def explain_rerun(self) -> None:
@@ -129,6 +130,7 @@ class _Decision:
         with self.attempt.journal.guarded():
             record.inputs = self.attempt.journal.pack(self.inputs if call.keeps_inputs else as_digests(self.inputs))
         record.asks = not call.is_container and (record.asks or call.config.get("on_interrupt") == "ask")
+        record.read_only = not (call.acts or call.is_container)
 
     async def restore(self) -> Any:
         """History rules: the call ends as it did before."""
@@ -145,6 +147,7 @@ class _Decision:
     async def replay(self, source: Source) -> Any:
         """Content rules: the call runs only if something that it depends on has changed."""
         record, call = self.record, self.call
+        record.origin = record.reason = record.idempotency_key = record.influence = None
         original = source.pair(record)
         is_replaced, output = source.output_for(record)
         if is_replaced:
@@ -161,27 +164,25 @@ class _Decision:
                 await call.wait_for_order(effects, recorded=True)
                 record.reason = call.reuse_blocker(effects)
                 if record.reason is None:
-                    source.use_up_contents(original)
+                    source.use_up(original, record)
                     return await self.reuse(source.history, original, effects, "unchanged")
         return await self.run_in_replay(source, original)
 
     async def run_in_replay(self, source: Source, original: CheckpointRecord | None) -> Any:
         record = self.record
-        before = original or source.namesake(record)
+        before = source.counterpart(record)
         if before is None or before.key == record.key:
             record.reason = record.reason or "not in the source"
         else:
             record.reason = await self.attempt.journal.ask_store(
                 self.io, describe_changes, self.attempt.journal.store, before.inputs, self.inputs
             )
-        finished = before is not None and before.status in (CheckpointStatus.COMPLETED, CheckpointStatus.UNTRACKED)
-        if original is not None and not finished:
+        if original is not None and not is_finished(original):
             record.idempotency_key = source.history.idempotency_key(original)
-        in_doubt = before is not None and (finished or before.status in _UNFINISHED)
         record.asks = record.asks or (before is not None and bool(before.asks))
-        return await self.from_cache_or_run(in_doubt=in_doubt, repeats=finished)
+        return await self.from_cache_or_run()
 
-    async def from_cache_or_run(self, *, in_doubt: bool = False, repeats: bool = False) -> Any:
+    async def from_cache_or_run(self) -> Any:
         record, call, attempt = self.record, self.call, self.attempt
         lifetime = self.cache_lifetime()
         if lifetime and (attempt.source is None or attempt.source.allows_cache):
@@ -191,10 +192,13 @@ class _Decision:
                 effects = await attempt.journal.load(self.io, original.effects)
                 if call.reuse_blocker(effects) is None:
                     record.origin = None
+                    if attempt.consent is not None and call.calls_model:
+                        record.influence = Influence.CHANCE
+                        attempt.consent.note_running(record)
                     await call.wait_for_order(None, recorded=True)
                     return await self.reuse(history, original, effects, f"cached by {history.execution.exec_id}")
         await call.wait_for_order(None, recorded=False)
-        return await self.run(in_doubt=in_doubt, repeats=repeats)
+        return await self.run()
 
     def cache_lifetime(self) -> bool | timedelta:
         own = self.call.config.get("cache")
@@ -221,15 +225,35 @@ class _Decision:
             raise rebuild_error(await attempt.journal.load(self.io, record.failure))
         return result
 
-    async def run(self, *, in_doubt: bool = False, repeats: bool = False) -> Any:
-        """`in_doubt`: it may already have taken effect. `repeats`: it finished in the source of this replay."""
+    async def adopt(self, source: Source, original: CheckpointRecord) -> Any:
+        """Take what can be taken of a call of the source whose inputs were others, as a person has said to."""
+        call, journal = self.call, self.attempt.journal
+        result, effects = await journal.load(self.io, original.result), await journal.load(self.io, original.effects)
+        adopted = await call.adopt(original, result, effects)
+        source.use_up(original, self.record)
+        if isinstance(adopted, Given):
+            return await CallRun(self.scope, call, self.record, self.io).finish_with(adopted)
+        taken = dataclasses.replace(original)
+        with journal.guarded():
+            if adopted.result is not result:
+                taken.result = journal.keep(call.pack(adopted.result, journal.sealer)[0])
+            if adopted.effects is not effects:
+                taken.effects = journal.pack(adopted.effects) if adopted.effects else None
+        await journal.commit(self.io)  # what was packed anew is read back from the store
+        return await self.reuse(source.history, taken, adopted.effects, adopted.reason)
+
+    async def run(self) -> Any:
+        """Run the call, unless a person who is asked first supplies a result."""
         record, call, attempt = self.record, self.call, self.attempt
-        if attempt.mode.is_dry_run and not call.is_container:
+        instead = None
+        if not attempt.mode.is_dry_run:
+            instead = await Permission(self.scope, call, record, self.inputs, self.io).obtain()
+        elif not call.is_container:
             record.status = CheckpointStatus.WOULD_RUN
             attempt.journal.put(record)
             raise self.scope.end_dry_run(f"{call.label} would run: {record.reason}")
-        given = await call.before_repeating() if repeats else None
-        if given is None and in_doubt and record.asks:
-            given = await doubt.ask(self.scope, call, record, self.io)
+        if isinstance(instead, Reuse):
+            assert attempt.source is not None
+            return await self.adopt(attempt.source, instead.original)
         call_run = CallRun(self.scope, call, record, self.io, self.cache_key() if self.cache_lifetime() else None)
-        return await (call_run.run() if given is None else call_run.finish_with(given))
+        return await (call_run.run() if instead is None else call_run.finish_with(instead))

@@ -10,7 +10,7 @@ from typing import Any, Final, Protocol
 from kitaru_adk import hints
 from kitaru_adk.errors import KitaruDivergenceError, KitaruError
 from kitaru_adk.runtime.engine.attempt import Attempt
-from kitaru_adk.runtime.engine.failure_tracking import FailureTracker
+from kitaru_adk.runtime.engine.failure_tracking import CLEANUP, FailureTracker
 from kitaru_adk.runtime.engine.history import Claims, History
 from kitaru_adk.runtime.engine.ordering import FinishOrder
 from kitaru_adk.runtime.engine.task_names import TaskName, current_name
@@ -18,7 +18,7 @@ from kitaru_adk.runtime.engine.waits import Answer, Question
 from kitaru_adk.runtime.interruptions import DryRunOver, Interruption, Parked, Refused
 from kitaru_adk.runtime.options import CheckpointConfig
 from kitaru_adk.runtime.sync_async import POLL_SECONDS, IOMode, current_task
-from kitaru_adk.store.records import CheckpointRecord, ExecutionStatus
+from kitaru_adk.store.records import CheckpointRecord, ExecutionStatus, Influence
 
 _LOOP_TURNS: Final = 5
 
@@ -79,6 +79,8 @@ class Scope:
         """On the `root`: what the ADK layer keeps for as long as the attempt lives."""
         recorded = attempt.history.children.get(self.slot, ())
         self.claims = Claims(self.slot, recorded)
+        self.cleanups = [call for call in recorded if call.task.endswith(CLEANUP)]
+        """The calls that finished here while the error of an earlier try was on its way out."""
         self.finish_order = FinishOrder(recorded)
         self.failures = FailureTracker()
         self.metadata: dict[str, Any] = attempt.metadata if record is None else {}
@@ -136,16 +138,24 @@ class Scope:
 
         False if its work is someone else's, or this is a dry run. The replay must then leave the real session alone.
         """
-        takeover, source = self.attempt.takeover, self.source_history
-        if takeover is None or source is None:
+        if (consent := self.attempt.consent) is None:
             return True
         if self.mode.is_dry_run:
             return False
-        return source.execution.status == ExecutionStatus.COMPLETED or await takeover.complete(io)
+        is_completed = consent.source.history.execution.status == ExecutionStatus.COMPLETED
+        return is_completed or await consent.takeover.complete(io)
 
     def note_fork(self) -> None:
         """This replay has gone on in a fork. It repairs nothing any more, so its acting calls ask."""
-        self.attempt.is_forked = True
+        if self.attempt.consent is not None:
+            self.attempt.consent.is_forked = True
+
+    def note_unrecorded_model(self) -> None:
+        """A model is called here and has no checkpoint. In a replay, what follows it may differ by chance."""
+        if self.attempt.consent is not None and self.record is not None:
+            self.record.influence = Influence.CHANCE
+            self.journal.put(self.record)
+            self.attempt.consent.note_running(self.record)
 
     def park(self) -> Interruption:
         """Begin to unwind this scope and those around it."""

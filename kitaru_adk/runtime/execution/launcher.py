@@ -8,10 +8,11 @@ from typing import Any
 
 from kitaru_adk import hints, settings, values
 from kitaru_adk.errors import KitaruError, KitaruExecutionError, KitaruStateError, KitaruUsageError
+from kitaru_adk.runtime.engine.failure_tracking import CLEANUP
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.journal import Journal
 from kitaru_adk.runtime.engine.lifecycle import Lifecycle
-from kitaru_adk.runtime.engine.replay import Mode, Plan
+from kitaru_adk.runtime.engine.replay import Live, Mode, Plan, is_acting
 from kitaru_adk.runtime.execution.driver import AttemptResult, Driver
 from kitaru_adk.runtime.execution.registry import Definition, Options, stop_if_importing
 from kitaru_adk.runtime.execution.views import find_execution
@@ -19,7 +20,7 @@ from kitaru_adk.runtime.failures import describe_error
 from kitaru_adk.runtime.host import Host, wake
 from kitaru_adk.runtime.sync_async import BLOCKING, IOMode
 from kitaru_adk.store import Store, reachable
-from kitaru_adk.store.records import Ending, ExecutionRecord, ExecutionStatus
+from kitaru_adk.store.records import CheckpointRecord, Ending, ExecutionRecord, ExecutionStatus
 from kitaru_adk.values import Packed
 
 logger = logging.getLogger("kitaru_adk")
@@ -50,6 +51,7 @@ class Launcher:
         flow_overrides: dict[str, Any] | None,
         outputs: dict[str, Any] | None,
         mode: Mode,
+        live: Live = False,
     ) -> AttemptResult:
         for name, given in (("flow_overrides", flow_overrides), ("outputs", outputs)):
             if not isinstance(given, dict | None):
@@ -64,7 +66,8 @@ class Launcher:
         overrides = {name: signature.typed(name, value) for name, value in (flow_overrides or {}).items()}
         arguments = await self._ask(self._inputs_of, source) | overrides
         signature.unbind(arguments)
-        plan = Plan.make(await self._ask(History.read, self.store, source), at, outputs or {}, mode)
+        history = await self._ask(History.read, self.store, source)
+        plan = Plan.make(history, at, outputs or {}, mode, live, has_overrides=bool(overrides))
         return await self._launch(self._frozen(arguments), source.exec_id, plan)
 
     async def resume(self, execution: ExecutionRecord) -> AttemptResult | None:
@@ -98,6 +101,7 @@ class Launcher:
                 return again or outcome
             if existing := await self._ask(self.store.executions.get, execution.exec_id):
                 await self._ask(self._refuse_other_inputs, existing, source_id, plan, inputs)
+                existing = await self._ask(self._last_to_take_over, existing)
                 is_over = existing.status in (ExecutionStatus.COMPLETED, ExecutionStatus.CANCELLED)
                 if is_over or self.store.executions.has_live_owner(existing):
                     return AttemptResult(existing)
@@ -112,6 +116,15 @@ class Launcher:
         wake(self.store, execution)
         return AttemptResult(execution)
 
+    def _last_to_take_over(self, execution: ExecutionRecord) -> ExecutionRecord:
+        """The execution that has this one's work now: itself, unless a replay has taken it over."""
+        while execution.taken_over_by is not None:
+            replay = self.store.executions.get(execution.taken_over_by)
+            if replay is None or replay.source_id != execution.exec_id or replay.number < execution.number:
+                break  # it has been deleted
+            execution = replay
+        return execution
+
     def _refuse_other_inputs(
         self, existing: ExecutionRecord, source_id: str | None, plan: Plan | None, inputs: dict[str, Packed]
     ) -> None:
@@ -124,9 +137,7 @@ class Launcher:
             difference = f"belongs to flow {existing.flow!r}"
         elif existing.source_id != source_id:
             difference = f"is {f'a replay of {existing.source_id}' if existing.source_id else 'not a replay'}"
-        elif plan and values.fingerprint(self.store.load(existing.options)["plan"]) != values.fingerprint(
-            plan.stored()
-        ):
+        elif plan and not plan.has_options_of(Plan.from_stored(self.store.load(existing.options)["plan"])):
             difference = "is a replay with other options"
         else:
             old = self._frozen(self._inputs_of(existing))
@@ -174,10 +185,10 @@ class Launcher:
         return await self._io.run(self.store.database, operation, *arguments)
 
 
-def queue_replay(store: Store, source: ExecutionRecord, at: str | None) -> ExecutionRecord:
+def queue_replay(store: Store, source: ExecutionRecord, at: str | None, live: Live = False) -> ExecutionRecord:
     """Leave a replay to a worker. The source's inputs are copied as they are stored, so its flow is never imported."""
     refuse_if_running(store, source)
-    plan = Plan.make(History.read(store, source), at, outputs={}, mode=Mode.REPLAY)
+    plan = Plan.make(History.read(store, source), at, outputs={}, mode=Mode.REPLAY, live=live)
     # With their blobs, which go if the source is deleted meanwhile.
     needed = reachable.blobs(reachable.addresses_in(source.inputs.encode()), store.blob, set())
     inputs, reference = Packed(source.inputs, dict(needed)), store.load(source.reference)
@@ -189,6 +200,14 @@ def queue_replay(store: Store, source: ExecutionRecord, at: str | None) -> Execu
     store.database.flush()
     wake(store, queued)
     return queued
+
+
+def calls_run_again(store: Store, source: ExecutionRecord, at: str) -> list[CheckpointRecord]:
+    """The source's acting calls that a replay with this `at` runs again without asking, in order."""
+    history = History.read(store, source)
+    forced = Plan.make(history, at, outputs={}, mode=Mode.REPLAY).forced_by_at(history)
+    calls = (call for call in history.checkpoints.values() if call.slot in forced and is_acting(history, call))
+    return [call for call in calls if not call.task.endswith(CLEANUP)]
 
 
 def refuse_if_running(store: Store, source: ExecutionRecord) -> None:

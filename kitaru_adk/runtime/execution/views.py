@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any, Final, Literal, cast
 
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError
+from kitaru_adk.runtime.engine.questions import choices_in
 from kitaru_adk.runtime.engine.waits import read_question
 from kitaru_adk.settings import checked_name
 from kitaru_adk.store import Store
@@ -103,6 +104,8 @@ class Execution:
     """It is `running`, and no live process has it."""
     imported: bool
     """It came from an export, and cannot be resumed or retried."""
+    taken_over_by: str | None
+    """The replay that has gone on with its work. It is then `cancelled`."""
     _store: Store = field(repr=False, compare=False)
     _record: ExecutionRecord = field(repr=False, compare=False)
 
@@ -157,6 +160,7 @@ def execution_view(store: Store, record: ExecutionRecord) -> Execution:
         wake_at=_moment_if_any(record.wake_at),
         crashed=record.status == ExecutionStatus.RUNNING and not store.executions.has_live_owner(record),
         imported=record.imported is not None,
+        taken_over_by=record.taken_over_by,
         _store=store,
         _record=record,
     )
@@ -182,6 +186,11 @@ def pending_waits(store: Store, record: ExecutionRecord) -> list[PendingWait]:
                 )
             )
     return pending
+
+
+def choices_of(wait: PendingWait) -> dict[str, str]:
+    """For a question about a call, the words for each action that it can be answered with. Empty for other waits."""
+    return choices_in(wait.schema)
 
 
 def checkpoint_view(store: Store, record: CheckpointRecord, is_live: bool) -> Checkpoint:

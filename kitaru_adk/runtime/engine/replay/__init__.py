@@ -1,7 +1,18 @@
-"""What a replay knows: its `Plan`, its `Source`, and the `Takeover` of that source's unfinished work."""
+"""What a replay knows: its `Plan`, its `Source`, and its `Consent`, which says what it may run unasked."""
 
-from kitaru_adk.runtime.engine.replay.plan import Mode, Plan
-from kitaru_adk.runtime.engine.replay.source import Source
-from kitaru_adk.runtime.engine.replay.takeover import Takeover
+from kitaru_adk.runtime.engine.replay.consent import Consent, Objection
+from kitaru_adk.runtime.engine.replay.plan import Live, Mode, Plan
+from kitaru_adk.runtime.engine.replay.source import Source, is_acting, is_finished, is_in_doubt, is_undecided
 
-__all__ = ["Mode", "Plan", "Source", "Takeover"]
+__all__ = [
+    "Consent",
+    "Live",
+    "Mode",
+    "Objection",
+    "Plan",
+    "Source",
+    "is_acting",
+    "is_finished",
+    "is_in_doubt",
+    "is_undecided",
+]

@@ -1,12 +1,18 @@
 """What the user asked of a replay."""
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
+from kitaru_adk import values
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime.engine.history import History
+from kitaru_adk.settings import checked_names
 from kitaru_adk.store.records import CheckpointRecord
+
+Live: TypeAlias = bool | Iterable[str]
+"""The calls that a replay may run unasked: all, none, or those with these names."""
 
 
 class Mode(enum.Enum):
@@ -34,9 +40,22 @@ class Plan:
     outputs_by_name: dict[str, Any]
     outputs_by_slot: dict[str, Any]
     mode: Mode
+    live: bool | list[str] = False
+    has_overrides: bool = False
+    """The user has replaced some of the flow's arguments."""
 
     @classmethod
-    def make(cls, source: History, at: str | None, outputs: dict[str, Any], mode: Mode) -> "Plan":
+    def make(
+        cls,
+        source: History,
+        at: str | None,
+        outputs: dict[str, Any],
+        mode: Mode,
+        live: Live = False,
+        *,
+        has_overrides: bool = False,
+    ) -> "Plan":
+        """`at` and the keys of `outputs` are names or ids of the source's checkpoints."""
         by_name, by_slot = {}, {}
         for selector, output in outputs.items():
             is_new = mode is Mode.OFFLINE and selector not in source.checkpoints
@@ -44,12 +63,14 @@ class Plan:
                 by_name[selector] = output
             else:
                 by_slot[selector] = output
-        return cls(None if at is None else _select(source, at, "at").slot, by_name, by_slot, mode)
+        slot = None if at is None else _select(source, at, "at").slot
+        return cls(slot, by_name, by_slot, mode, _checked_live(live), has_overrides)
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Plan":
         mode = Mode.OFFLINE if stored["offline"] else Mode.DRY_RUN if stored["dry_run"] else Mode.REPLAY
-        return cls(stored["at"], stored["outputs_by_name"], stored["outputs_by_slot"], mode)
+        live, has_overrides = stored.get("live", False), stored.get("has_overrides", False)  # format 1 has neither
+        return cls(stored["at"], stored["outputs_by_name"], stored["outputs_by_slot"], mode, live, has_overrides)
 
     def stored(self) -> dict[str, Any]:
         return {
@@ -58,7 +79,26 @@ class Plan:
             "outputs_by_slot": self.outputs_by_slot,
             "dry_run": self.mode.is_dry_run,
             "offline": self.mode is Mode.OFFLINE,
+            "live": self.live,
+            "has_overrides": self.has_overrides,
         }
+
+    def has_options_of(self, other: "Plan") -> bool:
+        """Whether both were asked for in the same way. The flow's arguments are compared apart."""
+        ours, theirs = (values.fingerprint(plan.stored() | {"has_overrides": None}) for plan in (self, other))
+        return ours == theirs
+
+    def forced_by_at(self, source: History) -> set[str]:
+        """The slots of the call that `at` names, of all that started after it, and of those around them."""
+        if self.at is None:
+            return set()
+        first = source.checkpoints[self.at].position
+        later = (record for record in source.checkpoints.values() if record.position >= first)
+        return {forced.slot for record in later for forced in (record, *source.ancestors(record))}
+
+
+def _checked_live(live: Live) -> bool | list[str]:
+    return live if isinstance(live, bool) else sorted(set(checked_names(live, "live"))) or False
 
 
 def _select(source: History, selector: str, argument: str) -> CheckpointRecord:
