@@ -1,7 +1,14 @@
 """Durable execution for Google ADK agents."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":
+    raise ImportError(
+        "kitaru_adk does not run on Windows: it needs POSIX file locks to tell whether a process has died. "
+        "Run it in WSL, in a Linux container, or on Linux or macOS."
+    )
 
 from kitaru_adk.client.executions import KitaruClient
 from kitaru_adk.errors import (

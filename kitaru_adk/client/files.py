@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from kitaru_adk.disk import sync_file
 from kitaru_adk.errors import KitaruUsageError
 
 
@@ -35,7 +36,7 @@ def replacing(path: Path, *, mode: int = 0o666) -> Iterator[BinaryIO]:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            sync_file(file.fileno())
         draft.replace(target)
     except OSError as error:
         raise KitaruUsageError(f"{path} cannot be written ({error.strerror}). Choose another path.") from None

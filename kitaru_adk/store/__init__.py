@@ -14,6 +14,7 @@ from kitaru_adk.store import blobs, waits
 from kitaru_adk.store.attempts import Attempts
 from kitaru_adk.store.database import Database
 from kitaru_adk.store.executions import Executions
+from kitaru_adk.store.keys import Keys
 from kitaru_adk.store.records import Value, WaitRecord
 from kitaru_adk.store.sqlite.database import SqliteDatabase
 from kitaru_adk.values import Link, Packed, View
@@ -24,7 +25,8 @@ class Store:
         self.database = database
         self.executions = Executions(database)
         self.attempts = Attempts(database)
-        self.sealer = values.Sealer(database.stored_key)
+        keys = Keys(database)
+        self.sealer = values.Sealer(keys.stored, keys.note)
 
     def load(self, value: Value | None, view: View = View.EXACT) -> Any:
         return None if value is None else values.decode(value, self.blob, self.sealer, view)

@@ -1,16 +1,18 @@
 """The writes of an execution's owner. Each checks the owner's epoch in its own transaction."""
 
 import dataclasses
+import time
 from collections.abc import Collection, Sequence
 from typing import Final
 
-from kitaru_adk.errors import KitaruStateError
+from kitaru_adk.errors import KitaruBackendError, KitaruStateError
 from kitaru_adk.store import blobs, executions, waits
 from kitaru_adk.store.database import Database, Transaction, marks
 from kitaru_adk.store.records import Batch, CheckpointRecord, Ending, ExecutionRecord, ExecutionStatus, Lease, Value
-from kitaru_adk.store.schema import CHECKPOINTS, ENTRIES, EXECUTIONS, WAITS
+from kitaru_adk.store.schema import CHECKPOINTS, ENTRIES, EXECUTIONS, POSITIONS, WAITS
 
 _LEASES_AT_ONCE: Final = 50
+_LEASE: Final = "lease_until = ?, renewed_at = ?, lease_seconds = ?"
 
 
 class Superseded(Exception):
@@ -33,7 +35,14 @@ class Attempts:
 
         def create(db: Transaction) -> ExecutionRecord | None:
             now = self._database.now()
-            owned = dataclasses.replace(execution, epoch=1, owner=owner, lease_until=now + lease_seconds)
+            owned = dataclasses.replace(
+                execution,
+                epoch=1,
+                owner=owner,
+                lease_until=now + lease_seconds,
+                renewed_at=time.monotonic(),
+                lease_seconds=lease_seconds,
+            )
             if execution.status == ExecutionStatus.QUEUED:
                 owned = dataclasses.replace(execution, wake_at=now)
             if (number := insert(db, self._database, owned, tags)) is None:
@@ -58,9 +67,15 @@ class Attempts:
                 return None
             now = self._database.now()
             db.execute(
-                "UPDATE executions SET status = ?, epoch = epoch + 1, owner = ?, lease_until = ?, wake_at = NULL, "
+                f"UPDATE executions SET status = ?, epoch = epoch + 1, owner = ?, {_LEASE}, wake_at = NULL, "
                 "ended_at = NULL, failure = NULL, crashes = crashes + ? WHERE number = ?",
-                (ExecutionStatus.RUNNING, owner, now + lease_seconds, int(found.owner is not None), found.number),
+                (
+                    ExecutionStatus.RUNNING,
+                    owner,
+                    *_lease(now, lease_seconds),
+                    int(found.owner is not None),
+                    found.number,
+                ),
             )
             waits.expire(db, found.number, now)
             return executions.by_id(db, seen.exec_id)
@@ -69,13 +84,14 @@ class Attempts:
 
     def renew(self, leases: Collection[Lease], lease_seconds: float) -> None:
         def renew(db: Transaction) -> None:
-            until, ordered = self._database.now() + lease_seconds, sorted(leases, key=lambda lease: lease.number)
+            renewal = _lease(self._database.now(), lease_seconds)
+            ordered = sorted(leases, key=lambda lease: lease.number)
             for start in range(0, len(ordered), _LEASES_AT_ONCE):
                 some = ordered[start : start + _LEASES_AT_ONCE]
                 which = " OR ".join("(number = ? AND epoch = ?)" for _ in some)
                 db.execute(
-                    f"UPDATE executions SET lease_until = ? WHERE owner IS NOT NULL AND ({which})",
-                    (until, *(value for lease in some for value in (lease.number, lease.epoch))),
+                    f"UPDATE executions SET {_LEASE} WHERE owner IS NOT NULL AND ({which})",
+                    (*renewal, *(value for lease in some for value in (lease.number, lease.epoch))),
                 )
 
         self._database.write(renew, routine=True)
@@ -88,6 +104,8 @@ class Attempts:
             return _write_batch(db, lease, batch, starting)
 
         lease.held.update(self._database.write(write))
+        if starting is not None:
+            lease.last_checkpoint = starting.position
 
     def end(self, lease: Lease, batch: Batch, ending: Ending) -> ExecutionRecord:
         """Write the last batch and give the execution up. A cancellation that came first stands."""
@@ -111,7 +129,11 @@ class Attempts:
                 )
             return executions.select(db, "WHERE number = ?", lease.number)[0]
 
-        return self._database.write(end)
+        try:
+            return self._database.write(end)
+        except KitaruBackendError:  # such as a full disk
+            executions.give_up(self._database, lease)
+            raise
 
     def requeue(self, seen: ExecutionRecord) -> None:
         """Leave a failed execution for a worker to retry, unless it has moved on since it was `seen`."""
@@ -166,6 +188,11 @@ class Attempts:
         self._database.write(lambda db: db.execute(query, (name, lease.number, lease.epoch)), routine=True)
 
 
+def _lease(now: float, seconds: float) -> tuple[float, float, float]:
+    """The values for `_LEASE`."""
+    return now + seconds, time.monotonic(), seconds
+
+
 def insert(db: Transaction, database: Database, execution: ExecutionRecord, tags: Sequence[str]) -> int | None:
     """The number of the new row. None if its id is taken."""
     names = [name for name in EXECUTIONS.columns if name != "number"]
@@ -198,10 +225,21 @@ def _refuse_without_source(db: Transaction, execution: ExecutionRecord) -> None:
 def _fence(db: Transaction, lease: Lease) -> str:
     """The execution's status, if the lease is still the current one."""
     executions.hold(db, lease.number)
-    query = "SELECT status FROM executions WHERE number = ? AND exec_id = ? AND epoch = ? AND owner IS NOT NULL"
-    row = db.execute(query, (lease.number, lease.exec_id, lease.epoch)).fetchone()
+    query = (
+        "SELECT status, EXISTS (SELECT 1 FROM checkpoints WHERE id = ?) FROM executions "
+        "WHERE number = ? AND exec_id = ? AND epoch = ? AND owner IS NOT NULL"
+    )
+    last = lease.last_checkpoint
+    row = db.execute(
+        query, (lease.number * POSITIONS + (last or 0), lease.number, lease.exec_id, lease.epoch)
+    ).fetchone()
     if row is None:
         raise Superseded
+    if last is not None and not row[1]:
+        raise KitaruBackendError(
+            f"The store was replaced by an earlier copy while execution {lease.exec_id} ran, and has lost calls that "
+            "it made. Put the newer store back: in this one, those calls would run again."
+        )
     return str(row[0])
 
 

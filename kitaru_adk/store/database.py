@@ -17,7 +17,7 @@ class Busy(Exception):
 
 
 class MissingKey(KitaruBackendError):
-    """The store keeps no key and none is configured. Unlike its other troubles, this one does not pass."""
+    """The store has no key to seal with, and none is configured. Unlike its other troubles, this one does not pass."""
 
 
 def unstorable_name(location: str, error: UnicodeEncodeError) -> KitaruBackendError:
@@ -72,6 +72,8 @@ class Database(Protocol):
     """When its server last started. No one could renew a lease while it was down."""
     threads: ThreadPoolExecutor | None
     """Where an event loop runs the operations, if all of them wait. Otherwise it tries again when they are `Busy`."""
+    riders: set[Callable[[Transaction], None]]
+    """Writes that the next commit takes along, whatever it is for. Each may be run more than once."""
     next_number: str
     """SQL for a new execution's number: one that no execution has had, deleted or not."""
 
@@ -114,6 +116,9 @@ class Database(Protocol):
 
     def is_dead(self, owner: int) -> bool:
         """Whether that process is known to have ended."""
+
+    def is_here(self, owner: int) -> bool:
+        """Whether that process is on this machine, and so has the same `time.monotonic()`."""
 
     def stored_key(self, create: bool) -> bytes:
         """The key that seals secrets when none is configured."""

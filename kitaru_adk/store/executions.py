@@ -1,14 +1,18 @@
 """Finding executions and reading what they recorded."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
 from kitaru_adk import settings
 from kitaru_adk.store.database import Database, Transaction
-from kitaru_adk.store.records import CheckpointRecord, EntryRecord, ExecutionRecord, ExecutionStatus, WaitRecord
+from kitaru_adk.store.records import CheckpointRecord, EntryRecord, ExecutionRecord, ExecutionStatus, Lease, WaitRecord
 from kitaru_adk.store.schema import CHECKPOINTS, ENTRIES, EXECUTIONS, POSITIONS, WAITS
 
 _SELECT = f"SELECT {', '.join(EXECUTIONS.columns)} FROM executions"
+
+_given_up: set[tuple[str, int, int, int]] = set()
+"""The store, owner, number and epoch of each lease that this process let go of, and could not say so in the store."""
 
 
 def select(db: Transaction, clause: str, *values: Any) -> list[ExecutionRecord]:
@@ -25,12 +29,24 @@ def hold(db: Transaction, number: int) -> None:
 
 
 def has_live_owner(database: Database, execution: ExecutionRecord) -> bool:
-    if execution.owner is None:
+    """Whether an attempt may be under way: its process is not known to be dead, and its lease has not run out."""
+    if execution.owner is None or (database.location, execution.owner, execution.number, execution.epoch) in _given_up:
         return False
-    grace = database.up_since + settings.lease_seconds()  # for an owner that is still reconnecting
-    if max(execution.lease_until or 0, grace) < database.now():
-        return False
-    return not database.is_dead(execution.owner)
+    is_reconnecting = database.now() <= database.up_since + settings.lease_seconds()
+    return (is_reconnecting or lease_left(database, execution) >= 0) and not database.is_dead(execution.owner)
+
+
+def lease_left(database: Database, execution: ExecutionRecord) -> float:
+    """In seconds. On its owner's machine, neither a jump of the clock nor the machine's sleep counts."""
+    owner, renewed_at, seconds = execution.owner, execution.renewed_at, execution.lease_seconds
+    if owner is None or renewed_at is None or seconds is None or not database.is_here(owner):
+        return (execution.lease_until or 0) - database.now()
+    return seconds - abs(time.monotonic() - renewed_at)  # a renewal that lies ahead is from before a reboot
+
+
+def give_up(database: Database, lease: Lease) -> None:
+    """Let this process take the execution up again at once. Others wait for the lease to run out."""
+    _given_up.add((database.location, database.owner, lease.number, lease.epoch))
 
 
 class Executions:
@@ -74,6 +90,9 @@ class Executions:
 
     def has_live_owner(self, execution: ExecutionRecord) -> bool:
         return has_live_owner(self._database, execution)
+
+    def lease_left(self, execution: ExecutionRecord) -> float:
+        return lease_left(self._database, execution)
 
     def can_continue(self, execution: ExecutionRecord) -> bool:
         """Whether its owner has died or its wait is over."""

@@ -28,10 +28,16 @@ def own_token() -> int:
     return _place() * _IDS + os.getpid()
 
 
+def is_here(token: int) -> bool:
+    """Whether that process is, or was, on this machine and in this container."""
+    return token // _IDS == _place()
+
+
 def is_gone(token: int) -> bool:
-    place, pid = divmod(token, _IDS)
-    if place != _place():
+    """Whether that process is known to have ended."""
+    if not is_here(token):
         return False
+    pid = token % _IDS
     try:
         os.kill(pid, 0)
         # A killed process keeps its id until its parent has asked how it ended.

@@ -9,7 +9,7 @@ import json
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, Final, Protocol
 
-from kitaru_adk.store import blobs, reachable, schema
+from kitaru_adk.store import blobs, keys, reachable, schema
 from kitaru_adk.store.database import Transaction, marks
 from kitaru_adk.store.schema import APPROVALS, CHECKPOINTS, ENTRIES, EXECUTIONS, NO_HOME, POSITIONS, WAITS, Table
 
@@ -107,6 +107,26 @@ def _adopt(db: Transaction, holder: int, named: set[str]) -> None:
     blobs.share(db, [(bytes.fromhex(address), holder) for address in foreign])
 
 
+def _note_use_of_a_key(db: Transaction) -> None:
+    """Format 1 did not say whether its key had sealed or signed anything."""
+    sealed = '["$sealed"'
+    tables = (EXECUTIONS, CHECKPOINTS.table, ENTRIES.table, WAITS.table, APPROVALS)
+    if (
+        any(db.execute(f"SELECT 1 FROM {name} LIMIT 1").fetchone() for name in ("evidence", "outbox", "tickets"))
+        or any(page for table in tables for page in _rows_with(db, table, sealed))
+        or any(sealed.encode() in data for data in _all_blobs(db))
+    ):
+        keys.record(db, keys.UNKNOWN)
+
+
+def _all_blobs(db: Transaction) -> Iterator[bytes]:
+    last = b""
+    query = "SELECT address, data FROM blobs WHERE address > ? ORDER BY address LIMIT ?"
+    while page := db.execute(query, (last, _BLOBS_AT_ONCE)).fetchall():
+        yield from (data for _, data in page if isinstance(data, bytes))
+        last = page[-1][0]
+
+
 def _rows_with(db: Transaction, table: Table, *words: str, column: str = "0") -> Iterator[list[Any]]:
     """Pages of the key, a column and all the text of each row that holds one of these words."""
     key = table.primary_key[0]
@@ -120,6 +140,6 @@ def _rows_with(db: Transaction, table: Table, *words: str, column: str = "0") ->
 
 
 DATA_STEPS: Final[dict[int, list[Callable[[Transaction], None]]]] = {
-    2: [_split_tickets, _find_homes],
+    2: [_split_tickets, _find_homes, _note_use_of_a_key],
 }
 """By the format that they lead to. They run in order, once every described table, column and index exists."""

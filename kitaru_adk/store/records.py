@@ -70,6 +70,9 @@ class ExecutionRecord:
     epoch: int = 0
     owner: int | None = None
     lease_until: float | None = None
+    renewed_at: float | None = None
+    """By the owner's `time.monotonic()`, which only its machine can read and which never jumps."""
+    lease_seconds: float | None = None
     crashes: int = 0
     """How many owners in a row have died without finishing a call."""
     wake_at: float | None = None
@@ -203,7 +206,7 @@ class ApprovalRecord:
     answer: Value | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Lease:
     """The right of one attempt to write to one execution."""
 
@@ -212,6 +215,8 @@ class Lease:
     epoch: int
     held: set[str] = field(default_factory=set, compare=False, repr=False)
     """The blobs that the attempt's commits have already made the execution hold."""
+    last_checkpoint: int | None = field(default=None, compare=False)
+    """The position of the last call whose start the attempt has committed."""
 
 
 @dataclass(slots=True)

@@ -77,17 +77,26 @@ def stand_in(name: str) -> Any:
     return {"authType": "apiKey", "apiKey": HIDDEN} if name in _CREDENTIAL_HOLDERS else HIDDEN
 
 
+class LostKey(KitaruBackendError):
+    """The store has sealed with a key that this process does not have."""
+
+
 class Sealer:
     """AES-SIV under the store's key. It is deterministic, so a value that holds a secret is still stored once."""
 
-    def __init__(self, stored_key: Callable[[bool], bytes]) -> None:
-        """`stored_key(create)` gives the key to use when none is configured."""
+    def __init__(
+        self, stored_key: Callable[[bool], bytes], note_use: Callable[[bytes], None] = lambda key: None
+    ) -> None:
+        """`stored_key(create)` gives the key to use when none is configured. `note_use` is told each key that seals."""
         self._stored_key = stored_key
+        self._note_use = note_use
 
     def has_key(self) -> bool:
         """Whether anything can be sealed. A PostgreSQL store has no key unless one is configured."""
         try:
             self._key(create=True)
+        except LostKey:  # or its loss would leave secrets in the open
+            raise
         except KitaruBackendError:
             return False
         return True
@@ -117,4 +126,7 @@ class Sealer:
 
     def _key(self, *, create: bool) -> bytes:
         key = settings.encryption_key() or self._stored_key(create)
-        return (key.encode() if isinstance(key, str) else key).strip()
+        key = (key.encode() if isinstance(key, str) else key).strip()
+        if create:
+            self._note_use(key)
+        return key

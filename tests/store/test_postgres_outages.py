@@ -97,7 +97,7 @@ def test_after_a_restart_an_owner_has_a_whole_lease_to_come_back(store, postgres
     configure(lease_seconds=60)
 
     def outage():
-        query(store, "UPDATE executions SET lease_until = 1")  # as after an outage longer than any lease
+        query(store, "UPDATE executions SET lease_until = 1, lease_seconds = 0")  # as after a long outage
         postgres.stop()
         postgres.start()
         opened = open_store()

@@ -37,7 +37,19 @@ _KINDS: Final[dict[str, type]] = {
     "wait": WaitRecord,
 }
 _LEFT_OUT: Final = {
-    "execution": {"number", "epoch", "owner", "lease_until", "crashes", "wake_at", "imported", "reference", "options"},
+    "execution": {
+        "number",
+        "epoch",
+        "owner",
+        "lease_until",
+        "renewed_at",
+        "lease_seconds",
+        "crashes",
+        "wake_at",
+        "imported",
+        "reference",
+        "options",
+    },
     "checkpoint": {"position", "influence", "cache_key"},
     "entry": {"position"},
     "wait": {"position", "announced"},

@@ -70,6 +70,7 @@ class PostgresDatabase:
     def __init__(self, address: Address, *, create: bool = True) -> None:
         self._address, self.location = address, address.shown
         self.commits = self.flushed = 0
+        self.riders: set[Callable[[Transaction], None]] = set()
         self.up_since = self._clock_offset = self._clock_read_at = 0.0
         self._start_in_process()
         # Not from the pool, which would retry a wrong password until its timeout and keep the reason to itself.
@@ -109,6 +110,9 @@ class PostgresDatabase:
 
     def is_dead(self, owner: int) -> bool:
         return liveness.is_gone(owner)
+
+    def is_here(self, owner: int) -> bool:
+        return liveness.is_here(owner)
 
     def needs_reopening(self) -> bool:
         return False
@@ -157,6 +161,9 @@ class PostgresDatabase:
             db = self._writing.db = Writing(connection, self._address.schema, receipt, self._note_state, alone=alone)
             try:
                 result = operation(db)
+                riders = tuple(self.riders)
+                for rider in riders:
+                    rider(db)
                 db.catch_up()
             finally:
                 self._writing.db = None
@@ -164,6 +171,7 @@ class PostgresDatabase:
                 probes.reach("before commit")
             sent.append((connection.writer, result))
             connection.commit()
+            self.riders.difference_update(riders)
             return result
 
         result = self._patiently(commit)
@@ -181,6 +189,8 @@ class PostgresDatabase:
             return result
         except UnicodeEncodeError as error:
             raise unstorable_name(self.location, error) from None
+        except psycopg.errors.ProgramLimitExceeded as error:
+            raise self._too_long(error) from None
         except psycopg.errors.LockNotAvailable:
             raise self.locked_error() from None
         except psycopg.Error as error:
@@ -228,6 +238,15 @@ class PostgresDatabase:
         return KitaruBackendError(
             f"The store {self.location} cannot be used: it has been locked for {LOCK_TIMEOUT_SECONDS:g} s. "
             "End the session that holds a lock on it, then run the same command again."
+        )
+
+    def _too_long(self, error: psycopg.Error) -> KitaruBackendError:
+        if error.diag.source_file not in ("nbtutils.c", "indextuple.c"):  # its text is in the server's language
+            return self._error(error)
+        what = "a tag" if error.diag.table_name == "tags" else "a tag, name or id"
+        return KitaruBackendError(
+            f"The store {self.location} cannot take {what} that is too long for PostgreSQL's index. "
+            "Keep it under 2,600 bytes, and put long text into log(). Nothing was written."
         )
 
     def _error(self, error: psycopg.Error) -> KitaruBackendError:

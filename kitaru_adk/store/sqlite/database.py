@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Final
 
 from kitaru_adk import probes
+from kitaru_adk.disk import sync_file
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.store import schema
 from kitaru_adk.store.database import (
@@ -35,9 +36,11 @@ from kitaru_adk.store.database import (
 from kitaru_adk.store.sqlite import creation
 from kitaru_adk.store.sqlite.creation import Connection
 from kitaru_adk.store.sqlite.flusher import Flusher
+from kitaru_adk.store.sqlite.open_file import OpenFile
 from kitaru_adk.store.sqlite.presence import Presence
 from kitaru_adk.store.sqlite.write_ahead_log import WriteAheadLog
 
+_OLDEST_SQLITE: Final = (3, 35)  # the first with RETURNING
 _COMMITS_PER_CHECKPOINT: Final = 500
 _REWRITTEN_UP_TO_BYTES: Final = 64 * 2**20
 _ADVICE: Final = {
@@ -61,10 +64,18 @@ class SqliteDatabase:
 
     def __init__(self, path: Path, *, create: bool = True) -> None:
         self.location = str(path)
+        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            raise self._error(
+                f"this Python has SQLite {sqlite3.sqlite_version}, and the store needs 3.35 or newer. "
+                "Use a newer build of Python, or a PostgreSQL store"
+            )
         if not create and _is_absent(path):
             raise no_store(self.location)
         self.commits = self.flushed = self._checkpointed = 0
-        self._connection: Connection | None = None
+        self.riders: set[Callable[[Transaction], None]] = set()
+        self._file: OpenFile | None = None
+        self._is_prepared = False
+        self._was_overwritten = False
         self._log = WriteAheadLog(self.location)
         self._start_in_process()
         try:
@@ -86,8 +97,14 @@ class SqliteDatabase:
         self._inode = found.st_ino
         if not create and self.read(lambda db: db.execute("SELECT 1 FROM sqlite_master").fetchall()) == []:
             raise no_store(self.location)
-        self._patiently(creation.prepare, self.location)
+        self._patiently(self._prepare)
         _open_databases.add(self)
+
+    def _prepare(self, connection: Connection) -> None:
+        creation.prepare(connection, self.location)
+        assert self._file is not None
+        self._file.guard()
+        self._is_prepared = True
 
     def _start_in_process(self) -> None:
         self._lock = threading.RLock()
@@ -104,11 +121,30 @@ class SqliteDatabase:
     def is_dead(self, owner: int) -> bool:
         return self._presence.is_gone(owner)
 
+    def is_here(self, owner: int) -> bool:
+        return True
+
     def needs_reopening(self) -> bool:
+        return self._log.failure is not None or self._was_overwritten or self._found() is None
+
+    def _found(self) -> os.stat_result | None:
+        """None unless the file at the store's path is still the one that was opened."""
         try:
-            return self._log.failure is not None or os.stat(self.location).st_ino != self._inode
+            found = os.stat(self.location)
         except OSError:
-            return True
+            return None
+        return found if found.st_ino == self._inode else None
+
+    def _refuse_if_replaced(self) -> None:
+        """SQLite would go on writing to a file that nobody can open again."""
+        found = self._found()
+        if found is not None and self._file is not None and self._file.was_overwritten(found):
+            self._was_overwritten = True
+        if found is None or self._was_overwritten:
+            raise self._error(
+                "it was deleted, moved or replaced while this process had it open, so nothing more can be recorded. "
+                "Put it back with its -wal file to go on, and stop its flows before you replace it"
+            )
 
     def now(self) -> float:
         return time.time()
@@ -128,13 +164,18 @@ class SqliteDatabase:
         return result
 
     def _commit(self, connection: Connection, operation: Callable[[Transaction], T], routine: bool) -> T:
+        self._refuse_if_replaced()
         connection.execute("BEGIN IMMEDIATE")
         schema.refuse_if_newer(connection.execute("PRAGMA user_version").fetchone()[0], self.location)
         result = operation(connection)
+        riders = tuple(self.riders)
+        for rider in riders:
+            rider(connection)
         if not routine:
             probes.reach("before commit")
         connection.execute("COMMIT")
         self.commits += 1
+        self.riders.difference_update(riders)
         if not routine:
             probes.reach("after commit")
         return result
@@ -156,7 +197,7 @@ class SqliteDatabase:
         if not self._lock.acquire(blocking=not this_thread.must_not_wait):
             raise Busy
         try:
-            connection = self._connection or self._connect()
+            connection = self._file.connection if self._file else self._connect()
             is_nested = connection.in_transaction  # a write may load a value, which reads its blobs
             try:
                 return operation(connection, *arguments)
@@ -174,15 +215,21 @@ class SqliteDatabase:
             self._lock.release()
 
     def _connect(self) -> Connection:
-        connection = sqlite3.connect(
-            self.location, timeout=0, isolation_level=None, check_same_thread=False, factory=Connection
-        )
-        for pragma in ("synchronous = NORMAL", "wal_autocheckpoint = 0", f"journal_size_limit = {2**24}"):
+        self._refuse_if_replaced()
+        file = OpenFile(self.location)
+        connection = file.connection
+        for pragma in (
+            "synchronous = NORMAL",
+            "fullfsync = ON",
+            "wal_autocheckpoint = 0",
+            f"journal_size_limit = {2**24}",
+        ):
             connection.execute(f"PRAGMA {pragma}")
         # Always, or the earlier versions of a row would outlast its deletion. Many builds have it on anyway.
         connection.execute("PRAGMA secure_delete = ON").fetchall()
-        connection.execute("PRAGMA user_version")  # opens the log, and keeps it from being removed
-        self._connection = connection
+        if self._is_prepared:
+            file.guard()
+        self._file = file
         self._log = WriteAheadLog(self.location, self._log.failure)  # with no connection open, it may have been removed
         return connection
 
@@ -259,9 +306,13 @@ class SqliteDatabase:
     def _pause_for_fork(self) -> None:
         # A SQLite connection must not cross a fork. Each side opens a new one when it next needs it.
         self._lock.acquire()
-        if self._connection is not None:
-            self._connection.close()
-            self._connection = None
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
+    def _leave_to_parent(self) -> None:
+        self._presence.leave_to_parent()
+        self._start_in_process()
 
 
 def _is_absent(path: Path) -> bool:
@@ -276,12 +327,12 @@ def _create_key_file(path: Path) -> None:
     with tempfile.NamedTemporaryFile(dir=path.parent) as draft:  # mode 0600
         draft.write(secrets.token_hex(32).encode())
         draft.flush()
-        os.fsync(draft.fileno())
+        sync_file(draft.fileno())
         with contextlib.suppress(FileExistsError):  # another process was first
             os.link(draft.name, path)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
-        os.fsync(folder)
+        sync_file(folder)
     finally:
         os.close(folder)
 
@@ -304,7 +355,7 @@ def _after_fork_in_parent() -> None:
 
 def _after_fork_in_child() -> None:
     while _forking.paused:
-        _forking.paused.pop()._start_in_process()
+        _forking.paused.pop()._leave_to_parent()
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

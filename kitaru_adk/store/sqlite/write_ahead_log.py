@@ -3,7 +3,7 @@
 import os
 import weakref
 
-sync_file = getattr(os, "fdatasync", os.fsync)
+from kitaru_adk.disk import sync_file
 
 
 class WriteAheadLog:

@@ -88,4 +88,4 @@ class Attempts:
         if execution.status != ExecutionStatus.RUNNING:
             return None if execution.wake_at is None else max(execution.wake_at - now, 0.0)
         # Its owner may be alive. Just after a restart of the database it is given longer than its lease says.
-        return max((execution.lease_until or now) - now, HEARTBEAT_SECONDS)
+        return max(self._store.executions.lease_left(execution), HEARTBEAT_SECONDS)
