@@ -75,7 +75,7 @@ def crash_test(
     checked_seconds(timeout or 0, "timeout")
     with _workspace(folder) as root:
         reference = _Trial(root / "uninterrupted", [])
-        _Bench(scenario, timeout, keeps_files=folder is not None).run([reference])
+        _TrialRunner(scenario, timeout, keeps_files=folder is not None).run([reference])
         count = len(reference.ending.points)
         if "after commit" not in reference.ending.points:
             raise KitaruUsageError("The scenario committed nothing, so there is nothing to test. Have it run a flow.")
@@ -85,7 +85,7 @@ def crash_test(
         chance = random.Random(seed)
         several = [_Trial(root / f"repeated-{number}", _draw_kills(chance, count)) for number in range(repeated)]
         single = [_Trial(root / f"point-{point}", [point]) for point in _draw_points(chance, count, sample or count)]
-        _Bench(scenario, timeout, folder is not None, reference).run([control, *single, *several])
+        _TrialRunner(scenario, timeout, folder is not None, reference).run([control, *single, *several])
     return CrashReport(
         outcome=reference.ending.outcome,
         calls=dict(ledger.counts(reference.calls)),
@@ -147,7 +147,7 @@ def _describe_last(points: list[str]) -> str:
 
 
 @dataclass
-class _Bench:
+class _TrialRunner:
     """Runs trials side by side, from one thread: forking beside other threads is not safe."""
 
     scenario: Scenario
@@ -204,7 +204,7 @@ class _Bench:
 
 
 def _ended(processes: list[Process]) -> list[Process]:
-    """Block until some have ended or are overdue."""
+    """Block until some of the processes have ended or are overdue."""
     first_deadline = min(process.deadline for process in processes)
     ready = wait([process.fileno() for process in processes], max(0, first_deadline - time.monotonic()))
     return [process for process in processes if process.fileno() in ready or process.deadline <= time.monotonic()]

@@ -30,6 +30,8 @@ _FRAMES_SHOWN: Final = 20
 
 @dataclass
 class Ending:
+    """How a scenario's process ended: killed at a crash point, with a failure, or with its outcome."""
+
     points: list[str] = field(default_factory=list)
     killed: bool = False
     failure: str | None = None
@@ -38,7 +40,7 @@ class Ending:
 
 
 class Process:
-    """It starts at once. Call `collect` or `stop`, once. The first of a test reports what it had to set up."""
+    """A fork that runs the scenario at once. Call `collect` or `stop`, once. A test's first reports its `Preload`."""
 
     def __init__(
         self, scenario: Scenario, folder: Path, ledger: Ledger, kill_at: int | None, timeout: float, *, is_first: bool
@@ -54,7 +56,7 @@ class Process:
         if self._pid == 0:
             try:
                 os.setsid()
-                self._live(scenario, ledger, kill_at)
+                self._run_in_child(scenario, ledger, kill_at)
             finally:
                 os._exit(1)
         os.close(held)
@@ -82,7 +84,7 @@ class Process:
         frames = [line for stack in _text(self._stacks).split("\n\n") for line in stack.splitlines()[:_FRAMES_SHOWN]]
         return Ending(failure="\n".join([what, *frames, _text(self._output)[-_OUTPUT_SHOWN:]]).strip())
 
-    def _live(self, scenario: Scenario, ledger: Ledger, kill_at: int | None) -> NoReturn:
+    def _run_in_child(self, scenario: Scenario, ledger: Ledger, kill_at: int | None) -> NoReturn:
         watcher = Watcher(ledger, kill_at, die=lambda: self._end(Ending(watcher.points, killed=True)))
         try:
             work = self._isolate()

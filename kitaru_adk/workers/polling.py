@@ -52,7 +52,7 @@ async def serve(worker: Worker) -> None:
 
 
 class _Backlog:
-    """What the worker could do next. A look costs the same however long the queue is."""
+    """What the worker could do next. A poll costs the same however long the queue is."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker, self._database = worker, worker.store.database
@@ -82,7 +82,7 @@ class _Backlog:
         checks_owners = now >= self._owner_check_at
         ownerless = workers.ownerless(self._database, self._worker.flow_names) if checks_owners else []
         due = [found for flow in self._worker.flow_names for found in self._due(flow, count + len(taken), now)]
-        due.sort(key=_place)
+        due.sort(key=_queue_position)
         ownerless, due = (
             [found for found in listed if found.number not in taken and self._worker.set_aside_until(found) <= now]
             for listed in (ownerless, due)
@@ -98,9 +98,9 @@ class _Backlog:
             aside = list(itertools.takewhile(lambda found: self._worker.set_aside_until(found) > now, page))
             if not aside:
                 return page
-            self._passed[flow], limit = _place(aside[-1]), max(limit, _PAGE)
+            self._passed[flow], limit = _queue_position(aside[-1]), max(limit, _PAGE)
             self._rewind_at = min(self._rewind_at, *map(self._worker.set_aside_until, aside))
 
 
-def _place(execution: ExecutionRecord) -> tuple[float, int]:
+def _queue_position(execution: ExecutionRecord) -> tuple[float, int]:
     return execution.wake_at or 0.0, execution.number

@@ -19,7 +19,7 @@ from kitaru_adk.workers.worker import Worker
 logger = logging.getLogger("kitaru_adk")
 
 HEARTBEAT_SECONDS: Final = 1.0
-_PLACE_SECONDS: Final = 2.0
+_CAPACITY_WAIT_SECONDS: Final = 2.0
 """How long a task waits for a full worker, before it is offered to the others."""
 _TROUBLE_SECONDS: Final = 10.0
 """How long an execution rests that this worker could not continue. Another may have newer code."""
@@ -31,7 +31,7 @@ class Attempts:
     def __init__(self, worker: Worker) -> None:
         self._worker, self._store = worker, worker.store
         self._loop, self._context = asyncio.get_running_loop(), contextvars.copy_context()
-        self._places = asyncio.Semaphore(worker.concurrency)
+        self._capacity = asyncio.Semaphore(worker.concurrency)
         self.under_way: set[asyncio.Task[Report]] = set()
 
     @activity.defn(name=ACTIVITY)
@@ -67,15 +67,15 @@ class Attempts:
 
     async def _continue(self, execution: ExecutionRecord) -> None:
         try:
-            async with asyncio.timeout(_PLACE_SECONDS):
-                await self._places.acquire()
+            async with asyncio.timeout(_CAPACITY_WAIT_SECONDS):
+                await self._capacity.acquire()
         except TimeoutError:
             return
         try:
             if not self._worker.leaving.is_set():
                 await self._on_the_workers_loop(self._worker.resume(execution))
         finally:
-            self._places.release()
+            self._capacity.release()
 
     async def _on_the_workers_loop(self, work: Coroutine[Any, Any, object]) -> None:
         # In the activity's own context, a flow that uses Temporal itself would take itself for an activity.

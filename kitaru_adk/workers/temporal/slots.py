@@ -2,7 +2,7 @@
 
 The SDK takes a slot before it polls, and keeps it while a queue is empty. If idle polls counted against the limit,
 quiet flows would starve a busy one. So a queue's poll counts only for that queue, and several queues may each be
-given a task for the last place: the activity settles that.
+given a task when there is room for only one: the activity settles that.
 """
 
 import asyncio
