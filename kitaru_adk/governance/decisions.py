@@ -56,6 +56,8 @@ class GatedCall:
 
 @dataclass(frozen=True)
 class Decision:
+    """A decider's verdict on one call, with its reason."""
+
     verdict: Verdict | Literal["allow", "flag", "ask", "deny"]
     reason: str = ""
     rule: str | None = field(default=None, kw_only=True)

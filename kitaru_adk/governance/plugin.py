@@ -61,6 +61,7 @@ class Governance(GatePlugin):
         return PolicyGate(self, self._setup)
 
     async def before_tool_callback(self, *, tool: Any, tool_args: Any, tool_context: Any) -> None:
+        """ADK calls this before each tool. It puts the tools of a live session behind the gate."""
         # Only run_live comes here ungated, since it does not go through Runner.run_async.
         if not any(gate.source is self for gate in active_gates()):
             activate_gate(self.gate())

@@ -77,6 +77,7 @@ class AxonFlow(Decider):
         self._outboxes: PerProcess[dict[Store, Outbox]] = PerProcess(dict)
 
     async def decide(self, call: GatedCall, context: GateContext) -> Decision | None:
+        """Ask AxonFlow whether a model call or a tool call may run."""
         self._outbox(context.store)
         try:
             answer = await self._check_call(call, await self._token(context))
@@ -99,6 +100,7 @@ class AxonFlow(Decider):
         return decision or Decision(Verdict.ALLOW, f"Approved in AxonFlow as {row_id}.", rule=answer.rule)
 
     async def review(self, call: GatedCall, result: dict[str, Any], context: GateContext) -> Decision | None:
+        """Ask AxonFlow whether the model may read a tool's result, and what to mask in it."""
         try:
             body = self._bodies.check_output(call, result, await self._token(context))
             handshake = self._bodies.handshake("adk-response", "field_redact")
@@ -108,6 +110,7 @@ class AxonFlow(Decider):
         return verdicts.on_result(call, answer, has_handshake=bool(handshake))
 
     async def report(self, call: GatedCall, outcome: Outcome, context: GateContext) -> None:
+        """Queue the audit of a call that has run, to be sent to AxonFlow."""
         audits = self._outbox(context.store)
         if call.kind == "tool":
             await audits.add("/api/v1/audit/tool-call", self._bodies.tool_audit(call, outcome))

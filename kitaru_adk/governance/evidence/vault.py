@@ -32,6 +32,7 @@ class Opening:
 
     @property
     def content(self) -> Any:
+        """The recorded content, parsed from `text`. None if the vault does not hold it."""
         return None if self.text is None else json.loads(self.text)
 
 
