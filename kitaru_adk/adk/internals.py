@@ -3,14 +3,21 @@
 import inspect
 from typing import Any, Final
 
+from google.adk.agents.context import Context
 from google.adk.agents.invocation_context import InvocationContext
 from google.adk.agents.llm.task._finish_task_tool import FinishTaskTool
 from google.adk.tools._confirmation_utils import apply_confirmation_gate
 from google.adk.tools._node_tool import NodeTool
-from google.adk.tools.agent_tool import _SingleTurnAgentTool, _TaskAgentTool
+from google.adk.tools.agent_tool import AgentTool, _get_input_schema, _SingleTurnAgentTool, _TaskAgentTool
+from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.function_tool import FunctionTool
 from google.adk.utils._schema_utils import schema_to_json_schema
+from google.adk.workflow import BaseNode, FunctionNode
+from google.adk.workflow._tool_node import _ToolNode
 from google.genai import types
+from pydantic import TypeAdapter
 
+REQUEST_PREFIX: Final = "adk_request_"
 CONFIRMATION_REQUEST: Final = "adk_request_confirmation"
 CREDENTIAL_REQUEST: Final = "adk_request_credential"
 INPUT_REQUEST: Final = "adk_request_input"
@@ -44,6 +51,34 @@ async def confirmation_pause(tool: Any, args: dict[str, Any], context: Any) -> d
     if (pause := await apply_confirmation_gate(tool, args, context)) is not None:
         context.actions.skip_summarization = True
     return pause
+
+
+def converted_arguments(receiver: object, args: dict[str, Any]) -> Any:
+    """What ADK makes of a model's arguments for a tool, or for a task's agent: a dict, or an input schema's object."""
+    if isinstance(receiver, FunctionTool):
+        return receiver._preprocess_args_with_validation(args)[0]
+    node = receiver.node if isinstance(receiver, NodeTool) else receiver
+    if isinstance(node, FunctionNode):
+        hints = node._type_hints
+        return {
+            name: node._coerce_param(name, arg, hints[name]) if name in hints else arg for name, arg in args.items()
+        }
+    schema = _get_input_schema(node.agent) if isinstance(node, AgentTool) else getattr(node, "input_schema", None)
+    if not isinstance(node, AgentTool | BaseNode) or schema is None or isinstance(schema, dict | types.Schema):
+        return args
+    if json_schema(schema).get("type") == "object":
+        return TypeAdapter(schema).validate_python(args)
+    return {"request": TypeAdapter(schema).validate_python(args["request"])}
+
+
+def tool_of_node(node: BaseNode) -> BaseTool | None:
+    """The tool that a workflow's node calls, if it is a tool node."""
+    return node.tool if isinstance(node, _ToolNode) else None
+
+
+def replace_output(context: Context, output: Any) -> None:
+    """The public setter takes only a node's first output."""
+    context._output_value = output
 
 
 def is_task_tool(tool: Any) -> bool:

@@ -8,6 +8,7 @@ or a governed run.
 | a model's `generate_content_async`, a tool's `run_async`, an executor's `execute_code` | to gate and record the call |
 | a tool's `check_require_confirmation` | the gate must come before ADK's confirmation |
 | `FunctionNode`'s body | to record it |
+| `BaseNode.run` | a node's output may be a tool's result, which the gates must see before it is stored |
 | `Context.run_node` | a call that runs nodes cannot be answered whole; a task is handed over here |
 | `Runner.run_async` | `AgentTool` makes a runner of its own, perhaps with no plugins; a governed run begins here |
 """
@@ -18,20 +19,21 @@ import functools
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, TypeVar
 
+from google.adk.agents.base_agent import BaseAgent
 from google.adk.agents.context import Context
 from google.adk.events.event import Event
 from google.adk.models.base_llm import BaseLlm
 from google.adk.plugins.base_plugin import BasePlugin
 from google.adk.runners import Runner
 from google.adk.tools.agent_tool import AgentTool
-from google.adk.workflow import FunctionNode
+from google.adk.workflow import BaseNode, FunctionNode
 
 from kitaru_adk.adk import internals, usage
 from kitaru_adk.adk.calls.code import run_code
 from kitaru_adk.adk.calls.model import generate_responses
 from kitaru_adk.adk.calls.node import run_function_node
 from kitaru_adk.adk.calls.tool import RUNS_OTHER_NODES, ToolCall, run_tool
-from kitaru_adk.adk.gates import gated_calls, tracekit
+from kitaru_adk.adk.gates import gated_calls, nodes, tracekit
 from kitaru_adk.adk.gates.base import GateNotifier, active_gates, approaching, gated_run, is_governed, new_gates
 from kitaru_adk.adk.sessions.recording_service import RecordingSessionService, transcript_of
 from kitaru_adk.adk.sessions.transcript import Transcript
@@ -59,7 +61,7 @@ def _patch(cls: type, name: str, around: Callable[[Any], Any]) -> None:
 def _around_model(original: Any) -> Any:
     def generate_content_async(self: Any, llm_request: Any, *args: Any, **kwargs: Any) -> Any:
         stream = bool(args[0] if args else kwargs.get("stream"))
-        return generate_responses(self.model, llm_request, stream, lambda: original(self, llm_request, *args, **kwargs))
+        return generate_responses(self, llm_request, stream, lambda: original(self, llm_request, *args, **kwargs))
 
     return generate_content_async
 
@@ -99,10 +101,23 @@ def _around_executor(original: Any) -> Any:
 
 def _around_node(original: Any) -> Any:
     def body(self: Any, *, ctx: Any, node_input: Any) -> Any:
-        run = functools.partial(original, self, ctx=ctx, node_input=node_input)
+        def run() -> Any:
+            items = original(self, ctx=ctx, node_input=node_input)
+            return nodes.screened_items(self, ctx, items) if active_gates() else items
+
         return run() if enclosing_turn() is None else run_function_node(self, ctx, node_input, run)
 
     return body
+
+
+def _around_other_nodes(original: Any) -> Any:
+    def run(self: Any, *, ctx: Any, node_input: Any) -> Any:
+        events = original(self, ctx=ctx, node_input=node_input)
+        # A function's output is screened inside its record, and an agent's is its model's own word.
+        is_screened = active_gates() and not isinstance(self, FunctionNode | BaseAgent)
+        return nodes.screened_items(self, ctx, events) if is_screened else events
+
+    return run
 
 
 def _around_run_node(original: Any) -> Any:
@@ -113,7 +128,7 @@ def _around_run_node(original: Any) -> Any:
                 outer.call.repeatable, outer.record.reason = False, RUNS_OTHER_NODES
         invoke = functools.partial(original, self, node, **options)
         if active_gates() and (call_id := internals.task_call_id(node, options)):
-            return await gated_calls.task_result(self, node.name, call_id, node_input, invoke)
+            return await gated_calls.task_result(self, node, call_id, node_input, invoke)
         return await invoke(node_input)
 
     return run_node
@@ -223,6 +238,7 @@ _WATCHER, _GATE_NOTIFIER = _Watcher(name="kitaru_adk"), GateNotifier(name="kitar
 
 def install() -> None:
     _patch(FunctionNode, internals.NODE_BODY, _around_node)
+    _patch(BaseNode, "run", _around_other_nodes)
     _patch(Context, "run_node", _around_run_node)
     _patch(Runner, "run_async", _around_runner)
 

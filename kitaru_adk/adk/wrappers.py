@@ -69,7 +69,7 @@ class KitaruADKModel(internals.ModelForwarding, BaseLlm):
         def send() -> Any:
             return self.wrapped.generate_content_async(llm_request, stream=stream)
 
-        return generate_responses(self.model, llm_request, stream, send, self.wrapping)
+        return generate_responses(self.wrapped, llm_request, stream, send, self.wrapping)
 
 
 class KitaruADKTool(internals.ToolForwarding, BaseTool):  # type: ignore[override]

@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import shlex
 import time
-from typing import Final
+from typing import Any, Final
 
 from kitaru_adk import hints
 from kitaru_adk.adk.gates.base import Step
@@ -81,7 +81,7 @@ async def _park(authority: Authority, petition: Petition, ruling: Ruling, scope:
         name=_wait_name(call.name),
         text=_question(petition, ruling),
         json_schema={"type": "boolean"},
-        metadata={"approval_id": ruling.approval_id, "tool_name": call.name, "tool_args": call.args},
+        metadata={"approval_id": ruling.approval_id, "tool_name": call.name, "tool_args": _shown(petition, ruling)},
         expires_in=max(ruling.expires_at - scope.journal.store.database.now(), 0),
         command=None if is_linked else _command(authority, ruling),
         about=f"approval {ruling.approval_id}",
@@ -108,4 +108,9 @@ def _command(authority: Authority, ruling: Ruling) -> str:
 
 
 def _question(petition: Petition, ruling: Ruling) -> str:
-    return question_text(petition.call.name, petition.call.args, ruling.decision.reason)
+    return question_text(petition.call.name, _shown(petition, ruling), ruling.decision.reason)
+
+
+def _shown(petition: Petition, ruling: Ruling) -> dict[str, Any]:
+    """The arguments that the tool would get, so with their masks."""
+    return petition.call.args if ruling.decision.replacement is None else ruling.decision.replacement

@@ -35,6 +35,8 @@ class Petition:
     """Those of the deciders in the agent's process."""
     asked_args: dict[str, Any] | None = None
     """What the model asked for, if a callback has changed that."""
+    given_args: dict[str, Any] | None = None
+    """The arguments before ADK converts them, if that changes them. An approval is bound to these."""
     hold_seconds: float | None = None
     """How long the caller can wait for a person. None if it parks."""
     keeps_approval: bool = False
@@ -198,7 +200,7 @@ class LocalAuthority:
 
     def _ask(self, db: Transaction, petition: Petition, ask: Decision) -> Ruling:
         call = petition.call
-        arguments = values.fingerprint([call.kind, call.name, _arguments(call)])
+        arguments = values.fingerprint([call.kind, call.name, petition.given_args or _arguments(call)])
         terms = values.fingerprint([self.policy.digest, self.requester, call.confirmation])
         earlier = approvals.of_call(db, call.key, _resumption_key(call))
         record = next((record for record in reversed(earlier) if record.terms == terms), None)
@@ -225,7 +227,8 @@ class LocalAuthority:
 
     def _open(self, db: Transaction, petition: Petition, ask: Decision, arguments: str, terms: str) -> ApprovalRecord:
         call, now = petition.call, self.store.database.now()
-        request: dict[str, Any] = {"kind": call.kind, "name": call.name, "args": _arguments(call), "agent": call.agent}
+        shown = _arguments(call) if ask.replacement is None else ask.replacement
+        request: dict[str, Any] = {"kind": call.kind, "name": call.name, "args": shown, "agent": call.agent}
         request |= {"user_id": call.user_id, "reason": ask.reason, "rule": ask.rule, "requester": self.requester}
         packed = values.pack(request, self.store.sealer, envelope=True)
         seconds = ask.expires_in or petition.hold_seconds or PARKED_SECONDS

@@ -2,6 +2,7 @@
 
 import fnmatch
 import secrets
+import traceback
 from typing import Any
 
 from google.adk.events.event import Event
@@ -9,14 +10,14 @@ from google.adk.events.request_input import RequestInput
 from google.adk.sessions.base_session_service import GetSessionConfig
 from google.genai import types
 
+from kitaru_adk.adk import internals
+from kitaru_adk.adk.gates.arguments import as_received
 from kitaru_adk.adk.gates.base import Step, invocation_of
 from kitaru_adk.adk.serialization import json_form
 from kitaru_adk.adk.sessions.recording_service import RecordingSessionService
 from kitaru_adk.governance import provenance
 from kitaru_adk.governance.decisions import GatedCall
 from kitaru_adk.runtime import current_execution_id
-
-_ADK_REQUEST = "adk_request_"
 
 
 class Run:
@@ -52,7 +53,9 @@ class Run:
             fields |= {"prompt": _prompt(step.request), "provider_tools": _provider_tools(step.request)}
         elif confirmation := getattr(step.context, "tool_confirmation", None):
             fields |= {"confirmation": json_form(confirmation.payload), "attempt": fields["attempt"] + 1}
-        return self.call(kind=step.kind, name=step.name, args=json_form(step.args), call_id=step.call_id, **fields)
+        args, with_defaults = as_received(step.receiver, step.args)
+        fields |= {"args": args, "args_with_defaults": None if with_defaults == args else with_defaults}
+        return self.call(kind=step.kind, name=step.name, call_id=step.call_id, **fields)
 
     def changed_arguments(self, step: Step, call: GatedCall) -> dict[str, Any] | None:
         """What the model asked for, if that is not what is about to run."""
@@ -82,7 +85,7 @@ class Run:
             app_name=session.app_name,
             user_id=session.user_id,
             session_id=session.id,
-            config=GetSessionConfig(num_recent_events=1),
+            config=GetSessionConfig(num_recent_events=0),  # Vertex lists every event for any other number
         )
         # A turn's own changes reach the real session only when it ends.
         own_events = service.transcript.events if isinstance(service, RecordingSessionService) else ()
@@ -94,9 +97,15 @@ def speaker(context: Any) -> tuple[str, str]:
     return context.agent_name, getattr(context, "branch", None) or ""
 
 
-def as_the_model_reads(result: Any) -> dict[str, Any]:
-    plain = json_form(result)
-    return plain if isinstance(result, dict) else {"result": plain}
+def as_response(result: Any) -> dict[str, Any]:
+    """A tool's result in the dict that ADK gives the model."""
+    return result if isinstance(result, dict) else {"result": result}
+
+
+def error_texts(error: BaseException) -> dict[str, Any]:
+    """All that is recorded of an error and its causes, but for the frames."""
+    messages = traceback.format_exception(error, limit=0)
+    return {"error": "".join(messages), "details": [repr(detail) for detail in (*error.args, *vars(error).values())]}
 
 
 def is_paused(step: Step, result: Any) -> bool:
@@ -109,7 +118,11 @@ def is_paused(step: Step, result: Any) -> bool:
 def late_results(content: types.Content | None) -> list[types.FunctionResponse]:
     """The tool results in a message or an event. Answers to ADK's own requests are none."""
     responses = (part.function_response for part in (content and content.parts) or ())
-    return [response for response in responses if response and not (response.name or "").startswith(_ADK_REQUEST)]
+    return [
+        response
+        for response in responses
+        if response and not (response.name or "").startswith(internals.REQUEST_PREFIX)
+    ]
 
 
 def is_models_word(event: Event) -> bool:
@@ -125,7 +138,7 @@ def of_response(content: types.Content | None) -> tuple[dict[str, Any], list[str
 
 
 def _is_request(part: types.Part) -> bool:
-    return bool(part.function_call and (part.function_call.name or "").startswith(_ADK_REQUEST))
+    return bool(part.function_call and (part.function_call.name or "").startswith(internals.REQUEST_PREFIX))
 
 
 def _text(content: types.Content | None) -> str:

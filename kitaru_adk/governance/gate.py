@@ -1,5 +1,6 @@
 """The gate of one run: it puts each call to the authority and the deciders, and reports how the call ended."""
 
+import collections
 import contextlib
 import dataclasses
 import logging
@@ -12,14 +13,17 @@ from google.adk.events.event import Event
 from google.adk.tools.agent_tool import AgentTool
 from google.genai import types
 
+from kitaru_adk import values
 from kitaru_adk.adk import internals, usage
 from kitaru_adk.adk.gates.base import Gate, Refusal, Step
+from kitaru_adk.adk.serialization import json_form
 from kitaru_adk.errors import KitaruBackendError, KitaruError
-from kitaru_adk.governance import asking, descriptions
+from kitaru_adk.governance import asking, descriptions, masks, pii
 from kitaru_adk.governance.authority import Petition, Report, Unreachable
 from kitaru_adk.governance.decisions import ALLOW, Decision, GateContext, GatedCall, Outcome, Verdict, combined
 from kitaru_adk.governance.descriptions import Run
 from kitaru_adk.governance.panel import Panel
+from kitaru_adk.governance.pii import masking
 from kitaru_adk.governance.setup import Setup
 from kitaru_adk.store.attempts import Superseded, WasCancelled
 
@@ -32,10 +36,30 @@ class _Passage:
 
     call: GatedCall
     panel: Panel
+    is_masked: bool = False
+    """Whether a mask has changed the arguments in `call`."""
     began: float = field(default_factory=time.monotonic)
 
 
+@dataclass
+class _Review:
+    """What the gate knows of one tool call's results. A node, the tool and a callback may each give one."""
+
+    passed: list[dict[str, Any]] = field(default_factory=list)
+    """Those that it has let out, as JSON, which need no second check."""
+    decisions: list[Decision] = field(default_factory=list)
+    """Those that are not yet in the evidence."""
+    has_raised: bool = False
+
+    def take_decisions(self) -> list[Decision]:
+        decisions = self.decisions
+        self.decisions = []
+        return decisions
+
+
 class PolicyGate(Gate):
+    """Judges the calls of one run by a `Governance` plugin's policy and deciders, and records them as evidence."""
+
     def __init__(self, source: object, setup: Setup) -> None:
         self.source, self._setup = source, setup
         self._store = setup.open_store()
@@ -46,6 +70,8 @@ class PolicyGate(Gate):
         self._steps: dict[str, Step] = {}
         self._results: dict[str, dict[str, Any] | None] = {}
         """By call id, each tool call that got past the callbacks, with the result that was recorded for it."""
+        self._reviews = collections.defaultdict[str, _Review](_Review)
+        """By call id, until the call's result is in the session."""
 
     async def begin(self, invocation: Any, message: types.Content | None) -> None:
         self._run.enter(invocation)
@@ -61,6 +87,7 @@ class PolicyGate(Gate):
     def notice(self, step: Step) -> None:
         if step.kind == "tool":
             self._results[step.call_id], self._steps[step.call_id] = None, step
+            self._reviews.pop(step.call_id, None)
         elif step.context is not None:
             self._answered.add(descriptions.speaker(step.context))
 
@@ -99,6 +126,7 @@ class PolicyGate(Gate):
                 call=call,
                 decisions=decisions,
                 asked_args=self._run.changed_arguments(step, call),
+                given_args=None if repr(given := json_form(step.args)) == repr(call.args) else given,
                 hold_seconds=None if step.scope else self._setup.hold_seconds,
                 keeps_approval=_may_be_repeated(step),
             )
@@ -115,12 +143,14 @@ class PolicyGate(Gate):
         if decision.verdict == Verdict.FLAG:
             logger.warning("The %s %r was flagged: %s", call.kind, call.name, decision.reason or decision.rule)
         if decision.replacement is not None and call.kind == "tool":
-            step.args, call = decision.replacement, dataclasses.replace(call, args=decision.replacement)
+            _hide(call.args, decision.replacement)
+            step.args = masks.with_changes(step.args, call.args, decision.replacement)
+            call = dataclasses.replace(call, args=decision.replacement, args_with_defaults=None)
         step.is_approved |= ruling.approval_status == "approved"
-        return _Passage(call, panel)
+        return _Passage(call, panel, is_masked=decision.replacement is not None)
 
     def _passage(self, step: Step) -> _Passage:
-        passage: _Passage = step.notes[self] or _Passage(self._run.describe(step), self._panel())
+        passage: _Passage = step.notes.get(self) or _Passage(self._run.describe(step), self._panel())
         return passage
 
     async def finish(self, step: Step, result: Any) -> Any:
@@ -131,15 +161,69 @@ class PolicyGate(Gate):
         if descriptions.is_paused(step, result):
             await self._record(passage.call, "paused", {})
             return result
-        real = descriptions.as_the_model_reads(result)
-        shown, decisions = await self._reviewed(passage, real)
+        status: Any = "error" if isinstance(result, dict) and result == internals.REJECTION else "ok"
+        review = self._reviews[step.call_id] if step.call_id else _Review()
+        result, shown = await self._screened(passage, review, result)
+        decisions = review.take_decisions()
         self._results[step.call_id] = shown
         self._run.note_result(step.name, shown)
-        status: Any = "error" if real == internals.REJECTION else "ok"
         record_id = f"outcome {step.call_id}" if step.notes[self] is None or step.tool is None else None
         await self._record(passage.call, status, {"result": shown}, decisions=decisions, record_id=record_id)
         await passage.panel.report(passage.call, Outcome(result=shown, seconds=time.monotonic() - passage.began))
-        return result if shown is real else shown
+        return result
+
+    async def screen(self, name: str, call_id: str, result: Any) -> Any:
+        if isinstance(result, dict) and result == internals.REJECTION:
+            return result
+        if step := self._steps.get(call_id):
+            passage = self._passage(step)
+        else:
+            passage = _Passage(self._run.call(kind="tool", name=name, call_id=call_id), self._panel())
+        return (await self._screened(passage, self._reviews[call_id], result))[0]
+
+    async def _screened(self, passage: _Passage, review: _Review, result: Any) -> tuple[Any, dict[str, Any]]:
+        """A result in which only what is masked has changed, and the JSON that the model reads of it."""
+        response, shown = masks.read_once(descriptions.as_response(result))
+        if shown not in review.passed:
+            real = shown
+            shown, decisions = await self._reviewed(passage, real)
+            response = masks.with_changes(response, real, shown)
+            review.passed.append(shown)
+            review.decisions += decisions
+        is_wrapped = not isinstance(result, dict) and response.keys() == {"result"}
+        return response["result"] if is_wrapped else response, shown
+
+    def note_raised(self, call_id: str) -> None:
+        self._reviews[call_id].has_raised = True
+
+    def note_returned(self, call_id: str, result: Any) -> None:
+        review = self._reviews[call_id]
+        # Also a denial, a pause and a reused result, which was checked when it was made.
+        if call_id in self._steps and not review.has_raised and not review.passed:
+            review.passed.append(json_form(descriptions.as_response(result)))
+
+    async def screen_error(self, name: str, error: Exception) -> None:
+        texts = descriptions.error_texts(error)
+        try:
+            decision = await self._authority.screen(self._run.call(kind="tool", name=name), texts)
+        except Exception:  # the error itself must go on, and it is not known what the policy would mask
+            decision = Decision(Verdict.DENY)
+        if decision and decision.replacement is not None:
+            _hide(texts, decision.replacement)
+        elif decision and decision.verdict == Verdict.DENY:
+            with contextlib.suppress(KitaruError):  # a signer's client may lack the extra that finds phone numbers
+                _hide(texts, masking.masked(texts, pii.KINDS)[0])
+
+    async def masked_arguments(self, name: str, call_id: str, args: dict[str, Any]) -> dict[str, Any]:
+        step = self._steps.get(call_id)
+        passage: _Passage | None = step.notes.get(self) if step else None
+        if passage is not None:
+            return passage.call.args if passage.is_masked else args
+        try:
+            decision = await self._authority.judge(self._run.call(kind="tool", name=name, args=args))
+        except Unreachable:
+            return args if self._setup.fail_open else dict.fromkeys(args, "[WITHHELD]")
+        return args if decision.replacement is None else decision.replacement
 
     async def _reviewed(self, passage: _Passage, result: dict[str, Any]) -> tuple[dict[str, Any], list[Decision]]:
         """The result that the model may read."""
@@ -168,17 +252,18 @@ class PolicyGate(Gate):
         await passage.panel.report(passage.call, outcome)
 
     async def fail(self, step: Step, error: Exception) -> None:
-        passage, text = self._passage(step), f"{type(error).__name__}: {error}"
+        await self.screen_error(step.name, error)
+        passage = self._passage(step)
+        text = values.hide_secrets(f"{type(error).__name__}: {error}")
         await self._record(passage.call, "error", {"error": text})
         await passage.panel.report(passage.call, Outcome(error=text, seconds=time.monotonic() - passage.began))
 
     async def observe(self, event: Event) -> None:
         """Record what reaches the session other than from a call that was let through."""
         for response in descriptions.late_results(event.content):
-            result, call = (
-                descriptions.as_the_model_reads(response.response),
-                self._run.call_of(response, event.invocation_id),
-            )
+            result = json_form(descriptions.as_response(response.response))
+            decisions = self._reviews.pop(response.id or "", _Review()).decisions
+            call = self._run.call_of(response, event.invocation_id)
             call = dataclasses.replace(call, agent=event.author)
             if (step := self._steps.pop(response.id or "", None)) is None:
                 status: Any = "error" if "error" in result else "not_executed"
@@ -189,7 +274,11 @@ class PolicyGate(Gate):
             else:
                 status = "replaced"
             await self._record(
-                call, status, {"result": result}, record_id=f"{status} {event.invocation_id} {response.id}"
+                call,
+                status,
+                {"result": result},
+                decisions=decisions,
+                record_id=f"{status} {event.invocation_id} {response.id}",
             )
         if descriptions.is_models_word(event) and (event.author, event.branch or "") not in self._answered:
             contents, call_ids, _ = descriptions.of_response(event.content)
@@ -222,6 +311,12 @@ class PolicyGate(Gate):
 
     def _panel(self) -> Panel:
         return Panel(self._setup.deciders, lambda: GateContext(store=self._store, read_state=self._run.read_state))
+
+
+def _hide(real: dict[str, Any], masked: dict[str, Any]) -> None:
+    """Keep what a mask hides out of the errors and log lines that follow."""
+    for text in masks.hidden_texts(real, masked):
+        values.note_sensitive(text)
 
 
 def _may_be_repeated(step: Step) -> bool:

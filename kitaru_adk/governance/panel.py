@@ -33,7 +33,7 @@ class Panel:
             if latest and latest.verdict == Verdict.DENY:
                 return decisions or [latest]  # a limit may have room again by the time that this is recorded
             if latest and latest.replacement is not None and call.kind == "tool":
-                call = dataclasses.replace(call, args=latest.replacement)
+                call = dataclasses.replace(call, args=latest.replacement, args_with_defaults=None)
             if latest := await _opinion(decider, decider.decide, copy.deepcopy(call), context):
                 decisions.append(latest)
         return decisions

@@ -13,6 +13,7 @@ from google.adk.tools import BaseTool, FunctionTool
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.workflow import FunctionNode, Workflow, node
 from google.genai import types
+from pydantic import BaseModel
 
 from kitaru_adk import KitaruADKModel, KitaruADKTool
 from kitaru_adk.adk import internals
@@ -28,6 +29,29 @@ def clerk(*steps, **options):
 
 def calls_in(events):
     return [asked for event in events for asked in event.get_function_calls()]
+
+
+def test_arguments_are_converted_for_a_function_and_for_an_agent():
+    class Order(BaseModel):
+        rush: bool
+
+    def place(order: Order): ...
+
+    assert internals.converted_arguments(FunctionTool(place), {"order": {"rush": "true"}}) == {
+        "order": Order(rush=True)
+    }
+    assert internals.converted_arguments(AgentTool(clerk(input_schema=Order)), {"rush": "true"}) == Order(rush=True)
+
+
+async def test_a_node_that_calls_a_tool_is_known_and_an_output_can_be_replaced():
+    def first(ctx):
+        ctx.output = "old"
+        internals.replace_output(ctx, "new")
+
+    tool = FunctionTool(look_up)
+    assert internals.tool_of_node(node(tool)) is tool
+    events = await Chat(Workflow(name="steps", edges=[("START", first)])).say("go")
+    assert [event.output for event in events if event.output] == ["new"]
 
 
 async def test_a_confirmation_request_and_its_rejection_read_as_expected():

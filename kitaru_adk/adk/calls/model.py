@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from google.genai import types
@@ -29,14 +30,16 @@ Responses: TypeAlias = AsyncGenerator[LlmResponse, None]
 
 
 def generate_responses(
-    model_name: str, request: LlmRequest, stream: bool, send: Callable[[], Responses], wrapping: Wrapping | None = None
+    model: BaseLlm, request: LlmRequest, stream: bool, send: Callable[[], Responses], wrapping: Wrapping | None = None
 ) -> Responses:
     """The responses to a request, from its record if it has one. `send` really calls the model."""
     site, step = model_site.get(), None
     site = site if site is not None and site.request is request else None
-    if active_gates() and not gated_calls.is_being_sent(request, model_name):
-        step = Step(kind="model", name=model_name, request=request, context=site and site.context)
-        send = functools.partial(gated_calls.responses, step, send)
+    model_name = getattr(model, "model", "")
+    called = gated_calls.called_model(model, request)
+    if active_gates() and not gated_calls.is_being_sent(request, called):
+        step = Step(kind="model", name=called, request=request, context=site and site.context)
+        send = functools.partial(gated_calls.responses, step, model_name, send)
     place = recording_place(wrapping)
     if place is None or isinstance(place[0].call, ModelCall):  # else it is a model's super(), delegate or fallback
         return send()
@@ -45,11 +48,13 @@ def generate_responses(
         return send()
     if site is not None:
         site.is_handled = True
-    name = wrapping.name if wrapping else model_name
+    keyed_name = wrapping.name if wrapping else model_name
+    name = called if keyed_name == model_name else keyed_name
     if (config := turn_context.config_for("model", name, wrapping)) is None:
         return send()
     call = ModelCall(
         name=name,
+        keyed_name=keyed_name,
         config=config,
         keeps_inputs=turn_context.rules(wrapping).keeps_inputs,
         scope=scope,
@@ -66,6 +71,8 @@ def generate_responses(
 class ModelCall(GatedCheckpoint):
     kind = "model"
 
+    keyed_name: str
+    """The model object's name, which differs from `name` if the request was routed to another model."""
     scope: Scope
     turn_context: TurnContext
     request: LlmRequest
@@ -102,6 +109,10 @@ class ModelCall(GatedCheckpoint):
 
     async def inputs(self) -> dict[str, Any]:
         return self._inputs() | ({"arguments": self.arguments} if self.arguments else {})
+
+    async def keyed_inputs(self) -> tuple[str, dict[str, Any]]:
+        key, inputs = await super().keyed_inputs()
+        return key if self.name == self.keyed_name else values.fingerprint([self.kind, self.keyed_name, inputs]), inputs
 
     def _inputs(self) -> dict[str, Any]:
         scope = self.scope

@@ -13,6 +13,8 @@ from google.genai import types
 
 from kitaru_adk.adk import internals
 from kitaru_adk.adk.results import ADKCallRecord
+from kitaru_adk.adk.serialization import json_form
+from kitaru_adk.adk.sessions.pending import MASKED_ARGUMENTS, Pending
 from kitaru_adk.adk.turn_context import enclosing_turn
 from kitaru_adk.runtime import ASYNC, Call, Cancelled, Interruption, IOMode, Scope, on_new_loop
 
@@ -37,6 +39,8 @@ class Step:
     args: dict[str, Any] = field(default_factory=dict)
     """A gate may replace them."""
     tool: Any = None
+    receiver: object = None
+    """Whose schema converts the arguments: the tool, or a task's agent."""
     request: Any = None
     call_id: str = ""
     gates: tuple["Gate", ...] = field(default_factory=lambda: _gates.get())
@@ -102,11 +106,14 @@ class Step:
         """Do the work of a tool call that has been admitted, or else say why it was not."""
         if self.refusal is not None:
             return {"error": self.refusal.reason}
+        token = running_tool.set(self)
         try:
             result = await work()
         except Exception as error:
             await self.fail(error)
             raise
+        finally:
+            running_tool.reset(token)
         return await self.finish(result)
 
 
@@ -119,6 +126,10 @@ class GatedCheckpoint(Call):
     async def admit(self, scope: Scope, io: IOMode) -> None:
         if self.step is not None:
             await self.step.admit(scope, io)
+
+    async def substitute(self, value: Any) -> Any:
+        step = self.step
+        return value if step is None or step.tool is None else await screened(step.name, step.call_id, value)
 
     def effects(self) -> Any:
         if self.step is None or self.step.refusal is None:
@@ -162,6 +173,23 @@ class Gate(abc.ABC):
     def notice(self, step: Step) -> None:  # noqa: B027
         """A call has got past the callbacks. If it is reused, the gate hears no more of it."""
 
+    async def screen(self, name: str, call_id: str, result: Any) -> Any:
+        """A tool's result as it may be stored and read, where it comes from a node, a callback or a person."""
+        return result
+
+    async def screen_error(self, name: str, error: Exception) -> None:  # noqa: B027
+        """A node or the run has failed, and the error is about to be recorded."""
+
+    def note_returned(self, call_id: str, result: Any) -> None:  # noqa: B027
+        """A tool call has this result, fresh or reused, before the callbacks that follow it."""
+
+    def note_raised(self, call_id: str) -> None:  # noqa: B027
+        """A tool call has failed, so any result that follows is a callback's."""
+
+    async def masked_arguments(self, name: str, call_id: str, args: dict[str, Any]) -> dict[str, Any]:
+        """A tool call's arguments, given as JSON, as a question may show them."""
+        return args
+
 
 class GatePlugin(BasePlugin, abc.ABC):
     @abc.abstractmethod
@@ -173,8 +201,24 @@ active_gates = _gates.get
 _denials: contextvars.ContextVar[list[ADKCallRecord] | None] = contextvars.ContextVar(
     "kitaru_adk.denials", default=None
 )
+running_tool: contextvars.ContextVar[Step | None] = contextvars.ContextVar("kitaru_adk.running_tool", default=None)
+"""The innermost tool call that the gates have let through, and that has not yet returned."""
 
 Events: TypeAlias = AsyncGenerator[Event]
+
+
+async def screened(name: str, call_id: str, result: Any) -> Any:
+    """`Gate.screen`, by each gate of the run."""
+    for gate in reversed(_gates.get()):
+        result = await gate.screen(name, call_id, result)
+    return result
+
+
+async def masked_arguments(name: str, call_id: str, args: dict[str, Any]) -> dict[str, Any]:
+    """`Gate.masked_arguments`, by each gate of the run."""
+    for gate in _gates.get():
+        args = await gate.masked_arguments(name, call_id, args)
+    return args
 
 
 def is_governed(runner: Any) -> bool:
@@ -224,6 +268,9 @@ async def gated_run(events: Events, own: tuple[Gate, ...]) -> Events:
                 yield event
     except BaseException as error:
         is_parked = isinstance(error, Interruption) and not isinstance(error, Cancelled)
+        if isinstance(error, Exception):
+            for gate in own:
+                await gate.screen_error("", error)
         raise
     finally:
         for gate in () if is_parked else own:
@@ -231,7 +278,7 @@ async def gated_run(events: Events, own: tuple[Gate, ...]) -> Events:
 
 
 class GateNotifier(BasePlugin):
-    """Tells the gates how far a run has come. It goes before the user's plugins, and never answers."""
+    """Tells the gates how far a run has come. It goes before the user's plugins, and only edits in place."""
 
     async def on_user_message_callback(self, *, invocation_context: Any, user_message: Any) -> None:
         for gate in _gates.get():
@@ -247,6 +294,30 @@ class GateNotifier(BasePlugin):
 
     async def before_tool_callback(self, *, tool: Any, tool_args: Any, tool_context: Any) -> None:
         approaching.set(tool_context)
+
+    async def on_tool_error_callback(self, *, tool: Any, tool_args: Any, tool_context: Any, error: Exception) -> None:
+        for gate in _gates.get():
+            gate.note_raised(tool_context.function_call_id)
+
+    async def after_tool_callback(self, *, tool: Any, tool_args: Any, tool_context: Any, result: Any) -> None:
+        for gate in _gates.get():
+            gate.note_returned(tool_context.function_call_id, result)
+
+    async def on_event_callback(self, *, invocation_context: Any, event: Event) -> None:
+        """The last stop before the session, and the first after every callback that may answer for a tool."""
+        for response in event.get_function_responses():
+            if response.response and not (response.name or "").startswith(internals.REQUEST_PREFIX):
+                response.response = await screened(response.name or "", response.id or "", response.response)
+        for handoff in Pending().after((), [json_form(event)]) if event.long_running_tool_ids else ():
+            if handoff.tool_args and handoff.request_function_call_id:
+                shown = await masked_arguments(
+                    handoff.tool_name or "", handoff.function_call_id or "", handoff.tool_args
+                )
+                if shown != handoff.tool_args:  # ADK needs the request itself as it is
+                    event.custom_metadata = metadata = dict(event.custom_metadata or {})
+                    metadata[MASKED_ARGUMENTS] = metadata.get(MASKED_ARGUMENTS, {}) | {
+                        handoff.request_function_call_id: shown
+                    }
 
 
 approaching: contextvars.ContextVar[Any] = contextvars.ContextVar("kitaru_adk.approaching", default=None)

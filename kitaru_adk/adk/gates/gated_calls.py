@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from google.adk.code_executors.code_execution_utils import CodeExecutionInput, CodeExecutionResult
+from google.adk.models.base_llm import BaseLlm
+from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.genai import types
@@ -25,22 +27,41 @@ Invoke = Callable[[dict[str, Any]], Awaitable[Any]]
 ADMISSION_PREFIX: Final = "admit_"
 """Before a tool's name, it names the checkpoint that holds the decision on a hand-off."""
 
-_sending: set[tuple[int, str]] = set()
-"""The requests, with their models' names, that have been let through and are not yet answered."""
+_READS_THE_REQUEST: Final = {"Gemini", "LiteLlm", "AnthropicLlm", "OpenAIResponsesLlm"}
+_READS_ITSELF: Final = {"FallbackModel", "OpenAILlm", "OCIGenAILlm"}
+"""ADK's classes, by where they find the model to call. They go by name, since most need an extra to be imported."""
+
+_sending: dict[Step, str] = {}
+"""The model calls that have been let through and are not yet answered, each with its model object's own name."""
 
 
-def is_being_sent(request: Any, model_name: str) -> bool:
+def called_model(model: BaseLlm, request: LlmRequest) -> str:
+    """The name of the model that a request will reach. A callback may have routed it by setting `request.model`."""
+    classes = {cls.__name__ for cls in model.__class__.__mro__}
+    own = getattr(model, "model", "")
+    if not request.model or classes & _READS_ITSELF:
+        return own
+    # A router that hands its request on unchanged has not named its delegate there.
+    callers = {step.name: name for step, name in _sending.copy().items() if step.request is request}
+    is_delegate = request.model in callers and own not in callers.values()
+    return own if is_delegate and not classes & _READS_THE_REQUEST else request.model
+
+
+def is_being_sent(request: LlmRequest, model_name: str) -> bool:
     """Whether this is a model's super() or its wrapper's delegate. A fallback to another model is judged too."""
-    return (id(request), model_name) in _sending
+    names = (step.name for step in _sending.copy() if step.request is request)
+    return any(f"/{name}".endswith(f"/{model_name}") for name in names)  # a proxy's class strips its prefix
 
 
-async def responses(step: Step, send: Callable[[], AsyncGenerator[LlmResponse]]) -> AsyncGenerator[LlmResponse]:
+async def responses(
+    step: Step, own_name: str, send: Callable[[], AsyncGenerator[LlmResponse]]
+) -> AsyncGenerator[LlmResponse]:
     if step.scope is None:
         await step.admit()
     if step.refusal is not None:
         yield LlmResponse(content=types.Content(role="model", parts=[types.Part(text=step.refusal.reason)]))
         return
-    _sending.add(mark := (id(step.request), step.name))
+    _sending[step] = own_name
     try:
         async with contextlib.aclosing(send()) as sent:
             async for response in sent:
@@ -50,7 +71,7 @@ async def responses(step: Step, send: Callable[[], AsyncGenerator[LlmResponse]])
         await step.fail(error)
         raise
     finally:
-        _sending.discard(mark)
+        _sending.pop(step, None)
 
 
 def _with_call_ids(response: LlmResponse) -> LlmResponse:
@@ -63,7 +84,15 @@ def _with_call_ids(response: LlmResponse) -> LlmResponse:
 
 def tool_step(tool: Any, name: str, args: dict[str, Any], context: Any) -> Step:
     approaching.set(None)
-    return Step(kind="tool", name=name, args=args, context=context, tool=tool, call_id=context.function_call_id or "")
+    return Step(
+        kind="tool",
+        name=name,
+        args=args,
+        context=context,
+        tool=tool,
+        receiver=tool,
+        call_id=context.function_call_id or "",
+    )
 
 
 async def tool_result(step: Step, invoke: Invoke) -> Any:
@@ -122,9 +151,9 @@ class _Admission(GatedCheckpoint):
         return {"args": json_form(step.args), "is_approved": step.is_approved, "refusal": refusal}
 
 
-async def task_result(context: Any, name: str, call_id: str, args: Any, invoke: Invoke) -> Any:
+async def task_result(context: Any, agent: Any, call_id: str, args: Any, invoke: Invoke) -> Any:
     """A hand-off is judged once. ADK runs the task's agent again in each later turn, until it has finished."""
-    step = Step(kind="tool", name=name, args=args or {}, context=context, call_id=call_id)
+    step = Step(kind="tool", name=agent.name, args=args or {}, receiver=agent, context=context, call_id=call_id)
     if not any(event.isolation_scope == call_id for event in context.session.events):
         return await delegation_result(step, invoke)
     step.notes = dict.fromkeys(step.gates)

@@ -1,13 +1,16 @@
 """Reading from events what the agent has asked of a person."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from kitaru_adk.adk import internals
 from kitaru_adk.adk.results import ADKHandoffRequest
 from kitaru_adk.adk.serialization import camel_case
 
 EventDict: TypeAlias = Mapping[str, Any]
+
+MASKED_ARGUMENTS: Final = "kitaru_adk_masked_arguments"
+"""In an event's `custom_metadata`: by the id of a request, its call's arguments as a gate has masked them."""
 
 
 def read(fields: Any, name: str) -> Any:
@@ -51,6 +54,8 @@ class Pending:
 
 
 def _handoff(event: EventDict, fields: dict[str, Any], request_id: str | None) -> ADKHandoffRequest:
+    if masked := read(read(event, "custom_metadata"), MASKED_ARGUMENTS):
+        fields["tool_args"] = masked.get(request_id, fields.get("tool_args"))
     return ADKHandoffRequest(
         event_id=event.get("id"),
         invocation_id=read(event, "invocation_id"),

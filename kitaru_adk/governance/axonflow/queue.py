@@ -93,6 +93,8 @@ class Queue:
                         return "was rejected"
                     case "expired":
                         return "has expired"
+                    case "overridden":  # final to AxonFlow's SDK, whose plugin runs a call only on "approved"
+                        return "was overridden, which is no approval"
                     case "pending":
                         failures = 0
                     case _:

@@ -78,7 +78,8 @@ async def test_without_polling_it_denies_at_once_and_makes_no_row(platform, axon
     [
         (ROW, row("rejected"), "was rejected"),
         (ROW, row("expired"), "has expired"),
-        (ROW, row("overridden"), "status is unknown"),
+        (ROW, row("overridden"), "was overridden"),
+        (ROW, row("escalated"), "status is unknown"),
         (ROW, (500, row("approved")), "HTTP 500"),
         (QUEUE, (404, {}), "no approval could be requested"),
         (QUEUE, RESET, "no approval could be requested"),
