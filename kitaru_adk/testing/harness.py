@@ -40,7 +40,7 @@ class CrashReport:
 
     @property
     def crash_points(self) -> int:
-        """How many crash points the uninterrupted run has."""
+        """How many crash points were tried: all of them, unless `sample` was given."""
         return sum(self.points.values())
 
 
