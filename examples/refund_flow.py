@@ -98,7 +98,7 @@ def main() -> None:
     stage.act("A customer wants a refund. The agent looks up the order, and asks before it pays.", start)
     stage.act("The refund is approved. Just as the money has moved: kill -9.", approve, with_fault="crash")
     stage.act("A new process carries on and does not pay again. Then the email fails.", resume, with_fault="mail")
-    stage.act("The mail server is back. A replay runs only the step that failed.", replay)
+    stage.act("The mail server is back. A replay takes over, and runs only the step that failed.", replay)
     stage.show_ledger()
     stage.show_commands(
         "executions list",

@@ -24,7 +24,7 @@ def test_the_refund_is_paid_once_each_time_it_is_run_and_the_commands_shown_work
     commands = [shlex.split(line)[1:] for line in run.out.partition("Try:\n")[2].splitlines()]
     listing, details, replay = (cli(*words) for words in commands)
     assert (listing.code, details.code, replay.code) == (0, 0, 0)
-    assert (listing.out.count("failed"), listing.out.count("completed")) == (2, 2)
+    assert (listing.out.count("cancelled"), listing.out.count("completed")) == (2, 2)
     assert "reused" in details.out
     assert [line.split()[1] for line in replay.out.splitlines() if line.startswith("   ran ")] == ["send_email"]
 

@@ -230,10 +230,11 @@ class Driver:
 
     def _way_on(self) -> str:
         assert self._attempt is not None
-        retry, replay = (hints.command(self._store, verb, self._execution.exec_id) for verb in ("retry", "replay"))
-        advice = f"Once that is put right: {retry}"
+        advice = f"Once that is put right: {hints.command(self._store, 'retry', self._execution.exec_id)}"
         failed = [call for call in self._attempt.history.children.get(None, ()) if call.failure is not None]
         if failed and not any(call.rerun for call in failed):
+            live = [f"--live={name}" for name in sorted({call.name for call in failed})]
+            replay = hints.command(self._store, "replay", self._execution.exec_id, *live)
             advice += (
                 f"\nA retry runs none of its failed calls again ({len(failed)}), since the flow handled their errors. "
                 f"To run those: {replay}"

@@ -73,7 +73,7 @@ def test_an_expired_question_fails_the_flow_and_a_retry_asks_again(strategy):
 
 def test_an_answer_carries_over_to_a_replay_that_runs_the_nodes_again(strategy, ledger):
     settle(flow := desk(form(), strategy), "Oslo")
-    handle = flow.with_options(exec_id="y").replay("x", flow_overrides={"state": {"tier": "gold"}})
+    handle = flow.with_options(exec_id="y").replay("x", flow_overrides={"state": {"tier": "gold"}}, live=True)
     assert handle.get()[-1] == {"got": "Oslo"}
     assert ledger.counts == {"ask": 2, "ship": 2}
 

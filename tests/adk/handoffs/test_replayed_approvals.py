@@ -21,7 +21,7 @@ def test_an_approval_carries_over_with_its_reused_call(root, strategy, ledger):
 )
 def test_an_approved_call_that_would_run_again_is_asked_about_again(root, strategy, change, approved, ledger):
     settle(flow := desk(root, strategy), True)
-    handle = flow.with_options(exec_id="y").replay("x", flow_overrides=change)
+    handle = flow.with_options(exec_id="y").replay("x", flow_overrides=change, live=True)
     assert (handle.status, ledger.calls) == ("waiting", ["refund 5"])
     assert pending("y")[0].name == "confirm_refund"
     give(approved, exec_id="y")
@@ -31,11 +31,11 @@ def test_an_approved_call_that_would_run_again_is_asked_about_again(root, strate
 
 def test_another_payload_does_not_spend_an_approval_twice(root, strategy, ledger):
     settle(desk(root, strategy), True)
-    handle = desk(root, strategy, payload="cash").with_options(exec_id="y").replay("x")
+    handle = desk(root, strategy, payload="cash").with_options(exec_id="y").replay("x", live=True)
     assert (handle.status, ledger.calls) == ("waiting", ["refund 5"])
 
 
 def test_a_denial_carries_over_whatever_has_changed(root, strategy, ledger):
     settle(flow := desk(root, strategy), False)
-    handle = flow.with_options(exec_id="y").replay("x", flow_overrides={"state": {"tier": "gold"}})
+    handle = flow.with_options(exec_id="y").replay("x", flow_overrides={"state": {"tier": "gold"}}, live=True)
     assert (handle.get()[-1], ledger.calls) == (REJECTED, [])

@@ -42,7 +42,7 @@ def test_a_changed_instruction_runs_a_whole_turn_again_and_says_why(ledger, clie
     shop = Shop(ledger, strategy="runner_call")
     shop.run("add tea")
     shop.agent.instruction = "Serve quickly."
-    [turn] = client.executions.get(shop.visit.replay("x").exec_id).checkpoints
+    [turn] = client.executions.get(shop.visit.replay("x", live=True).exec_id).checkpoints
     assert (turn.reused, turn.reason) == (False, "instruction changed")
     assert ledger.counts == {"model": 4, "add tea": 2}
 
@@ -50,7 +50,7 @@ def test_a_changed_instruction_runs_a_whole_turn_again_and_says_why(ledger, clie
 def test_a_new_initial_state_runs_the_tool_again_in_a_fork(ledger, client, service, strategy):
     shop = Shop(ledger, service, strategy)
     shop.run("add tea", state={"cart": []})
-    handle = shop.visit.replay("x", flow_overrides={"state": {"cart": ["jam"]}})
+    handle = shop.visit.replay("x", flow_overrides={"state": {"cart": ["jam"]}}, live=True)
     assert "state key 'cart' differs" in [c.reason for c in client.executions.get(handle.exec_id).checkpoints]
     assert shop.session(handle.get()[0].session_id).state == {"cart": ["jam", "tea"]}
     assert shop.session().state == {"cart": ["tea"]}
@@ -97,7 +97,7 @@ def test_a_fork_takes_requests_for_its_own_id_too(ledger, strategy):
         return (await shop.durable.run(ask("add milk", first.session_id))).session_id
 
     following.with_options(exec_id="x").run("tea")
-    fork = following.replay("x", flow_overrides={"item": "jam"})
+    fork = following.replay("x", flow_overrides={"item": "jam"}, live=True)
     assert shop.session(fork.get()).state == {"cart": ["jam", "milk"]}
     ledger.clear()
     assert shop.comparable(following.replay(fork.exec_id).get()) == shop.comparable(fork.get())
@@ -214,7 +214,7 @@ def test_a_flow_may_make_a_new_runner_for_each_turn(ledger, service, strategy):
     assert wasteful.replay("x").get() == wasteful.replay("x", dry_run=True).get() == ["s"] * 3
     assert ledger.calls == []
     messages, shop = ("add tea", "add milk", "add oats"), Shop(ledger, service)
-    fork = wasteful.replay("x", flow_overrides={"messages": messages}).get()[-1]
+    fork = wasteful.replay("x", flow_overrides={"messages": messages}, live=True).get()[-1]
     assert shop.comparable(fork) == shop.plain(*messages)
 
 
@@ -235,9 +235,9 @@ def test_a_replay_sees_what_the_flow_appends_between_turns_once(ledger, service,
     generous.with_options(exec_id="x").run("add jam")
     ledger.clear()
     assert (generous.replay("x").get(), ledger.calls) == ("s", [])
-    fork = generous.replay("x", flow_overrides={"last": "add milk"}).get()
+    fork = generous.replay("x", flow_overrides={"last": "add milk"}, live=True).get()
     assert shop.session(fork).state == {"cart": ["gift", "milk"]}
-    fork = shop.session(generous.replay("x", flow_overrides={"first": "add oats"}).get())
+    fork = shop.session(generous.replay("x", flow_overrides={"first": "add oats"}, live=True).get())
     assert fork.state == {"cart": ["gift", "jam"]}
     assert [event.author for event in fork.events][3:6] == ["clerk", "admin", "user"]
 

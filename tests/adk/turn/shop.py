@@ -129,7 +129,8 @@ class Shop:
         return self.visit.with_options(exec_id=exec_id).run(*messages, **arguments).get()
 
     def replay(self, exec_id="x", **options):
-        return self.visit.replay(exec_id, **options).get()
+        """The results of a replay that runs whatever has changed, unasked."""
+        return self.visit.replay(exec_id, live=True, **options).get()
 
     def plain(self, *messages, state=None):
         """The session that ADK alone makes of these messages."""

@@ -19,7 +19,7 @@ def test_two_runs_that_only_drew_other_ids_do_not_part(client, strategy):
 def test_a_replays_cost_is_split_into_reused_and_spent(client, strategy):
     shop = Shop(None, strategy=strategy, cost_calculator=by_token)
     kept, _ = shop.run("add tea", "pay now")
-    replay = shop.visit.replay("x", flow_overrides={"messages": ("add tea", "pay later")})
+    replay = shop.visit.replay("x", flow_overrides={"messages": ("add tea", "pay later")}, live=True)
     found = client.executions.diff("x", replay.exec_id)
     reused, spent = found.spending_b.reused, found.spending_b.spent
     assert (reused.calls, spent.calls) == ((3, 3) if strategy == "calls" else (1, 1))

@@ -110,7 +110,7 @@ def test_hashes_of_inputs_are_enough_to_replay_and_to_say_what_differs(ledger, c
     assert ledger.counts["model"] == 2
     shop.agent.instruction = "Serve."
     assert "instruction changed" in [
-        c.reason for c in client.executions.get(shop.visit.replay("x").exec_id).checkpoints
+        c.reason for c in client.executions.get(shop.visit.replay("x", live=True).exec_id).checkpoints
     ]
 
 

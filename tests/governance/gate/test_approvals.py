@@ -169,7 +169,7 @@ def test_a_replay_judges_no_reused_call_and_inherits_no_approval(ledger):
 
 def test_a_replay_judges_a_denied_call_again(ledger):
     asking(5, rule=ASK | {"when": "true", "action": "deny"}).run()
-    assert asking(5).with_options(exec_id="y").replay("x").get() == "{'refunded': 5}"
+    assert asking(5).with_options(exec_id="y").replay("x", live=["refund"]).get() == "{'refunded': 5}"
 
 
 @pytest.mark.parametrize("name", ["task_sub_agent", "single_turn_sub_agent", "agent_tool", "code_executor"])

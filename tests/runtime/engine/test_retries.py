@@ -129,7 +129,7 @@ def test_retry_runs_the_calls_in_the_cause_chain_and_no_handled_one(mode, execut
     assert ledger.calls == ["handled", "fatal", "fatal"]
 
 
-def test_a_call_made_on_the_way_out_of_a_failure_does_not_block_the_retry(mode, executions, ledger):
+def test_a_call_made_on_the_way_out_of_a_failure_is_no_divergence(mode, executions, ledger):
     @mode.checkpoint
     async def charge():
         if ledger.note("charge") == 1:
@@ -151,6 +151,7 @@ def test_a_call_made_on_the_way_out_of_a_failure_does_not_block_the_retry(mode, 
         await notify("shipped")
 
     exec_id = executions.retry(failure_of(job.run).exec_id).exec_id
+    answer(executions, exec_id, {"action": "retry"})  # for all that the runtime knows, notify() undid something
     assert answer(executions, exec_id, None).status == "completed"
     assert ledger.calls == ["charge", "failed", "charge", "paid", "shipped"]
 
