@@ -11,6 +11,7 @@ from google.adk.tools._node_tool import NodeTool
 from google.adk.tools.agent_tool import AgentTool, _get_input_schema, _SingleTurnAgentTool, _TaskAgentTool
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.function_tool import FunctionTool
+from google.adk.utils._callback_pipeline import _run_callbacks, _stop_on_non_none
 from google.adk.utils._schema_utils import schema_to_json_schema
 from google.adk.workflow import BaseNode, FunctionNode
 from google.adk.workflow._tool_node import _ToolNode
@@ -51,6 +52,11 @@ async def confirmation_pause(tool: Any, args: dict[str, Any], context: Any) -> d
     if (pause := await apply_confirmation_gate(tool, args, context)) is not None:
         context.actions.skip_summarization = True
     return pause
+
+
+async def run_tool_callbacks(callbacks: list[Any], **arguments: Any) -> Any:
+    """Call an agent's tool callbacks as ADK does: in order, until one gives something other than None."""
+    return await _run_callbacks(callbacks, _stop_on_non_none, **arguments)
 
 
 def converted_arguments(receiver: object, args: dict[str, Any]) -> Any:

@@ -93,7 +93,10 @@ class _Fields:
     fields: dict[str, Any]
 
     def __eq__(self, model: object) -> bool:
-        return self.fields == getattr(model, "__dict__", None)
+        try:
+            return self.fields == getattr(model, "__dict__", None)
+        except ValueError:  # NumPy's arrays refuse to say
+            return False
 
 
 def _common_length(contents: list[types.Content], traces: list[Any]) -> int:

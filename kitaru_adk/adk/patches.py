@@ -10,6 +10,8 @@ or a governed run.
 | `FunctionNode`'s body | to record it |
 | `BaseNode.run` | a node's output may be a tool's result, which the gates must see before it is stored |
 | `Context.run_node` | a call that runs nodes cannot be answered whole; a task is handed over here |
+| `PluginManager.run_after_tool_callback` | to skip the callbacks that have run inside the tool's call |
+| `State`'s `__getitem__`, `__setitem__` and `to_dict` | to tell which call read what, and to learn of secrets |
 | `Runner.run_async` | `AgentTool` makes a runner of its own, perhaps with no plugins; a governed run begins here |
 """
 
@@ -24,11 +26,14 @@ from google.adk.agents.context import Context
 from google.adk.events.event import Event
 from google.adk.models.base_llm import BaseLlm
 from google.adk.plugins.base_plugin import BasePlugin
+from google.adk.plugins.plugin_manager import PluginManager
 from google.adk.runners import Runner
+from google.adk.sessions.state import State
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.workflow import BaseNode, FunctionNode
 
 from kitaru_adk.adk import internals, usage
+from kitaru_adk.adk.calls import after_tool, live_state
 from kitaru_adk.adk.calls.code import run_code
 from kitaru_adk.adk.calls.model import generate_responses
 from kitaru_adk.adk.calls.node import run_function_node
@@ -89,6 +94,41 @@ def cover_tool(cls: type) -> None:
     _patch(cls, "run_async", _around_tool)
     if active_gates() and hasattr(cls, "check_require_confirmation"):
         _patch(cls, "check_require_confirmation", _around_confirmation)
+
+
+def _around_after_tool(original: Any) -> Any:
+    async def run_after_tool_callback(self: Any, **arguments: Any) -> Any:
+        # With an answer from here, ADK calls none of the agent's callbacks either.
+        is_done = after_tool.are_done(arguments.get("tool_context"))
+        return arguments["result"] if is_done else await original(self, **arguments)
+
+    return run_after_tool_callback
+
+
+def _around_state_read(original: Any) -> Any:
+    def read(self: State, key: str) -> Any:
+        value = original(self, key)
+        live_state.on_access(self, key, value, is_read=True)
+        return value
+
+    return read
+
+
+def _around_state_write(original: Any) -> Any:
+    def write(self: State, key: str, value: Any) -> None:
+        live_state.on_access(self, key, value, is_read=False)
+        original(self, key, value)
+
+    return write
+
+
+def _around_state_copy(original: Any) -> Any:
+    def to_dict(self: State) -> Any:
+        whole = original(self)
+        live_state.on_whole_read(self, whole)
+        return whole
+
+    return to_dict
 
 
 def _around_executor(original: Any) -> Any:
@@ -184,6 +224,12 @@ def _patch_models(cls: Any = BaseLlm) -> None:
         _patch_models(subclass)
 
 
+def _patch_new_model(cls: Any, **options: Any) -> None:
+    """For a class that is defined during a turn, as when a callback imports a spare model."""
+    super(BaseLlm, cls).__pydantic_init_subclass__(**options)
+    _patch(cls, "generate_content_async", _around_model)
+
+
 class _Watcher(BasePlugin):
     """Goes before the user's plugins. It only looks: a plugin that answers would skip their callbacks."""
 
@@ -221,6 +267,7 @@ class _Watcher(BasePlugin):
     async def before_tool_callback(self, *, tool: Any, tool_args: Any, tool_context: Any) -> None:
         if not internals.is_missing_tool(tool):
             cover_tool(type(tool))
+            after_tool.expect(tool, tool_args, tool_context)
         elif scope := current_scope():
             _refuse_if_recorded(scope, tool.name, tool_context.function_call_id)
 
@@ -240,6 +287,10 @@ def install() -> None:
     _patch(FunctionNode, internals.NODE_BODY, _around_node)
     _patch(BaseNode, "run", _around_other_nodes)
     _patch(Context, "run_node", _around_run_node)
+    _patch(PluginManager, "run_after_tool_callback", _around_after_tool)
+    _patch(State, "__getitem__", _around_state_read)
+    _patch(State, "__setitem__", _around_state_write)
+    _patch(State, "to_dict", _around_state_copy)
     _patch(Runner, "run_async", _around_runner)
 
 
@@ -247,6 +298,7 @@ def watched(runner: Any, *plugins: BasePlugin) -> Any:
     """A shallow copy of a runner, whose calls reach the recording functions. These plugins go before its own."""
     install()
     _patch_models()
+    BaseLlm.__pydantic_init_subclass__ = classmethod(_patch_new_model)  # type: ignore[method-assign, assignment]
     runner = copy.copy(runner)
     runner.plugin_manager = manager = copy.copy(runner.plugin_manager)
     first = [_WATCHER, *plugins]

@@ -13,10 +13,12 @@ from pydantic_core import to_jsonable_python
 from kitaru_adk import values
 from kitaru_adk.adk import internals
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.values import Packed, Sealer, UnstorableError
+from kitaru_adk.values import Packed, Sealer, UnstorableError, natives
 
 _UUID: Final = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _DRAWN_ID: Final = re.compile(internals.DRAWN_ID_PREFIX + _UUID.pattern)
+
+_PLAIN: Final = frozenset({str, int, float, bool, type(None)})
 
 UNSEEN_SETTINGS: Final = {"http_options", "labels"}
 """They do not change what a model answers."""
@@ -83,6 +85,9 @@ def without_drawn_ids(content: types.Content | None) -> Any:
     if content is None:
         return None
     dumped = keyed_form(content)
+    for given, part in zip(content.parts or (), dumped.get("parts", ()), strict=True):
+        if given.function_response and (result := given.function_response.response):
+            _settle(result, part["functionResponse"]["response"])
     for part in dumped.get("parts", ()):
         call = part.get("functionCall") or part.get("functionResponse")
         if call and is_drawn(call.get("id"), call.get("name")):
@@ -91,6 +96,21 @@ def without_drawn_ids(content: types.Content | None) -> Any:
             args.pop("interruptId", None)
             args.pop("functionCallId", None)
             args.get("originalFunctionCall", {}).pop("id", None)
+    return dumped
+
+
+def _settle(value: Any, dumped: Any) -> Any:
+    """Mend what `keyed_form` made of a tool's result: it has a set of texts in any order, and no NumPy value at all."""
+    if isinstance(value, dict) and len(value) == len(dumped):
+        for item, name in zip(value.values(), dumped, strict=True):
+            if type(item) not in _PLAIN:
+                dumped[name] = _settle(item, dumped[name])
+    elif isinstance(value, list | tuple) and not _PLAIN.issuperset(map(type, value)):
+        dumped[:] = map(_settle, value, dumped)
+    elif isinstance(value, set | frozenset) and not {int, float}.issuperset(map(type, value)):
+        dumped.sort(key=repr)
+    elif natives.is_numpy(value) and not isinstance(value, float | str):
+        return value.tolist() if value.ndim else repr(value)
     return dumped
 
 

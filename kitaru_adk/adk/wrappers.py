@@ -11,7 +11,8 @@ from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.function_tool import FunctionTool
 from pydantic import Field
 
-from kitaru_adk.adk import internals
+from kitaru_adk.adk import internals, patches
+from kitaru_adk.adk.calls import after_tool
 from kitaru_adk.adk.calls.model import Responses, generate_responses
 from kitaru_adk.adk.calls.tool import run_tool
 from kitaru_adk.adk.patches import covers
@@ -135,4 +136,6 @@ class KitaruADKTool(internals.ToolForwarding, BaseTool):  # type: ignore[overrid
             result = self.wrapped.run_async(args=final_args, tool_context=tool_context)
             return await result if inspect.isawaitable(result) else result
 
+        patches.install()
+        after_tool.expect(self, args, tool_context)
         return await run_tool(self.wrapped, args, tool_context, invoke, self._wrapping)

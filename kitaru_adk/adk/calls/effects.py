@@ -10,6 +10,7 @@ from google.adk.events.event import Event
 from google.adk.events.event_actions import EventActions
 
 from kitaru_adk.adk import internals
+from kitaru_adk.adk.calls import live_state
 from kitaru_adk.adk.sessions import artifacts, recording_service
 from kitaru_adk.adk.sessions.artifacts import Saved
 from kitaru_adk.adk.sessions.state import fingerprints
@@ -30,6 +31,7 @@ class Watch:
         self._actions = {name: copy.copy(getattr(actions, name)) for name in _PLAIN_ACTIONS}
         self._node = {name: getattr(context, name) for name in _NODE_FIELDS}
         self._had_ended = _has_ended(context)
+        self.live = live_state.StateWatch(context)
         self._saves: list[Saved] = []
         self._appended: list[Event] = []
 
@@ -39,7 +41,8 @@ class Watch:
         saves = artifacts.collectors.set((*artifacts.collectors.get(), self._saves))
         appended = recording_service.collector.set((recording_service.transcript_of(self._context), self._appended))
         try:
-            yield
+            with self.live.watching():
+                yield
         finally:
             recording_service.collector.reset(appended)
             artifacts.collectors.reset(saves)
@@ -59,6 +62,7 @@ class Watch:
             "state": {
                 key: delta[key] for key in delta if key not in self.pending or rewritten[key] != self.pending[key]
             },
+            "in_place": self.live.changed(besides=delta),
             "actions": {n: getattr(actions, n) for n, old in self._actions.items() if getattr(actions, n) != old},
             "requests": {name: asked for name in _BY_CALL_ID if (asked := getattr(actions, name).get(call_id))},
             "node": {
@@ -78,6 +82,7 @@ async def apply_effects(effects: dict[str, Any], context: Any) -> None:
         event.invocation_id = event.invocation_id and invocation.invocation_id
         await invocation.session_service.append_event(invocation.session, renewed(event))
     context.state.update(effects.get("state", {}))
+    live_state.change_again(effects.get("in_place", {}), context)
     for name, value in effects.get("actions", {}).items():
         setattr(context.actions, name, value)
     for name, request in effects.get("requests", {}).items():

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from google.adk.events.event import Event
@@ -21,19 +21,19 @@ from kitaru_adk.values import Packed, Sealer, UnstorableError
 async def run_function_node(
     node: Any, context: Any, node_input: Any, body: Callable[[], AsyncGenerator[Any]]
 ) -> AsyncGenerator[Any]:
-    relay: Relay[Any] = Relay()
     is_generator = internals.is_generator_node(node)
 
     async def collect() -> list[Any]:
-        items = []
+        if not is_generator:
+            async with contextlib.aclosing(body()) as returned:
+                return [item async for item in returned]
         async with contextlib.aclosing(body()) as yielded:
             async for item in yielded:
-                items.append(item.model_copy(deep=True) if is_generator else item)  # ADK goes on to edit it
-                if is_generator:
-                    with call.watch.paused():
-                        await relay.hand_over(item)
-        call.was_relayed = is_generator
-        return items
+                call.yielded.append(item.model_copy(deep=True))  # ADK goes on to edit it
+                with call.watch.paused():
+                    await call.relay.hand_over(item)
+        call.was_relayed = True
+        return call.yielded
 
     arguments = {"node_input": node_input, "answers": list(context.resume_inputs.values()) or None}
     if node.auth_config is not None and context.resume_inputs:
@@ -41,20 +41,39 @@ async def run_function_node(
     call: NodeCall = NodeCall.make(
         node, {name: value for name, value in arguments.items() if value is not None}, context, collect
     )
-    async with contextlib.aclosing(body() if call is None else relay.stream(call.perform)) as items:
+    async with contextlib.aclosing(body() if call is None else call.relay.stream(call.perform)) as items:
         async for item in items:
             yield item
     if call is None or call.was_relayed:
         return
-    for item in relay.result:
-        if call.transcript is not None:
-            await call.transcript.expected.hold_for(call.lane, ASYNC)
-        yield renewed(item) if isinstance(item, Event) else item
+    for item in call.relay.result:
+        yield await call.when_due(item)
 
 
 @dataclass(kw_only=True, eq=False)
 class NodeCall(ToolCall):
+    relay: Relay[Any] = field(default_factory=Relay)
+    yielded: list[Any] = field(default_factory=list)
+    """What a generator has passed on, in all its tries."""
     was_relayed: bool = False
+    """The generator has come to its end, and ADK has all that it yielded."""
+
+    async def when_due(self, item: Any) -> Any:
+        """A recorded item, once its place in the recorded order has come."""
+        if self.transcript is not None:
+            await self.transcript.expected.hold_for(self.lane, ASYNC)
+        return renewed(item) if isinstance(item, Event) else item
+
+    def effects(self) -> Any:
+        effects = super().effects()
+        if self.was_relayed or not self.yielded:
+            return effects
+        return (effects or {}) | {"yielded": self.pack(self.yielded, self.scope.journal.sealer)[0]}
+
+    async def apply(self, effects: Any) -> None:
+        for item in (effects or {}).get("yielded", ()):  # it failed after these
+            await self.relay.hand_over(await self.when_due(item))
+        await super().apply(effects)
 
     def pack(self, result: Any, sealer: Sealer) -> tuple[Packed, Any]:
         what = f"The output of node {self.name!r}"
