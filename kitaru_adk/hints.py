@@ -1,11 +1,25 @@
 """The command to type next."""
 
 import os
+import re
 import shlex
 from pathlib import Path
+from typing import Final
 
 from kitaru_adk import settings
 from kitaru_adk.store import Store, is_at
+
+_DECEPTIVE: Final = re.compile(
+    r"(?P<fair>"
+    r"(?<=[^\x00-\u058f\u200c\u200d])[\u200c\u200d](?=[^\x00-\u058f\u200c\u200d])"  # joins emoji, or a script's letters
+    r"|\U0001f3f4[\U000e0061-\U000e007a]{5}\U000e007f"  # the flag of a region
+    r"|(?<=[\u3400-\u9fff])[\U000e0100-\U000e01ef]"  # a variant of a kanji
+    r")"
+    r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"  # controls, and what cannot be encoded
+    r"|[\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]"  # changes of direction
+    r"|[\xad\u034f\u115f\u1160\u180e\u200b-\u200d\u2060-\u206f\u3164\ufeff\uffa0\ufff9-\ufffb]"  # invisible
+    r"|[\U0001d173-\U0001d17a\U000e0000-\U000e0fff]|[\ufe00-\ufe0f]{2,}"  # invisible, and able to carry hidden text
+)
 
 
 def store_options(store: Store) -> list[str]:
@@ -27,5 +41,5 @@ def replay_of_import(store: Store, exec_id: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Text from an execution with its control characters spelled out, so that a terminal shows them as text."""
-    return "".join(letter if letter.isprintable() or letter in "\n\t" else repr(letter)[1:-1] for letter in text)
+    """Text from an execution, with what could steer a terminal or deceive a reader spelled out as an escape."""
+    return _DECEPTIVE.sub(lambda found: found["fair"] or ascii(found[0])[1:-1], text.replace("\r\n", "\n"))

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any, ClassVar, Final, Literal
+from typing import Any, ClassVar, Final, Literal, Self
 
 from google.genai import types
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serializer, field_validator, model_validator
 
 from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk.runtime import Usage, priced
 
 
 class _Record(BaseModel):
@@ -91,7 +92,7 @@ class ADKRunResult(_Record):
     """
 
     # These tell of one attempt. A checkpoint that is given the result must find its record on the next.
-    __unkeyed_fields__: ClassVar[frozenset[str]] = frozenset({"session_id", "calls", "warnings"})
+    __unkeyed_fields__: ClassVar[frozenset[str]] = frozenset({"session_id", "calls", "warnings", "model_calls"})
 
     status: Literal["completed", "requires_action", "failed"]
     final_output: Any = None
@@ -103,13 +104,26 @@ class ADKRunResult(_Record):
     """Recorded calls in the order they started, then those that were not recorded."""
     state_delta: dict[str, Any] = Field(default_factory=dict)
     usage: ADKUsageSummary = Field(default_factory=ADKUsageSummary)
+    model_calls: list[ADKUsageSummary] = Field(default_factory=list, repr=False)
+    """The tokens of each model call, which list prices go by. Empty if the runner has a `cost_calculator`."""
     estimated_cost_usd: float | None = None
+    """From the runner's `cost_calculator`, else from list prices. None if a model has no price."""
     warnings: list[str] = Field(default_factory=list)
 
     @property
     def final_text(self) -> str:
         """The whole text of `final_output`, without the model's thoughts."""
         return text_of(self.final_output)
+
+    @field_serializer("estimated_cost_usd")
+    def _cost_as_it_reads(self, _: float | None) -> float | None:
+        return self.estimated_cost_usd
+
+    @model_validator(mode="after")
+    def _without_a_dumped_list_price(self) -> Self:
+        if self.model_calls:
+            vars(self)["estimated_cost_usd"] = None
+        return self
 
     @field_validator("final_output")
     @classmethod
@@ -122,6 +136,21 @@ class ADKRunResult(_Record):
                     return content
         return value
 
+
+def _estimated_cost(result: ADKRunResult) -> float | None:
+    calculated: float | None = vars(result)["estimated_cost_usd"]
+    if calculated is not None or not result.model_calls:
+        return calculated
+    return Usage.total(priced(vars(call)) for call in result.model_calls).cost_usd
+
+
+def _set_estimated_cost(result: ADKRunResult, cost: float | None) -> None:
+    vars(result).update(estimated_cost_usd=cost, model_calls=[])
+
+
+# A list price is looked up when it is read, and is never held in the field. So a turn does not wait for the price
+# table to load, and a checkpoint that is given the result keeps its key when prices change.
+ADKRunResult.estimated_cost_usd = property(_estimated_cost, _set_estimated_cost)  # type: ignore[assignment]
 
 _PART_FIELDS: Final = {name for own, field in types.Part.model_fields.items() for name in (own, field.alias)}
 

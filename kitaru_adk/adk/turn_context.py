@@ -21,6 +21,8 @@ class ModelSite:
     is_handled: bool = False
     is_recorded: bool = False
     usage: Count | None = None
+    is_metered: bool = False
+    """Its tokens are on the record of its turn."""
 
 
 model_site: contextvars.ContextVar[ModelSite | None] = contextvars.ContextVar("kitaru_adk.model_site", default=None)

@@ -57,3 +57,13 @@ def price(counts: list[Count], calculator: CostCalculator | None) -> dict[str, f
         if counts and (dollars := cost(counts, calculator)) is not None:
             return {"cost_usd": float(dollars)}
     return {}
+
+
+def with_cost(count: Count, calculator: CostCalculator | None) -> Count:
+    """What to record of one call. A calculator's error must not lose its result: the report raises it."""
+    if calculator is None:
+        return count
+    with contextlib.suppress(Exception):
+        if (dollars := cost([count], calculator)) is not None:
+            return count | {"cost_usd": float(dollars)}
+    return count | {"cost_usd": None}  # or list prices would overrule the calculator

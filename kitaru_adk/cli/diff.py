@@ -14,6 +14,7 @@ from kitaru_adk.cli.options import Command, pass_output
 from kitaru_adk.cli.output import Output
 from kitaru_adk.client.comparison import Change, Comparison, Match, Parting, Row, Tally
 from kitaru_adk.client.executions import Executions
+from kitaru_adk.runtime import dollars
 from kitaru_adk.settings import UNSET
 from kitaru_adk.store import open_existing_store
 
@@ -25,6 +26,7 @@ _MARKS: Final = {
     Match.ONLY_IN_A: styled("-", "red"),
     Match.ONLY_IN_B: styled("+", "green"),
 }
+_STYLES: Final = {"same": "", "folded": "dim", "removed": "bold red", "added": "bold green"}
 _WORDS: Final = {Match.SAME: "", Match.ONLY_IN_A: "only in A", Match.ONLY_IN_B: "only in B"}
 _PLACES: Final = {"inputs": "their inputs", "wait": "an answer", "outcome": "their outcome"}
 
@@ -112,9 +114,10 @@ def _lone(parting: Parting) -> list[TextType]:
 def _changes(changes: list[Change]) -> list[TextType]:
     lines: list[TextType] = []
     for change in changes[:_MOST_CHANGES]:
-        old, new = change.excerpts()
-        lines += [change.place, joined(styled("  A  ", "dim"), styled(old, "red"))]
-        lines += [joined(styled("  B  ", "dim"), styled(new, "green"))]
+        lines.append(change.place)
+        for label, side in zip("AB", change.sides(), strict=True):
+            pieces = (styled(piece.text, _STYLES[piece.kind]) for piece in side)
+            lines.append(joined(styled(f"  {label}  ", "dim"), *pieces))
     return [*lines, styled("… -o json has more", "dim")] if len(changes) > _MOST_CHANGES else lines
 
 
@@ -148,6 +151,6 @@ def _spending(found: Comparison) -> Iterator[TextType]:
         [styled(title, "dim") for title in ("", "CALLS", "TOKENS", "COST" if is_priced else "")]
     ]
     for label, tally in tallies.items():
-        cost = ("unknown" if is_priced else "") if tally.cost_usd is None else f"${tally.cost_usd:,.4f}"
+        cost = ("unknown" if is_priced else "") if tally.cost_usd is None else dollars(tally.cost_usd)
         rows.append([label, f"{tally.calls:,}", f"{tally.tokens:,}", cost])
     return layout.table(rows, right={1, 2, 3})

@@ -49,11 +49,21 @@ command.add_command(cleanup.prune)
     "--status", type=click.Choice([status.value for status in ExecutionStatus]), help="Only with this status."
 )
 @click.option("--tag", "tags", metavar="TAG", multiple=True, help="Only with this tag. Repeat it to require several.")
+@click.option("--since", metavar="WHEN", help="Only started since then: an age such as 7d, or a date and time.")
+@click.option("--until", metavar="WHEN", help="Only started before then.")
+@click.option("--user", "user_id", metavar="ID", help="Only with a turn of this user.")
+@click.option("--session", "session_id", metavar="ID", help="Only with a turn in this session.")
 @click.option("--limit", type=click.IntRange(1), metavar="N", help=f"By default {_PAGE} as text, and all as JSON.")
 @click.option("--after", metavar="ID", help="Start after this execution, the last of the page before.")
 @pass_output
 def list_(
-    output: Output, flow: str | None, status: str | None, tags: tuple[str, ...], limit: int | None, after: str | None
+    output: Output,
+    flow: str | None,
+    status: str | None,
+    tags: tuple[str, ...],
+    limit: int | None,
+    after: str | None,
+    **filters: str | None,
 ) -> None:
     """List executions, newest first."""
     for tag in tags:
@@ -61,12 +71,14 @@ def list_(
     if (store := store_to_list(output) if after is None else open_existing_store()) is None:
         return None
     limit = limit or (None if output.as_json else _PAGE)
-    found = Executions(store).list(flow=flow, status=status, tags=tags, limit=limit and limit + 1, after=after)
+    found = Executions(store).list(
+        flow=flow, status=status, tags=tags, limit=limit and limit + 1, after=after, **filters
+    )
     page = found[:limit]
 
     def draw() -> Iterator[TextType]:
         if not page:
-            which = "matching executions" if flow or status or tags or after else "executions"
+            which = "matching executions" if flow or status or tags or after or any(filters.values()) else "executions"
             yield f"There are no {which} in {store.database.location}."
             return
         yield from execution_text.listing(page)

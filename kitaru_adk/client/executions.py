@@ -3,13 +3,14 @@
 import builtins
 import os
 from collections.abc import Iterable
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 from kitaru_adk import hints
 from kitaru_adk.client import comparison, exports
 from kitaru_adk.client.comparison import Comparison
+from kitaru_adk.client.periods import period
 from kitaru_adk.client.retention import Cleanup, Deletion, age_in_seconds
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError
 from kitaru_adk.runtime import (
@@ -29,7 +30,7 @@ from kitaru_adk.runtime import (
     wake,
 )
 from kitaru_adk.settings import StoreLocation, checked_names
-from kitaru_adk.store import Store, open_store
+from kitaru_adk.store import Store, open_store, search
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 
 _UNFINISHED = (ExecutionStatus.QUEUED, ExecutionStatus.WAITING, ExecutionStatus.RUNNING)
@@ -61,21 +62,37 @@ class Executions:
         flow: str | None = None,
         status: str | None = None,
         tags: Iterable[str] | None = None,
+        since: str | datetime | timedelta | None = None,
+        until: str | datetime | timedelta | None = None,
+        user_id: str | None = None,
+        session_id: str | None = None,
         limit: int | None = None,
         after: str | None = None,
     ) -> builtins.list[Execution]:
-        """Executions, newest first. `tags` must all match. For the next page, pass the last id as `after`."""
+        """Newest first. `tags` must all match. For the next page, pass the last id as `after`.
+
+        `since` and `until` bound the time at which they started. Each is an age, such as "7d", or a date and time.
+        `user_id` and `session_id` find those that have a turn of that user or in that session.
+        """
         if status is not None and status not in tuple(ExecutionStatus):
             raise KitaruUsageError(f"There is no status {status!r}. Use one of {', '.join(ExecutionStatus)}.")
         if limit is not None and (type(limit) is not int or limit < 1):
             raise KitaruUsageError(f"limit must be 1 or more; got {limit!r}.")
-        records = self._store.executions.newest(
+        for name, value in (("user_id", user_id), ("session_id", session_id)):
+            if not isinstance(value, str | None):
+                raise KitaruUsageError(f"{name} must be a string; got {value!r}.")
+        start, end = period(since, until, self._store.database.now())
+        wanted = search.Filter(
             flow=getattr(flow, "name", flow),
             status=status,
             tags=checked_names(tags, "tags"),
-            before=None if after is None else find_execution(self._store, after).number,
-            limit=limit and min(limit, 2**32),
+            since=start,
+            until=end,
+            user_id=user_id,
+            session_id=session_id,
         )
+        last = None if after is None else find_execution(self._store, after)
+        records = search.newest(self._store.database, wanted, after=last, limit=limit and min(limit, 2**32))
         return [execution_view(self._store, record) for record in records]
 
     def latest(self, *, flow: str | None = None, status: str | None = None) -> Execution:

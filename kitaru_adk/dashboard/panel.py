@@ -6,7 +6,6 @@ from kitaru_adk.dashboard import calls
 from kitaru_adk.dashboard.calls import Section
 from kitaru_adk.dashboard.timeline import Timeline
 from kitaru_adk.governance.approvals import Approvals
-from kitaru_adk.runtime import checkpoint_view
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import CheckpointRecord, ExecutionRecord, WaitRecord, WaitStatus
 from kitaru_adk.values import View, hash_of
@@ -31,7 +30,7 @@ def of_call(
     asked = {verdict.approval_id for verdict in verdicts if verdict.approval_id}
     metadata = store.load(record.metadata, View.JSON)
     return {
-        "call": checkpoint_view(store, record, timeline.is_live),
+        "call": timeline.calls.view(record),
         "verdicts": verdicts,
         "approvals": {approval_id: Approvals(store).get(approval_id) for approval_id in asked},
         "sections": [

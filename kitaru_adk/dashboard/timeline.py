@@ -8,7 +8,7 @@ from typing import Final
 
 from kitaru_adk.dashboard.paging import Page, page_of
 from kitaru_adk.dashboard.verdicts import Verdicts
-from kitaru_adk.runtime import status_of, total_usage
+from kitaru_adk.runtime import Calls, Usage, status_of
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus, ExecutionRecord, ExecutionStatus
 
@@ -39,7 +39,8 @@ class Timeline:
             self._children[record.parent if record.parent in self.records else None].append(record)
         self.states = {slot: self._state(record) for slot, record in self.records.items()}
         self.counts = collections.Counter(self.states.values())
-        self.usage = total_usage(store, self.records.values())
+        self.calls = Calls(store, execution, list(self.records.values()))
+        self.usage = self.calls.meter.total()
         self.verdicts = Verdicts(store, execution)
 
     def page(self, number: int | None, *, only: str | None, showing: str | None) -> Page[Row]:
@@ -54,7 +55,7 @@ class Timeline:
                 depth=0 if only else depth,
                 state=self.states[record.slot],
                 remark=self.verdicts.remark_on(record),
-                tokens=total_usage(self._store, [record]).total_tokens,
+                tokens=(self.calls.meter.of(record) or Usage()).total_tokens,
                 bar=bars[record.slot],
             )
             for record, depth in shown.rows

@@ -1,7 +1,6 @@
 """Finding executions and reading what they recorded."""
 
 import time
-from collections.abc import Sequence
 from typing import Any
 
 from kitaru_adk import settings
@@ -60,23 +59,6 @@ class Executions:
         """Executions whose generated id, which is hexadecimal, starts so."""
         clause = "WHERE exec_id >= ? AND exec_id < ? AND NOT chosen LIMIT ?"
         return self._database.read(lambda db: select(db, clause, prefix, prefix + "g", limit))
-
-    def newest(
-        self, *, flow: str | None, status: str | None, tags: Sequence[str], before: int | None, limit: int | None
-    ) -> list[ExecutionRecord]:
-        # A tag leads the query, so that its index gives the order and a page costs the same in any size of store.
-        source, number = ("JOIN tags ON execution = number", "execution") if tags else ("", "number")
-        conditions = [
-            ("flow = ?", flow),
-            ("status = ?", status),
-            (f"{number} < ?", before),
-            *(("tag = ?", tag) for tag in tags[:1]),
-            *(("EXISTS (SELECT 1 FROM tags t WHERE t.tag = ? AND t.execution = number)", tag) for tag in tags[1:]),
-        ]
-        given = [(condition, value) for condition, value in conditions if value is not None]
-        where = " AND ".join(condition for condition, _ in given) or "TRUE"
-        clause = f"{source} WHERE {where} ORDER BY {number} DESC LIMIT ?"
-        return self._database.read(lambda db: select(db, clause, *(value for _, value in given), limit or POSITIONS))
 
     def flows(self, limit: int) -> list[str]:
         """The names of the flows that have executions, in order."""

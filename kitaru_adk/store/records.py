@@ -7,11 +7,18 @@ default, which the rows of older stores and exports get.
 import enum
 import json
 from dataclasses import dataclass, field
-from typing import Annotated, TypeAlias
+from typing import Annotated, Final, TypeAlias
 
 from kitaru_adk.values import hash_of
 
 Value: TypeAlias = Annotated[str, "encoded"]
+
+_LONGEST_SEARCHABLE: Final = 200
+
+
+def searchable(name: str) -> str:
+    """A user's id for something, as any database can index it. One that is too long or not printable is hashed."""
+    return name if len(name) <= _LONGEST_SEARCHABLE and name.isprintable() else f"sha256:{hash_of(name)}"
 
 
 class ExecutionStatus(enum.StrEnum):
@@ -127,6 +134,10 @@ class CheckpointRecord:
     """In a replay, what its running means for the inputs of later calls: an `Influence`."""
     reason: str | None = None
     cache_key: str | None = None
+    app_name: str | None = None
+    user_id: str | None = None
+    session_id: str | None = None
+    """With the two before it, the session that a turn was asked to run in. They are `searchable`."""
     started_at: float
     ended_at: float | None = None
     usage: Value | None = None
@@ -142,6 +153,10 @@ class CheckpointRecord:
         text = self.effects or ""
         marks = [mark for mark in ("refused", "rejected") if f'"{mark}":true' in text]  # most need no parsing
         return any(json.loads(text).get(mark) is True for mark in marks)
+
+    def name_session(self, app_name: str, user_id: str, session_id: str) -> None:
+        """Let a turn be found by its session."""
+        self.app_name, self.user_id, self.session_id = map(searchable, (app_name, user_id, session_id))
 
     def start(self) -> None:
         """Another try begins, so the outcome of the last one is forgotten."""

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from kitaru_adk.store import attempts, blobs, executions
+from kitaru_adk.store import attempts, blobs, executions, search
 from kitaru_adk.store.database import Database, Transaction
 from kitaru_adk.store.records import CheckpointRecord, EntryRecord, ExecutionRecord, WaitRecord
-from kitaru_adk.store.schema import CHECKPOINTS, ENTRIES, WAITS
+from kitaru_adk.store.schema import CHECKPOINTS, ENTRIES, WAITS, id_range
 
 
 @dataclass
@@ -48,6 +48,7 @@ def add(database: Database, contents: Contents, tags: list[str]) -> bool:
         CHECKPOINTS.write(db, number, *contents.checkpoints)
         ENTRIES.write(db, number, *contents.entries)
         WAITS.write(db, number, *contents.waits)
+        search.name_sessions(db, id_range(number))
         return True
 
     is_added = database.write(add)

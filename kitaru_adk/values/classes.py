@@ -12,6 +12,7 @@ from typing import Any, Final
 _MOVED: Final = {
     "kitaru_adk.runtime.cleanup:": "kitaru_adk.client.retention:",
     "kitaru_adk.runtime.comparison.": "kitaru_adk.client.comparison.",
+    "kitaru_adk.runtime.views:Usage": "kitaru_adk.runtime.execution.usage:Usage",
     "kitaru_adk.runtime.views:": "kitaru_adk.runtime.execution.views:",
 }
 """How the names of our own classes begin in format 1, and how they begin now."""

@@ -28,9 +28,17 @@ class View(enum.Enum):
     """For display: only what JSON can hold, and secrets are hidden."""
 
 
-def decode(text: str | bytes, read_blob: Callable[[str], bytes], sealer: Sealer, view: View = View.EXACT) -> Any:
+def decode(
+    text: str | bytes,
+    read_blob: Callable[[str], bytes],
+    sealer: Sealer,
+    view: View = View.EXACT,
+    *,
+    adapt: Callable[[str, Any], Any] | None = None,
+) -> Any:
+    """`adapt` is given the class name and the fields of each object that stays fields, and returns what to show."""
     try:
-        return _Decoder(read_blob, sealer, view).value(orjson.loads(text))
+        return _Decoder(read_blob, sealer, view, adapt).value(orjson.loads(text))
     except KitaruError:
         raise
     except _MALFORMED as error:
@@ -64,6 +72,7 @@ class _Decoder:
     read_blob: Callable[[str], bytes]
     sealer: Sealer
     view: View
+    adapt: Callable[[str, Any], Any] | None = None
     classes: dict[str, type | None] = dataclasses.field(default_factory=dict)
     """Looking for a class that is not loaded is slow, so it is done once."""
     blobs: dict[str, bytes] = dataclasses.field(default_factory=dict)
@@ -167,7 +176,8 @@ class _Decoder:
                         f"A stored value of class {name} cannot be restored: {error}. "
                         "Import the class as it was, or give its new fields defaults, and try again."
                     ) from None
-        return content | extras["extra"] if extras and "extra" in extras else content
+        fields = content | extras["extra"] if extras and "extra" in extras else content
+        return self.adapt(name, fields) if self.adapt else fields
 
 
 def _build(tag: str, cls: Any, content: Any, extras: dict[str, Any]) -> Any:

@@ -325,7 +325,10 @@ class _Encoder:
         if isinstance(value, enum.Enum):
             return ["$enum", self.name(kind), self.tree(value.value, depth)]
         if dataclasses.is_dataclass(kind) and not isinstance(value, _HOLD_MORE_THAN_FIELDS):
-            return ["$dataclass", self.name(kind), self.mapping(objects.dataclass_fields(value), depth, ".{}")]
+            fields = objects.dataclass_fields(value)
+            for name in getattr(kind, "__unkeyed_fields__", ()) if self.for_key else ():
+                fields.pop(name, None)
+            return ["$dataclass", self.name(kind), self.mapping(fields, depth, ".{}")]
         if isinstance(value, tuple) and hasattr(value, "_asdict"):
             return ["$namedtuple", self.name(kind), self.mapping(value._asdict(), depth, ".{}")]
         if objects.is_url(kind):

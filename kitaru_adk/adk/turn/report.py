@@ -1,16 +1,20 @@
-"""From a turn's events to its `ADKRunResult`."""
+"""From a turn's events to its `ADKRunResult`, and from its model calls to the tokens on its record."""
 
 import copy
 from collections.abc import Iterable
 from typing import Any
 
+import orjson
 from google.adk.events.event import Event
 
 from kitaru_adk.adk import usage
 from kitaru_adk.adk.results import ADKCallRecord, ADKRunResult, ADKUsageSummary
 from kitaru_adk.adk.serialization import json_form
 from kitaru_adk.adk.sessions.pending import Pending
+from kitaru_adk.adk.turn_context import TurnContext
 from kitaru_adk.adk.usage import CostCalculator, Count
+from kitaru_adk.runtime import Scope
+from kitaru_adk.store.records import CheckpointRecord
 
 
 def build_report(
@@ -38,6 +42,7 @@ def build_report(
         calls=calls,
         state_delta={key: copy.copy(value) for key, value in state_delta.items()},
         usage=ADKUsageSummary(**usage.total(counts)),
+        model_calls=[] if cost_calculator else [ADKUsageSummary(**usage.total([count])) for count in counts],
         estimated_cost_usd=usage.cost(counts, cost_calculator),
         warnings=[*warnings, *dict.fromkeys(_denial(call) for call in calls if call.status == "denied")],
     )
@@ -46,3 +51,16 @@ def build_report(
 def _denial(call: ADKCallRecord) -> str:
     """A denial reads like an answer in the turn's text, so the result says that it is none."""
     return f"The {call.kind} {call.name!r} was denied, and did not run" + (f": {call.reason}" if call.reason else ".")
+
+
+def note_unrecorded(scope: Scope, turn: CheckpointRecord | None, context: TurnContext) -> None:
+    """Add to a turn's record the tokens of its model calls that have no checkpoint, however this try of it ended."""
+    if turn is None or not (sites := [site for site in context.unrecorded_sites if not site.is_metered]):
+        return
+    counts = (scope.journal.store.load(turn.usage) or {}).get("unrecorded", [])
+    for site in sites:
+        site.is_metered = True
+        counts += [usage.with_cost(site.usage, context.cost_calculator)] if site.usage else []
+    # Without blobs, which a later try could not load before they are written.
+    turn.usage = orjson.dumps(usage.total(counts) | {"unrecorded": counts}).decode()
+    scope.journal.put(turn)

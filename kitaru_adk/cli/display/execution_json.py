@@ -35,6 +35,8 @@ def details(execution: Execution, waits: list[PendingWait], steps: list[NextComm
         "failure": execution.failure and asdict(execution.failure),
         "metadata": as_json(execution.metadata),
         "usage": asdict(execution.usage),
+        "spent_usage": asdict(execution.spent_usage),
+        "reused_usage": asdict(execution.reused_usage),
         "checkpoints": [checkpoint(each) for each in execution.checkpoints],
         "next_commands": [step.command for step in steps],
     }
@@ -62,6 +64,7 @@ def checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
         "kind": checkpoint.kind,
         "status": checkpoint.status,
         "reused": checkpoint.reused,
+        "paused": checkpoint.paused,
         "reason": checkpoint.reason,
         "attempts": checkpoint.attempts,
         "started_at": checkpoint.started_at,

@@ -13,9 +13,9 @@ from kitaru_adk.cli.display import layout
 from kitaru_adk.cli.display.layout import joined, styled
 from kitaru_adk.cli.display.next_steps import NextCommand
 from kitaru_adk.errors import KitaruExecutionError
-from kitaru_adk.runtime import Checkpoint, Execution, FailureInfo, PendingWait, Usage
+from kitaru_adk.runtime import Checkpoint, Execution, FailureInfo, PendingWait, Usage, usage_in_words
 from kitaru_adk.store.records import CheckpointStatus, ExecutionStatus
-from kitaru_adk.values import as_json
+from kitaru_adk.values import as_json, reads_as_text
 
 _COLOURS: Final = {
     "completed": "green",
@@ -23,6 +23,7 @@ _COLOURS: Final = {
     "waiting": "yellow",
     "failed": "red",
     "crashed": "red",
+    "paused": "yellow",
     "in doubt": "yellow",
     "untracked": "yellow",
     "would run": "magenta",
@@ -60,7 +61,8 @@ def details(execution: Execution, waits: list[PendingWait], steps: list[NextComm
                 ("started", layout.time_and_distance(execution.started_at)),
                 ("took", _took(execution)),
                 ("wakes", layout.time_and_distance(execution.wake_at) if is_asleep and execution.wake_at else None),
-                ("tokens", _tokens_in_full(execution.usage)),
+                ("spent", _tokens_in_full(execution.spent_usage)),
+                ("reused", _tokens_in_full(execution.reused_usage)),
                 ("tags", ", ".join(execution.tags)),
                 ("metadata", layout.brief(as_json(execution.metadata)) if execution.metadata else None),
             ]
@@ -100,9 +102,7 @@ def _took(work: Execution | Checkpoint) -> str:
 
 
 def _tokens_in_full(usage: Usage) -> str | None:
-    if not usage.total_tokens:
-        return None
-    return f"{usage.total_tokens:,} ({usage.input_tokens:,} in, {usage.output_tokens:,} out)"
+    return usage_in_words(usage) if usage.total_tokens else None
 
 
 def _tree(checkpoints: list[Checkpoint]) -> Iterator[TextType]:
@@ -127,7 +127,7 @@ def _row(checkpoint: Checkpoint, guide: str) -> list[TextType]:
     return [
         joined(styled(guide, "dim"), checkpoint.name),
         styled(checkpoint.kind, "dim"),
-        _status(checkpoint.status),
+        _status("paused" if checkpoint.paused else checkpoint.status),
         "" if checkpoint.reused else _took(checkpoint),
         f"{tokens:,} tokens" if tokens else "",
         styled(checkpoint.checkpoint_id, "dim"),
@@ -171,7 +171,7 @@ def _question(wait: PendingWait) -> Iterator[TextType]:
 def _ending(execution: Execution) -> list[TextType]:
     if execution.status is ExecutionStatus.COMPLETED:
         result = execution.result_json
-        text = result if isinstance(result, str) and result else json.dumps(result, indent=2, ensure_ascii=False)
+        text = result if reads_as_text(result) else json.dumps(result, indent=2, ensure_ascii=False)
         return layout.section("Result", layout.paragraph(text))
     if execution.failure is None:
         return []

@@ -3,12 +3,13 @@
 import functools
 import itertools
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Final
 
 from kitaru_adk import values
+from kitaru_adk.client.comparison.incidentals import without_incidentals
+from kitaru_adk.client.comparison.words import Piece, word_diff
 from kitaru_adk.runtime import GROUPS
 from kitaru_adk.settings import UNSET
 from kitaru_adk.store import Store
@@ -17,12 +18,7 @@ from kitaru_adk.values import View
 
 _BLOBS_KEPT: Final = 256
 _MOST_CHANGES: Final = 20
-_CALLS: Final = frozenset({"function_call", "function_response", "functionCall", "functionResponse"})
-_INCIDENTAL: Final = [
-    ({"id", "timestamp", "author"}, {"id", "timestamp", "invocation_id", "invocationId"}),  # an event
-    ({"status", "events", "calls", "usage"}, {"session_id", "calls", "warnings"}),  # a turn's result
-]
-"""The fields by which a shape is known, and those of its fields that differ between any two runs."""
+_MOST_PIECES: Final = 40
 
 
 @dataclass(frozen=True)
@@ -42,16 +38,35 @@ class Change:
         """`what` and `path` as one phrase, such as "result at [2].text"."""
         return f"{self.what} at {self.path}" if self.path else self.what
 
+    def words(self, context: int = 40) -> list[Piece]:
+        """The word-level diff of the two sides: of their text if both are strings, else of their JSON."""
+        if type(self.old) is str and type(self.new) is str:
+            return word_diff(self.old, self.new, context=context)
+        return word_diff(_as_json(self.old), _as_json(self.new), context=context)
+
+    def sides(self, width: int = 160) -> tuple[list[Piece], list[Piece]]:
+        """The old and the new value, each for one line: its pieces are JSON, and no longer than `width`."""
+        is_text = type(self.old) is str and type(self.new) is str
+        pieces = self.words()
+        if len(pieces) > _MOST_PIECES:
+            pieces[_MOST_PIECES:] = [Piece("folded", "")]
+
+        def shown(piece: Piece) -> Piece:
+            text = piece.text if len(piece.text) <= width else f"{piece.text[: width // 2]}…{piece.text[-width // 2 :]}"
+            return Piece(piece.kind, "…" if piece.kind == "folded" else _as_json(text)[1:-1] if is_text else text)
+
+        quote = [Piece("same", '"')] if is_text else []
+        line = [*quote, *map(shown, pieces), *quote]
+        return [piece for piece in line if piece.kind != "added"], [piece for piece in line if piece.kind != "removed"]
+
     def excerpts(self, width: int = 160) -> tuple[str, str]:
-        """Each side on one line. Of a long one, the stretch where the two begin to differ."""
-        old, new = (repr(s) if s is UNSET else json.dumps(s, ensure_ascii=False) for s in (self.old, self.new))
-        is_long = max(len(old), len(new)) > width
-        start = max(len(os.path.commonprefix([old, new])) - width // 4, 0) if is_long else 0  # noqa: RUF071 (text, not paths)
+        """`sides`, as plain text."""
+        old, new = ("".join(piece.text for piece in side) for side in self.sides(width))
+        return old, new
 
-        def excerpt(text: str) -> str:
-            return ("…" if start else "") + text[start : start + width] + ("…" if len(text) > start + width else "")
 
-        return excerpt(old), excerpt(new)
+def _as_json(value: Any) -> str:
+    return repr(value) if value is UNSET else json.dumps(value, ensure_ascii=False)
 
 
 def between(what: str, old: Any, new: Any) -> list[Change]:
@@ -61,22 +76,14 @@ def between(what: str, old: Any, new: Any) -> list[Change]:
 
 def _places(path: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
     if type(old) is dict and type(new) is dict:
-        skipped = _incidental(path, old)
         for name in old | new:
-            if name not in skipped:
-                step = f".{name}" if name.isidentifier() else f"[{name!r}]"
-                yield from _places(path + step, old.get(name, UNSET), new.get(name, UNSET))
+            step = f".{name}" if name.isidentifier() else f"[{name!r}]"
+            yield from _places(path + step, old.get(name, UNSET), new.get(name, UNSET))
     elif type(old) is list and type(new) is list:
         for index, pair in enumerate(itertools.zip_longest(old, new, fillvalue=UNSET)):
             yield from _places(f"{path}[{index}]", *pair)
     elif type(old) is not type(new) or old != new:
         yield path, old, new
-
-
-def _incidental(path: str, fields: dict[str, Any]) -> set[str]:
-    if path.rpartition(".")[2] in _CALLS:
-        return {"id"}
-    return next((names for marks, names in _INCIDENTAL if marks <= fields.keys()), set())
 
 
 class Reader:
@@ -87,7 +94,10 @@ class Reader:
         self._blob = functools.lru_cache(_BLOBS_KEPT)(store.blob)
 
     def load(self, stored: Value | bytes | None) -> Any:
-        return UNSET if stored is None else values.decode(stored, self._blob, self._store.sealer, View.JSON)
+        """As JSON, without what ADK's own objects hold that differs between any two runs."""
+        if stored is None:
+            return UNSET
+        return values.decode(stored, self._blob, self._store.sealer, View.JSON, adapt=without_incidentals)
 
     def compare(self, what: str, old: Value | bytes | None, new: Value | bytes | None) -> list[Change]:
         return [] if old == new else between(what, self.load(old), self.load(new))
@@ -112,11 +122,18 @@ class Reader:
             if part in GROUPS:
                 changes += self.by_name(GROUPS[part], *sides)
                 continue
-            found = self.compare(part, *sides)
+            found = [] if self._is_digest_of(*sides) or self._is_digest_of(*sides[::-1]) else self.compare(part, *sides)
             if found and part == "history" and opens_history and any(chains):
                 found = between(part, *map(self._history, chains)) or found
             changes += found
         return changes
+
+    def _is_digest_of(self, digest: bytes | None, whole: bytes | None) -> bool:
+        """One side may have kept only the fingerprint of an input."""
+        if digest is None or whole is None or not digest.startswith(b'["$digest",'):
+            return False
+        first, second = (values.decode(side, self._blob, self._store.sealer, View.LENIENT) for side in (digest, whole))
+        return values.fingerprint(first) == values.fingerprint(second)
 
     def _history(self, link: bytes | None) -> list[Any]:
         head = None if link is None else self._store.load(link.decode())

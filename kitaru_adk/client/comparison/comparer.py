@@ -10,7 +10,7 @@ from typing import Any, Final, Literal
 from kitaru_adk.client.comparison.alignment import aligned
 from kitaru_adk.client.comparison.changes import Change, Reader, between
 from kitaru_adk.client.comparison.spending import Spending, spending
-from kitaru_adk.runtime import Checkpoint, Execution, History, checkpoint_view, execution_view, moment
+from kitaru_adk.runtime import Calls, Checkpoint, Execution, History, execution_view, moment
 from kitaru_adk.settings import UNSET
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import CheckpointRecord, ExecutionRecord, Value, WaitRecord, WaitStatus
@@ -93,7 +93,7 @@ def compare(store: Store, a: ExecutionRecord, b: ExecutionRecord) -> Comparison:
 class _Comparer:
     def __init__(self, store: Store, a: History, b: History) -> None:
         self._store, self._reader, self._a, self._b = store, Reader(store), a, b
-        self._is_live = [store.executions.has_live_owner(side.execution) for side in (a, b)]
+        self._calls = [Calls(store, side.execution, list(side.checkpoints.values())) for side in (a, b)]
 
     def comparison(self) -> Comparison:
         store, reader, a, b = self._store, self._reader, self._a.execution, self._b.execution
@@ -122,13 +122,13 @@ class _Comparer:
             answers=[change for _, changes in answers for change in changes],
             outcome=outcome,
             parting=parting,
-            spending_a=spending(store, self._a),
-            spending_b=spending(store, self._b),
+            spending_a=spending(self._calls[0]),
+            spending_b=spending(self._calls[1]),
         )
 
     def _row(self, depth: int, old: CheckpointRecord | None, new: CheckpointRecord | None) -> Row:
-        a = None if old is None else checkpoint_view(self._store, old, self._is_live[0])
-        b = None if new is None else checkpoint_view(self._store, new, self._is_live[1])
+        a = None if old is None else self._calls[0].view(old)
+        b = None if new is None else self._calls[1].view(new)
         if old is None or new is None:
             return Row(Match.ONLY_IN_B if old is None else Match.ONLY_IN_A, depth, a, b, None)
         names = list(dict.fromkeys(change.what for change in self._changes(old, new, opens_history=False)))

@@ -13,7 +13,8 @@ _NONE: Final = type(None)
 _LINK: Final = "$link"
 
 FAILURE: Final = {"type": str, "message": str, "traceback": str, "classes": [str], "attributes": {}, "arguments": list}
-USAGE: Final = {"model_name?": (str, _NONE), "cost_usd?": float, **dict.fromkeys(TOKEN_COUNTS, int)}
+_COUNT: Final = {"model_name?": (str, _NONE), "cost_usd?": (float, _NONE), **dict.fromkeys(TOKEN_COUNTS, int)}
+USAGE: Final = _COUNT | {"unrecorded?": [_COUNT]}
 INPUTS: Final = {"arguments?": {}, "state?": {}, "contents?": _LINK}
 EFFECTS: Final = {"state?": {}, "overwrote?": {}, "after?": [int]}
 EVENT_ENTRY: Final[Shape] = {"event": {"actions?": {}}}

@@ -142,7 +142,8 @@ class Waits:
         except ValueError as error:
             # Only the flow's own process has the schema's validators, so this is the first chance to run them.
             logger.warning("The answer to wait %r was rejected, and it is asked again: %s", wait.name, error)
-            wait.answer = self._journal.pack({"rejection": str(error)})
+            refused = values.Packed(wait.answer or "null", {})  # as it is stored, so that a form can offer it again
+            wait.answer = self._journal.pack({"rejection": str(error), "refused": refused})
             self._reopen(wait)
             return None
 

@@ -1,7 +1,6 @@
 """Executions, checkpoints and waits as users see them. What is large loads only when it is asked for."""
 
 import functools
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Final, Literal, cast
@@ -9,6 +8,7 @@ from typing import Any, Final, Literal, cast
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError
 from kitaru_adk.runtime.engine.questions import choices_in
 from kitaru_adk.runtime.engine.waits import read_question
+from kitaru_adk.runtime.execution.usage import Meter, Usage
 from kitaru_adk.settings import checked_name
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import (
@@ -21,7 +21,6 @@ from kitaru_adk.store.records import (
 )
 from kitaru_adk.values import View
 
-TOKEN_COUNTS: Final = ("input_tokens", "output_tokens", "total_tokens", "cached_input_tokens", "reasoning_tokens")
 _LAST_MOMENT: Final = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 
@@ -32,17 +31,6 @@ class FailureInfo:
     message: str
     exception_type: str
     traceback: str
-
-
-@dataclass(frozen=True)
-class Usage:
-    """The tokens of one or more model calls, as the provider counted them."""
-
-    input_tokens: int = 0
-    output_tokens: int = 0
-    total_tokens: int = 0
-    cached_input_tokens: int = 0
-    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -71,6 +59,8 @@ class Checkpoint:
     `parent_id` is the `checkpoint_id` of the call that it ran inside.
     """
 
+    __unkeyed_fields__ = frozenset({"paused"})  # the keys of format 1 lack it
+
     checkpoint_id: str
     name: str
     kind: Literal["function", "turn", "model", "tool"]
@@ -84,7 +74,10 @@ class Checkpoint:
     parent_id: str | None
     failure: FailureInfo | None
     usage: Usage | None
+    """Of a model call, or of those that are nested in this one."""
     metadata: dict[str, Any]
+    paused: bool = False
+    """It has no result because its execution is parked inside it or just before it, and not through a crash."""
 
 
 @dataclass(frozen=True)
@@ -138,14 +131,64 @@ class Execution:
     @functools.cached_property
     def checkpoints(self) -> list[Checkpoint]:
         """All its checkpoints, nested ones too, in the order in which they started."""
-        is_live = self._store.executions.has_live_owner(self._record)
-        records = self._store.executions.checkpoints(self._record.number)
-        return [checkpoint_view(self._store, record, is_live) for record in records]
+        return list(map(self._calls.view, self._calls.records))
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens and the cost of all its model calls, reused or not."""
+        return self._calls.meter.total()
+
+    @property
+    def spent_usage(self) -> Usage:
+        """The part of `usage` that this execution paid for."""
+        return self._calls.meter.total(reused=False)
+
+    @property
+    def reused_usage(self) -> Usage:
+        """The part of `usage` that came from the source of a replay, or from the cache."""
+        return self._calls.meter.total(reused=True)
 
     @functools.cached_property
-    def usage(self) -> Usage:
-        """The tokens of all its model calls, reused or not."""
-        return total_usage(self._store, self._store.executions.checkpoints(self._record.number))
+    def _calls(self) -> "Calls":
+        return Calls(self._store, self._record)
+
+
+class Calls:
+    """An execution's checkpoint records, and what it takes to show any one of them."""
+
+    def __init__(self, store: Store, execution: ExecutionRecord, records: list[CheckpointRecord] | None = None) -> None:
+        self._store = store
+        self.is_live = store.executions.has_live_owner(execution)
+        self.records = store.executions.checkpoints(execution.number) if records is None else records
+        self.meter = Meter(store, self.records)
+        self._is_parked = execution.status in (ExecutionStatus.WAITING, ExecutionStatus.QUEUED)
+        self._holders = {record.parent for record in self.records}
+
+    def is_paused(self, record: CheckpointRecord) -> bool:
+        """See `Checkpoint.paused`."""
+        if not self._is_parked or record.status not in (CheckpointStatus.RUNNING, CheckpointStatus.IN_DOUBT):
+            return False
+        holds_calls = record.kind == "turn" or record.slot in self._holders
+        return not record.attempts or (holds_calls and record.status == CheckpointStatus.RUNNING)
+
+    def view(self, record: CheckpointRecord) -> Checkpoint:
+        """The record as users see it."""
+        return Checkpoint(
+            checkpoint_id=record.slot,
+            name=record.name,
+            kind=cast(Any, record.kind),
+            status=status_of(record, self.is_live),
+            reused=bool(record.reused),
+            reason=record.reason,
+            attempts=record.attempts,
+            started_at=moment(record.started_at),
+            ended_at=_moment_if_any(record.ended_at),
+            parent_id=record.parent,
+            failure=_failure(self._store, record.failure),
+            usage=self.meter.of(record),
+            metadata=self._store.load(record.metadata, View.LENIENT) or {},
+            paused=self.is_paused(record),
+        )
 
 
 def execution_view(store: Store, record: ExecutionRecord) -> Execution:
@@ -193,24 +236,6 @@ def choices_of(wait: PendingWait) -> dict[str, str]:
     return choices_in(wait.schema)
 
 
-def checkpoint_view(store: Store, record: CheckpointRecord, is_live: bool) -> Checkpoint:
-    return Checkpoint(
-        checkpoint_id=record.slot,
-        name=record.name,
-        kind=cast(Any, record.kind),
-        status=status_of(record, is_live),
-        reused=bool(record.reused),
-        reason=record.reason,
-        attempts=record.attempts,
-        started_at=moment(record.started_at),
-        ended_at=_moment_if_any(record.ended_at),
-        parent_id=record.parent,
-        failure=_failure(store, record.failure),
-        usage=_usage([store.load(record.usage)]) if record.usage else None,
-        metadata=store.load(record.metadata, View.LENIENT) or {},
-    )
-
-
 def status_of(record: CheckpointRecord, is_live: bool) -> CheckpointStatus:
     status = CheckpointStatus(record.status)
     if status is CheckpointStatus.COMPLETED and record.is_denied:
@@ -218,25 +243,9 @@ def status_of(record: CheckpointRecord, is_live: bool) -> CheckpointStatus:
     return CheckpointStatus.IN_DOUBT if status is CheckpointStatus.RUNNING and not is_live else status
 
 
-def total_usage(store: Store, records: Iterable[CheckpointRecord]) -> Usage:
-    """`records` are in the order in which they started."""
-    counted, usages = set[str | None](), []
-    for record in records:  # a finished turn's count includes the calls inside it
-        if record.usage and record.parent not in counted:
-            usages.append(store.load(record.usage))
-        if record.usage or record.parent in counted:
-            counted.add(record.slot)
-    return _usage(usages)
-
-
 def _failure(store: Store, stored: Value | None) -> FailureInfo | None:
     failure = store.load(stored, View.JSON)
     return FailureInfo(failure["message"], failure["type"], failure["traceback"]) if failure else None
-
-
-def _usage(parts: Iterable[dict[str, Any]]) -> Usage:
-    listed = list(parts)
-    return Usage(**{count: sum(part.get(count) or 0 for part in listed) for count in TOKEN_COUNTS})
 
 
 def moment(timestamp: float) -> datetime:
