@@ -146,6 +146,8 @@ def retry(output: Output, exec_id: str) -> None:
 @click.option("--at", metavar="CHECKPOINT", help="Run this checkpoint (a name or an id) and all that started after it.")
 @click.option("--flow-overrides", metavar="JSON", callback=json_object, help="New flow arguments, by name.")
 @click.option("--outputs", metavar="JSON", callback=json_object, help="Substitute results, by checkpoint name or id.")
+@click.option("--live", metavar="NAME", multiple=True, help="Run calls of this name without asking. Repeatable.")
+@click.option("--live-all", is_flag=True, help="Run every call without asking.")
 @click.option("--dry-run", is_flag=True, help="Stop at the first call that would run, and say why it would.")
 @click.option("--code", metavar="MODULE_OR_FILE", help="Take the flow from here. An imported execution needs it.")
 @pass_output
@@ -155,6 +157,8 @@ def replay(
     at: str | None,
     flow_overrides: dict[str, Any] | None,
     outputs: dict[str, Any] | None,
+    live: tuple[str, ...],
+    live_all: bool,
     dry_run: bool,
     code: str | None,
 ) -> None:
@@ -164,7 +168,9 @@ def replay(
     def start() -> Execution:
         if code is not None:
             _load_flow(code, Executions(store).get(exec_id).flow_name)
-        return Executions(store).replay(exec_id, at=at, flow_overrides=flow_overrides, outputs=outputs, dry_run=dry_run)
+        return Executions(store).replay(
+            exec_id, at=at, flow_overrides=flow_overrides, outputs=outputs, live=live_all or live, dry_run=dry_run
+        )
 
     _run(output, store, start, dry_run=dry_run)
 

@@ -23,6 +23,7 @@ _COLOURS: Final = {
     "waiting": "yellow",
     "failed": "red",
     "crashed": "red",
+    "denied": "red",
     "paused": "yellow",
     "in doubt": "yellow",
     "untracked": "yellow",
@@ -141,7 +142,7 @@ def _why(checkpoint: Checkpoint) -> Text:
         line.append("reused", "blue")
     elif checkpoint.attempts > 1 and checkpoint.reason:
         line.append(f"attempt {checkpoint.attempts}")
-    elif checkpoint.attempts and checkpoint.status is not CheckpointStatus.WOULD_RUN:
+    elif checkpoint.attempts and checkpoint.status not in (CheckpointStatus.WOULD_RUN, CheckpointStatus.DENIED):
         verb = "started" if checkpoint.status in (CheckpointStatus.RUNNING, CheckpointStatus.IN_DOUBT) else "ran"
         line.append(verb if checkpoint.attempts == 1 else f"{verb} {checkpoint.attempts} times")
     if checkpoint.reason:
