@@ -138,6 +138,7 @@ class ADKRunResult(_Record):
 
 
 def _estimated_cost(result: ADKRunResult) -> float | None:
+    """The turn's cost in US dollars, from the `cost_calculator` or else from list prices. None if it is not known."""
     calculated: float | None = vars(result)["estimated_cost_usd"]
     if calculated is not None or not result.model_calls:
         return calculated
