@@ -63,6 +63,8 @@ class TurnContext:
         reason = "its checkpoint config is False" if by_choice else "it is not wrapped, and auto_wrap is off"
         if (scope := current_scope()) and scope.mode.is_dry_run:
             raise scope.end_dry_run(f"{kind} {name!r} would run: {reason}")
+        if scope and kind == "model":
+            scope.note_unrecorded_model()
         self.untracked.append({"kind": kind, "name": name, "status": "untracked", "reason": reason})
         if not by_choice:
             self.warn(f"The {kind} {name!r} is not recorded, and runs again after a crash: {reason}.")

@@ -8,6 +8,7 @@ from typing import Any
 
 from google.adk.code_executors.code_execution_utils import CodeExecutionInput, CodeExecutionResult
 
+from kitaru_adk.adk.calls.acting import before_unrecorded
 from kitaru_adk.adk.gates import gated_calls
 from kitaru_adk.adk.gates.base import GatedCheckpoint, Step, active_gates
 from kitaru_adk.adk.serialization import frozen_arguments
@@ -39,7 +40,8 @@ def _execute(executor: Any, invocation: Any, code: CodeExecutionInput, run: Call
         return invoke()
     scope, turn_context = place
     if (config := turn_context.config_for("tool", name)) is None:
-        return invoke()
+        given = complete(before_unrecorded(executor, name, None, BLOCKING))
+        return invoke() if given is None else CodeExecutionResult(stdout=str(given.value))
     if executor.stateful:
         turn_context.warn(f"The variables inside {name} are not recorded: code that is reused after a crash sets none.")
     arguments = {"code": code.code, "input_files": code.input_files}

@@ -10,6 +10,7 @@ from google.adk.events.request_input import RequestInput
 
 from kitaru_adk import values
 from kitaru_adk.adk import internals
+from kitaru_adk.adk.calls.acting import before_unrecorded
 from kitaru_adk.adk.calls.effects import renewed
 from kitaru_adk.adk.calls.tool import ToolCall
 from kitaru_adk.adk.relay import Relay
@@ -41,6 +42,9 @@ async def run_function_node(
     call: NodeCall = NodeCall.make(
         node, {name: value for name, value in arguments.items() if value is not None}, context, collect
     )
+    if call is None and (given := await before_unrecorded(node, node.name, None, ASYNC)):
+        yield Event(output=given.value)
+        return
     async with contextlib.aclosing(body() if call is None else call.relay.stream(call.perform)) as items:
         async for item in items:
             yield item
@@ -52,6 +56,8 @@ async def run_function_node(
 
 @dataclass(kw_only=True, eq=False)
 class NodeCall(ToolCall):
+    is_build_step = True
+
     relay: Relay[Any] = field(default_factory=Relay)
     yielded: list[Any] = field(default_factory=list)
     """What a generator has passed on, in all its tries."""

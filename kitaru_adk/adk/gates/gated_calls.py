@@ -123,7 +123,7 @@ async def delegation_result(step: Step, invoke: Invoke) -> Any:
     lane = without_ids(str(Lane.of_context(step.context)))
     admission = _Admission(
         name=ADMISSION_PREFIX + step.name,
-        config={"cache": False},
+        config={"cache": False, "read_only": True},
         arguments=arguments,
         branch=lane,
         task=step.call_id,

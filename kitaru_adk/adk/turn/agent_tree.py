@@ -8,6 +8,7 @@ from google.adk.agents.llm_agent import LlmAgent
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.base_toolset import BaseToolset
 from google.adk.tools.function_tool import FunctionTool
+from google.adk.workflow import FunctionNode
 
 from kitaru_adk import values
 from kitaru_adk.adk import internals
@@ -40,6 +41,16 @@ def _children(member: Any) -> Iterator[Any]:
 def _tools(member: Any) -> list[Any]:
     fields = vars(member)
     return [*(fields.get("tools") or ()), *([fields["tool"]] if "tool" in fields else ())]
+
+
+def actors(tree: list[Any]) -> Iterator[Any]:
+    """All through which a turn on this tree may reach the world: tools, executors, function nodes, remote agents."""
+    for member in tree:
+        yield from (tool for tool in _tools(member) if not isinstance(tool, internals.STEERING_TOOLS))
+        if executor := vars(member).get("code_executor"):
+            yield executor
+        if isinstance(member, FunctionNode) or _is_a(member, "RemoteA2aAgent"):
+            yield member
 
 
 def description(tree: list[Any]) -> dict[str, Digest]:

@@ -1,12 +1,11 @@
 """Which failed calls run again when their scope is tried again: those whose errors the code did not handle."""
 
 import asyncio
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Final
 
-from kitaru_adk.runtime.engine.task_names import responsible_task
+from kitaru_adk.runtime.engine.task_names import handled_error, responsible_task
 from kitaru_adk.runtime.failures import cause_chain
 from kitaru_adk.runtime.sync_async import current_task
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
@@ -36,8 +35,14 @@ class FailureTracker:
 
     def note_call(self, record: CheckpointRecord) -> None:
         self._latest[record.task] = record
-        if (error := sys.exception()) is not None:
+        if (error := handled_error() or self._last_error_behind_thread()) is not None:
             self._made_while_handling.append((error, record))
+
+    def _last_error_behind_thread(self) -> BaseException | None:
+        """A thread cannot see what the task that started it is handling. That task's last error stands in."""
+        if current_task() is not None or (task := responsible_task()) is None:
+            return None
+        return next((raised.error for raised in reversed(self._raised) if raised.task is task), None)
 
     def note_error(self, error: BaseException, record: CheckpointRecord) -> None:
         self._raised.append(_Raised(error, record, responsible_task(), self.has_failed))

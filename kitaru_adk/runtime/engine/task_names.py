@@ -7,6 +7,7 @@ a task that has changed its mind (a divergence) from tasks that merely arrive in
 import asyncio
 import collections
 import contextvars
+import sys
 import weakref
 from typing import Any
 
@@ -17,12 +18,16 @@ class TaskName:
     def __init__(self, name: str = "", task: asyncio.Task[Any] | None = None) -> None:
         self.name = name
         self.task = None if task is None else weakref.ref(task)
+        self.handled: BaseException | None = None
+        """The error that was being handled where the task was created."""
         self._children: dict[str, int] = collections.defaultdict(int)
 
     def child(self, coroutine: Any) -> "TaskName":
         function = getattr(coroutine, "__name__", "")
         self._children[function] += 1
-        return TaskName(f"{self.name}/{function}.{self._children[function]}"[-200:])
+        child = TaskName(f"{self.name}/{function}.{self._children[function]}"[-200:])
+        child.handled = sys.exception() or self.handled
+        return child
 
 
 current_name: contextvars.ContextVar[TaskName | None] = contextvars.ContextVar("kitaru_adk.task_name", default=None)
@@ -39,6 +44,12 @@ def task_name() -> str:
         known.task = weakref.ref(task)
         current_name.set(known)
     return known.name
+
+
+def handled_error() -> BaseException | None:
+    """The error that is being handled here, or was where the running task was created."""
+    known = current_name.get()
+    return sys.exception() or (known.handled if known else None)
 
 
 def responsible_task() -> asyncio.Task[Any] | None:

@@ -1,11 +1,11 @@
 """Finding the call that may have undone what a failed call depends on, as `unbook()` does for `charge()`."""
 
-import sys
 from collections.abc import Iterable
 
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.replay import Source, is_acting
 from kitaru_adk.runtime.engine.scope import Scope
+from kitaru_adk.runtime.engine.task_names import handled_error
 from kitaru_adk.store.records import CheckpointRecord
 
 
@@ -18,7 +18,7 @@ def find(scope: Scope, record: CheckpointRecord, *, may_act: bool) -> Checkpoint
     source, history = scope.attempt.source, scope.history
     if not scope.cleanups and (source is None or not source.cleanups):
         return None
-    is_first_new_call = may_act and not record.attempts and sys.exception() is None
+    is_first_new_call = may_act and not record.attempts and handled_error() is None
     siblings = history.children.get(scope.slot, [])
     for cleanup in _acting(history, scope.cleanups):
         if _failed_before(record, cleanup) or (is_first_new_call and not _goes_on_after(cleanup, siblings)):

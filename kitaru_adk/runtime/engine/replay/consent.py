@@ -98,11 +98,11 @@ class Consent:
         """The source's calls that this one might repeat, the likeliest first."""
         source = self.source
         paired = source.history.checkpoints.get(record.origin or "")
-        if paired is not None and is_finished(paired):  # wherever it was: a pool may share out work anew
-            yield paired
+        if paired is not None and is_finished(paired) and not paired.is_denied:
+            yield paired  # wherever it was: a pool may share out work anew
         for earlier in source.unused(record.kind, record.name):
             is_risky = is_finished(earlier) or (is_in_doubt(earlier) and earlier.signature != record.signature)
-            if is_risky and self._share_turn_or_task(record, earlier):
+            if is_risky and not earlier.is_denied and self._share_turn_or_task(record, earlier):
                 yield earlier
 
     def _share_turn_or_task(self, record: CheckpointRecord, earlier: CheckpointRecord) -> bool:
