@@ -16,6 +16,7 @@ from kitaru_adk.adk.policy import ADKCallCheckpointPolicy, checked_policy
 from kitaru_adk.adk.relay import Relay
 from kitaru_adk.adk.results import ADKCallRecord, ADKRunRequest, ADKRunResult
 from kitaru_adk.adk.serialization import as_message
+from kitaru_adk.adk.sessions.lock import TurnLocks
 from kitaru_adk.adk.sessions.pending import Pending
 from kitaru_adk.adk.turn.call import Turn
 from kitaru_adk.adk.turn.report import build_report
@@ -144,6 +145,7 @@ class KitaruADKRunner:
 
         defaults: Any = {name: value for name, value in self._config.items() if name in _OPTIONS_OF_CALLS}
         records_calls = self.checkpoint_strategy == "calls"
+        chosen = await adk_state(scope).sessions.for_turn(self.runner, request.user_id, request.session_id)
         turn = Turn(
             name=self.name,
             config=self._config,
@@ -158,9 +160,10 @@ class KitaruADKRunner:
             runner=self.runner,
             request=request,
             message=as_message(request.message),
-            real=adk_state(scope).sessions.find(self.runner, request.user_id, request.session_id),
+            services=chosen.services,
+            publisher=chosen.publisher,
             listener=tell_all if listeners else None,
-            lock=contextlib.AsyncExitStack(),
+            locks=TurnLocks(scope),
         )
         return await run_turn(turn)
 

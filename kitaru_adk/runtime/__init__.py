@@ -53,7 +53,17 @@ from kitaru_adk.runtime.failures import describe_error, message_of
 from kitaru_adk.runtime.host import Host, wake
 from kitaru_adk.runtime.interruptions import Cancelled, Interruption
 from kitaru_adk.runtime.options import CheckpointConfig, checked_config
-from kitaru_adk.runtime.sync_async import ASYNC, BLOCKING, IOMode, complete, current_task, on_new_loop, running_loop
+from kitaru_adk.runtime.sync_async import (
+    ASYNC,
+    BLOCKING,
+    IOMode,
+    blocked_loops,
+    complete,
+    current_task,
+    is_on_own_loop,
+    on_new_loop,
+    running_loop,
+)
 
 __all__ = [
     "ASYNC",
@@ -92,6 +102,7 @@ __all__ = [
     "Usage",
     "ask_all",
     "ask_on_terminal",
+    "blocked_loops",
     "calls_run_again",
     "changed_names",
     "checked_config",
@@ -115,6 +126,7 @@ __all__ = [
     "has_terminal",
     "idempotency_key",
     "is_flow_loaded",
+    "is_on_own_loop",
     "key_after_export",
     "load_module",
     "log",

@@ -19,6 +19,13 @@ T = TypeVar("T")
 
 POLL_SECONDS: Final = 0.005
 
+_own_loop: contextvars.ContextVar[asyncio.AbstractEventLoop | None] = contextvars.ContextVar(
+    "kitaru_adk.own_loop", default=None
+)
+_blocked_loops: contextvars.ContextVar[tuple[asyncio.AbstractEventLoop, ...]] = contextvars.ContextVar(
+    "kitaru_adk.blocked_loops", default=()
+)
+
 
 @dataclass(frozen=True)
 class IOMode:
@@ -106,9 +113,27 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
 
 def on_new_loop(coroutine: Coroutine[Any, Any, T]) -> T:
     """`asyncio.run`, also from a thread that already runs a loop, as a notebook's does."""
-    if running_loop() is None:
-        return asyncio.run(coroutine)
-    return in_thread(lambda: asyncio.run(coroutine)).result()
+    blocked = running_loop()
+    context = contextvars.copy_context()
+
+    def run() -> T:
+        with asyncio.Runner() as runner:
+            context.run(_own_loop.set, runner.get_loop())
+            if blocked is not None:
+                context.run(_blocked_loops.set, (*_blocked_loops.get(), blocked))
+            return runner.run(coroutine, context=context)
+
+    return run() if blocked is None else in_thread(run).result()
+
+
+def is_on_own_loop() -> bool:
+    """Whether the running event loop is one of `on_new_loop`, which lasts for one call."""
+    return _own_loop.get() is asyncio.get_running_loop()
+
+
+def blocked_loops() -> tuple[asyncio.AbstractEventLoop, ...]:
+    """The event loops that stand still until the running code has ended, since it was called from them and blocks."""
+    return _blocked_loops.get()
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

@@ -17,6 +17,7 @@ from kitaru_adk.store.executions import Executions
 from kitaru_adk.store.keys import Keys
 from kitaru_adk.store.records import Value, WaitRecord
 from kitaru_adk.store.sqlite.database import SqliteDatabase
+from kitaru_adk.store.turn_queue import TurnQueue
 from kitaru_adk.values import Link, Packed, View
 
 
@@ -25,6 +26,7 @@ class Store:
         self.database = database
         self.executions = Executions(database)
         self.attempts = Attempts(database)
+        self.turn_queue = TurnQueue(database)
         keys = Keys(database)
         self.sealer = values.Sealer(keys.stored, keys.note)
 

@@ -115,7 +115,6 @@ class Attempts:
             _write_batch(db, lease, batch, texts=(ending.result, ending.failure))
             query = "UPDATE executions SET owner = NULL, lease_until = NULL, crashes = 0 WHERE number = ?"
             db.execute(query, (lease.number,))
-            db.execute("DELETE FROM locks WHERE execution = ?", (lease.number,))
             if status == ExecutionStatus.CANCELLED:
                 waits.withdraw(db, lease.number)
             else:
@@ -163,29 +162,6 @@ class Attempts:
 
         self._database.write(cancel)
         self._database.flush()
-
-    def lock(self, lease: Lease, name: str, holder: str) -> bool:
-        """Take a named lock if it is free. It lasts until it is released or its attempt is over."""
-
-        def lock(db: Transaction) -> bool:
-            executions.hold(db, lease.number)
-            db.hold(f"lock {name}")
-            admit(db, lease)
-            held = db.execute("SELECT execution, epoch, holder FROM locks WHERE name = ?", (name,)).fetchone()
-            if held is not None and tuple(held) != (lease.number, lease.epoch, holder):
-                owners = executions.select(db, "WHERE number = ? AND epoch = ?", held[0], held[1])
-                if owners and executions.has_live_owner(self._database, owners[0]):
-                    return False
-            if held is not None:
-                db.execute("DELETE FROM locks WHERE name = ?", (name,))
-            db.execute("INSERT INTO locks VALUES (?, ?, ?, ?)", (name, lease.number, lease.epoch, holder))
-            return True
-
-        return self._database.write(lock, routine=True)
-
-    def unlock(self, lease: Lease, name: str) -> None:
-        query = "DELETE FROM locks WHERE name = ? AND execution = ? AND epoch = ?"
-        self._database.write(lambda db: db.execute(query, (name, lease.number, lease.epoch)), routine=True)
 
 
 def _lease(now: float, seconds: float) -> tuple[float, float, float]:

@@ -71,6 +71,11 @@ def _split_tickets(db: Transaction) -> None:
         db.execute("DELETE FROM tickets WHERE name = ?", (name,))
 
 
+def _drop_locks(db: Transaction) -> None:
+    """Format 1 had a lock on each session where there is now a queue. No lock outlives its attempt."""
+    db.execute("DROP TABLE locks")
+
+
 def _find_homes(db: Transaction) -> None:
     """Format 1 did not say who holds a blob. It had pins, under keys that sort after every hash."""
     db.execute("DELETE FROM blobs WHERE address > ?", (b"\xff" * 32,))
@@ -140,6 +145,6 @@ def _rows_with(db: Transaction, table: Table, *words: str, column: str = "0") ->
 
 
 DATA_STEPS: Final[dict[int, list[Callable[[Transaction], None]]]] = {
-    2: [_split_tickets, _find_homes, _note_use_of_a_key],
+    2: [_split_tickets, _drop_locks, _find_homes, _note_use_of_a_key],
 }
 """By the format that they lead to. They run in order, once every described table, column and index exists."""

@@ -139,6 +139,8 @@ class ToolCall(GatedCheckpoint):
         return {**caller, "arguments": self.arguments, **self.answers, "state": self.starting_state}
 
     async def run(self) -> Any:
+        if self.transcript is not None:
+            self.transcript.show_newer_state(self.context.session.state)
         with self.watch.collecting():
             return await self.invoke()
 
@@ -168,7 +170,7 @@ class ToolCall(GatedCheckpoint):
             found["after"] = list(self.batch.finished)
         if self.warning:
             found["warning"] = self.warning
-        self._finish(written)
+        self._finish(written, is_recorded=False)
         return found | (super().effects() or {}) or None
 
     def give_up(self, reason: str) -> None:
@@ -239,7 +241,9 @@ class ToolCall(GatedCheckpoint):
         watched = (key for key in keys if key not in self.ignored_keys)
         return {key: later.get(key) or (start[key].digest if key in start else None) for key in watched}
 
-    def _finish(self, written: dict[str, Any]) -> None:
+    def _finish(self, written: dict[str, Any], *, is_recorded: bool = True) -> None:
+        if self.transcript is not None:
+            self.transcript.note_writes(written, is_recorded=is_recorded)
         batch, call_id = self.batch, self.context.function_call_id
         if len(batch.call_ids) > 1 and (index := batch.call_ids.index(call_id)) not in batch.finished:
             batch.finished.append(index)

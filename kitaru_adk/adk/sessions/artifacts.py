@@ -1,7 +1,7 @@
 """Artifacts. A save goes straight to the real service and is recorded with its bytes, so that it can be made again."""
 
 import contextvars
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import Any, Final, NamedTuple
 
 from google.adk.artifacts.base_artifact_service import ArtifactVersion, BaseArtifactService
@@ -9,11 +9,15 @@ from google.adk.events.event import Event
 from google.genai import types
 
 from kitaru_adk.adk.sessions.publisher import SessionPublisher
+from kitaru_adk.adk.sessions.services import is_persistent
+from kitaru_adk.adk.sessions.snapshot import SessionSnapshot
 from kitaru_adk.runtime import ASYNC
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import EntryRecord
 
 ARTIFACT: Final = "artifact"
+USER_PREFIX: Final = "user:"
+"""Before the name of a file that all of a user's sessions share."""
 
 
 class Saved(NamedTuple):
@@ -38,6 +42,7 @@ class TurnArtifacts(BaseArtifactService):
         self,
         real: BaseArtifactService,
         session: SessionPublisher,
+        start: SessionSnapshot,
         slot: str,
         recorded: list[Saved],
         *,
@@ -45,13 +50,16 @@ class TurnArtifacts(BaseArtifactService):
         before_change: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """With `earlier_turns`, an earlier attempt may have died between a save and its record."""
-        self._real, self._session, self._slot = real, session, slot
-        self._earlier_turns, self._before_change = earlier_turns, before_change
+        self._real = real
+        self._session = session
+        self._start = start
+        self._slot = slot
+        self._earlier_turns = earlier_turns
+        self._before_change = before_change
         self._ahead = session.artifacts_ahead
         self._recorded = {(saved.filename, saved.version) for saved in recorded}
         for saved in recorded:
-            if saved.version not in self._ahead[saved.filename]:
-                self._ahead[saved.filename].append(saved.version)
+            self._ahead[saved.filename].setdefault(saved.version, saved.part)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
@@ -74,22 +82,37 @@ class TurnArtifacts(BaseArtifactService):
         return saved.version
 
     async def put(self, filename: str, part: types.Part, metadata: dict[str, Any] | None) -> int:
-        """Save an artifact, unless this very save is already there."""
-        may_exist = self._ahead[filename] or self._earlier_turns is not None
-        versions = await self._real.list_versions(**self._place(filename)) if may_exist else []
+        """Save an artifact, unless this very save has been made before."""
+        ahead = self._ahead[filename]
+        recorded = next((version for version in ahead if _payload(ahead[version]) == _payload(part)), None)
+        if recorded is not None and self._keeps_what_was_saved(filename):
+            version = recorded  # if it is gone, someone has deleted it
+        elif (found := await self._find(filename, part)) is not None:
+            version = found
+        else:
+            if recorded is None:
+                await self._about_to_change()
+            version = await self._real.save_artifact(**self._place(filename), artifact=part, custom_metadata=metadata)
+        ahead.pop(version, None)
+        return version
+
+    def _keeps_what_was_saved(self, filename: str) -> bool:
+        """Whether the recorded saves of this file went to the very place that it would now be saved to."""
+        session = self._session
+        is_same_place = filename.startswith(USER_PREFIX) or self._start.session_id == session.requested_id
+        return is_same_place and is_persistent(self._real) and not session.is_fork
+
+    async def _find(self, filename: str, part: types.Part) -> int | None:
+        if not self._ahead[filename] and self._earlier_turns is None:
+            return None
+        versions = await self._real.list_versions(**self._place(filename))
         candidates = [version for version in self._ahead[filename] if version in versions]
         if versions and self._is_unexplained(filename, versions[-1]):
             candidates.append(versions[-1])
         for version in candidates:
             if _payload(await self._real.load_artifact(**self._place(filename), version=version)) == _payload(part):
-                break
-        else:
-            if self._session.scope.mode.is_dry_run:
-                return len(versions)
-            await self._about_to_change()
-            version = await self._real.save_artifact(**self._place(filename), artifact=part, custom_metadata=metadata)
-        self._ahead[filename] = [ahead for ahead in self._ahead[filename] if ahead != version]
-        return version
+                return version
+        return None
 
     async def load_artifact(self, **arguments: Any) -> types.Part | None:
         pinned = await self._pinned(arguments)
@@ -113,9 +136,10 @@ class TurnArtifacts(BaseArtifactService):
         return [name for name in names if await self._pinned(arguments | {"filename": name})]
 
     async def delete_artifact(self, **arguments: Any) -> None:
-        if not self._session.scope.mode.is_dry_run:
-            await self._about_to_change()
-            await self._real.delete_artifact(**self._redirected(arguments))
+        await self._about_to_change()
+        await self._real.delete_artifact(**self._redirected(arguments))
+        if self._is_own(arguments):
+            self._ahead[arguments["filename"]].clear()  # so that what the turn saves next is really saved
 
     async def _about_to_change(self) -> None:
         if self._before_change is not None:
@@ -131,14 +155,15 @@ class TurnArtifacts(BaseArtifactService):
         return {"app_name": session.app, "user_id": session.user, "session_id": session.id, "filename": filename}
 
     def _is_own(self, arguments: dict[str, Any]) -> bool:
-        session, place = self._session, (arguments["app_name"], arguments["user_id"], arguments.get("session_id"))
-        return place == (session.app, session.user, session.requested_id)
+        session = self._session
+        is_own_user = (arguments["app_name"], arguments["user_id"]) == (session.app, session.user)
+        return is_own_user and arguments.get("session_id") in (session.requested_id, session.id)
 
     def _redirected(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return arguments | {"session_id": self._session.id} if self._is_own(arguments) else arguments
 
-    def _hidden(self, arguments: dict[str, Any]) -> list[int]:
-        return self._ahead.get(arguments["filename"], []) if self._is_own(arguments) else []
+    def _hidden(self, arguments: dict[str, Any]) -> Collection[int]:
+        return self._ahead.get(arguments["filename"], ()) if self._is_own(arguments) else ()
 
     async def _pinned(self, arguments: dict[str, Any]) -> Any:
         """The arguments, with "the latest version" made the latest that is not hidden. None if there is none."""
@@ -148,13 +173,13 @@ class TurnArtifacts(BaseArtifactService):
         return self._redirected(arguments) | {"version": versions[-1]} if versions else None
 
 
-async def copy_session(session: SessionPublisher, service: BaseArtifactService, fork_id: str) -> None:
-    """Give a fork the session's artifacts, as far as the replay has come. After a crash it adds only the rest."""
+async def copy_session(session: SessionPublisher, service: BaseArtifactService, source_id: str) -> None:
+    """Give a fork its source's artifacts, as far as the replay has come. After a crash it adds only the rest."""
     owner: dict[str, Any] = {"app_name": session.app, "user_id": session.user}
-    for filename in await service.list_artifact_keys(**owner, session_id=session.id):
-        if filename.startswith("user:"):
+    for filename in await service.list_artifact_keys(**owner, session_id=source_id):
+        if filename.startswith(USER_PREFIX):
             continue
-        old, new = (owner | {"filename": filename, "session_id": place} for place in (session.id, fork_id))
+        old, new = (owner | {"filename": filename, "session_id": place} for place in (source_id, session.id))
         listed = await service.list_artifact_versions(**old)
         reached = [found for found in listed if found.version not in session.artifacts_ahead[filename]]
         for found in reached[len(await service.list_versions(**new)) :]:

@@ -74,20 +74,6 @@ def digest(event: Event, ignored_keys: Collection[str]) -> str:
     return values.fingerprint([place, said, actions])
 
 
-def settled(events: list[StoredEvent]) -> list[StoredEvent]:
-    """The events up to the last point at which no call is open. A model refuses a history with an open call."""
-    open_calls: set[str | None] = set()
-    length = 0
-    for count, stored in enumerate(events, 1):
-        event = stored.event
-        open_calls.update(call.id for call in event.get_function_calls())
-        open_calls.difference_update(event.long_running_tool_ids or ())
-        open_calls.difference_update(response.id for response in event.get_function_responses())
-        if not open_calls:
-            length = count
-    return events[:length]
-
-
 def is_error(event: Event) -> bool:
     """Whether it is what ADK adds when a node raises."""
     return bool(event.error_code) and event.content is None

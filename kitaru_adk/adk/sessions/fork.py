@@ -1,26 +1,27 @@
 """A real session in a replay. The replay sees it as its source did, and leaves it for a fork where the two part."""
 
 import copy
-import functools
-from collections.abc import Collection
+import re
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Final
 
 from google.adk.events.event import Event
-from google.adk.sessions.in_memory_session_service import InMemorySessionService
 from google.adk.sessions.session import Session
 
 from kitaru_adk import values
 from kitaru_adk.adk.serialization import json_form, keyed_form
 from kitaru_adk.adk.sessions import artifacts, events
-from kitaru_adk.adk.sessions.publisher import SessionPublisher
+from kitaru_adk.adk.sessions.lock import Queue, TurnLocks
+from kitaru_adk.adk.sessions.publisher import PublishedTurn, SessionPublisher
+from kitaru_adk.adk.sessions.services import Place, Services, is_persistent
 from kitaru_adk.adk.sessions.snapshot import SessionSnapshot
 from kitaru_adk.adk.sessions.state import is_shared
 from kitaru_adk.runtime import ASYNC, Scope
-from kitaru_adk.store.records import EntryRecord
+from kitaru_adk.store.records import EntryRecord, ExecutionStatus
+from kitaru_adk.store.turn_queue import QueuedTurn
 
-Place: TypeAlias = tuple[str, str, str]
-"""App, user and session id."""
+_VALID_ID: Final = re.compile(r"[a-z][a-z0-9-]{0,62}")
+"""Vertex AI's Agent Engine is the strictest."""
 
 
 class SharedState:
@@ -63,7 +64,7 @@ class SourceTurns:
             self.turns.append(SourceTurn(start, entries, {event.id for event in made}, drift))
 
     def turns_at(self, place: Place) -> list[SourceTurn]:
-        return [turn for turn in self.turns if (turn.start.app, turn.start.user, turn.start.session_id) == place]
+        return [turn for turn in self.turns if turn.start.place == place]
 
     def shared_state(self, app: str, user: str) -> dict[str, Any] | None:
         """None if the source had no turn for this user."""
@@ -80,44 +81,106 @@ def _shared_changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
 
 
 def fork_suffix(scope: Scope) -> str:
+    """What ends the id of each of a replay's forks."""
     return f"-replay-{values.hash_of(scope.exec_id)[:8]}"
 
 
-class ReplayedSession(SessionPublisher):
-    _is_ready = False
-    _last: tuple[SessionSnapshot, list[Event]] | None = None
-    """The latest turn of this replay."""
-    _turn_count = 0
-    _has_opened = False
-    """Whether the current turn was opened in this attempt."""
-    _source: SourceTurns
-    _source_turns: list[SourceTurn]
+def fork_id(scope: Scope, session_id: str) -> str:
+    """The id of a session's fork, which every ADK session service takes."""
+    plain = session_id + fork_suffix(scope)
+    return plain if _VALID_ID.fullmatch(plain) else f"s{values.hash_of(session_id)[:16]}{fork_suffix(scope)}"
 
-    @functools.cached_property
-    def _fork_id(self) -> str:
-        return self.requested_id + fork_suffix(self.scope)
+
+class ReplayedSession(SessionPublisher):
+    """Owns the choice between the real session and a fork of it, which is made once and never taken back.
+
+    A replay writes to a session that its source used only to repair that source: the source is unfinished, the replay
+    has taken it over, and the session holds nothing but what the replay has made too. Only then does it take the
+    session's lock. All else that it writes goes to the fork, which publishes no `user:` or `app:` state.
+    """
+
+    may_delete_caches = False
+
+    def __init__(self, scope: Scope, services: Services, place: Place, *, is_sandboxed: bool) -> None:
+        super().__init__(scope, services, place)
+        assert scope.source_history is not None
+        self._source_execution = scope.source_history.execution
+        self._source_has_completed = self._source_execution.status == ExecutionStatus.COMPLETED
+        self._is_sandboxed = is_sandboxed
+        self._fork_id = fork_id(scope, self.requested_id)
+        self._is_fork = False
+        self._is_live = False
+        """The session is one that users have, and no copy that this replay rebuilds in memory."""
+        self._goes_on = False
+        """The replay has made something that the session lacks."""
+        self._is_ready = False
+        self._last: tuple[SessionSnapshot, set[str]] | None = None
+        """The latest turn of this replay: its start, and the ids that its events may have in the session."""
+        self._turn_count = 0
+        self._has_opened = False
+        """Whether the current turn was opened in this attempt."""
+        self._source: SourceTurns
+        self._source_turns: list[SourceTurn] = []
+
+    @property
+    def is_fork(self) -> bool:
+        return self._is_fork
+
+    @property
+    def publishes_shared_state(self) -> bool:  # type: ignore[override]
+        return not self._is_fork and not (self._is_live and self._source_has_completed)
 
     async def prepare(self, source: SourceTurns) -> None:
         """Called before any other method."""
         if self._is_ready:
             return
-        self._is_ready, scope = True, self.scope
+        self._is_ready = True
+        journal = self.scope.journal
         self._source = source
-        self._source_turns = self._source.turns_at(self.place)
-        self.id = self._fork_id
-        if await self._fetch() is None:  # else an earlier attempt made the fork
-            self.id = self.requested_id
-            for turn in self._source_turns:
-                for saved in await scope.journal.ask_store(ASYNC, artifacts.read, scope.journal.store, turn.entries):
-                    self.artifacts_ahead[saved.filename].append(saved.version)
+        self._source_turns = source.turns_at(self.place)
+        self.source_ids = {event_id for turn in self._source_turns for event_id in turn.event_ids}
+        for turn in self._source_turns:
+            for saved in await journal.ask_store(ASYNC, artifacts.read, journal.store, turn.entries):
+                self.artifacts_ahead[saved.filename][saved.version] = saved.part
+        own_id = self.id
+        self.id = self.assigned_ids.get(self._fork_id, self._fork_id)
+        if await self._fetch() is not None:  # an earlier attempt made the fork
+            self._note_fork()
+            return
+        self.id = own_id
+        await self._fetch()
+        holds_source = not (self._held or {}).keys().isdisjoint(self.source_ids)
+        self._is_live = not self._is_sandboxed and (self.is_persistent or holds_source)
 
     def follow(self, other: SessionPublisher) -> None:
         super().follow(other)
         assert isinstance(other, ReplayedSession)
-        self.id, self.artifacts_ahead, self._held = other.id, other.artifacts_ahead, copy.copy(other._held)
-        self._last, self._turn_count = other._last, other._turn_count
-        if isinstance(other.service, _Scratch):
-            self.service = other.service
+        self.artifacts_ahead = other.artifacts_ahead
+        self._session = other._session
+        self._held = copy.copy(other._held)
+        self._is_fork = other._is_fork
+        self._goes_on = other._goes_on
+        self._last = other._last
+        self._turn_count = other._turn_count
+
+    async def hold(self, locks: TurnLocks, slot: str) -> list[QueuedTurn]:
+        """Its turns queue among themselves only."""
+        self.slot = slot
+        await locks.acquire(Queue(values.hash_of(id(self.scope), *self.place), self.requested_id, []), slot)
+        return []
+
+    async def lets_through(self, service: object, session_id: str | None) -> bool:
+        """Whether a write of the agents may reach a real service. `session_id` is an artifact's, if it has one."""
+        if session_id == self.id:
+            return True  # `choose_target` has seen to it
+        if self._is_fork:
+            return False
+        if not is_persistent(service) and not self._is_live:
+            return True  # it is being rebuilt along with the session
+        return self._goes_on and not self._source_has_completed and await self.scope.take_over_source(ASYNC)
+
+    def shows_newer_state(self, *, has_others: bool) -> bool:
+        return self._is_live and not (self._is_fork or self._source_has_completed or has_others)
 
     async def open(self, initial_state: dict[str, Any] | None) -> tuple[Session, bool]:
         self._has_opened = True
@@ -132,7 +195,12 @@ class ReplayedSession(SessionPublisher):
             self._note_shared(self._source_turns[self._turn_count].drift)
         if created:
             self._note_shared(initial_state or {})
-        if (shared := self._source.shared_state(self.app, self.user)) is not None:
+        shared = self._source.shared_state(self.app, self.user)
+        if shared is None and created:
+            shared = {
+                key: value for key, value in ({**session.state, **(initial_state or {})}).items() if is_shared(key)
+            }
+        if shared is not None:
             own = {key: value for key, value in session.state.items() if not is_shared(key)}
             session.state = own | copy.deepcopy(shared)
         return session, created
@@ -140,7 +208,7 @@ class ReplayedSession(SessionPublisher):
     async def _as_found(self, found: SessionSnapshot, initial_state: dict[str, Any] | None) -> Session:
         real = await self._fetch()
         if real is not None and not real.events and not found.length and not self.is_persistent:
-            return real  # this process has made it anew, with the state that it wants
+            return self._private_session([], copy.deepcopy(real.state))  # this process has made it anew, as it wants
         state = copy.deepcopy(found.state)
         if found.created:
             state = {key: self._as_kept(value) for key, value in copy.deepcopy(initial_state or {}).items()}
@@ -149,13 +217,13 @@ class ReplayedSession(SessionPublisher):
                 await self._fork()
         elif real is not None:
             state |= {key: real.state[key] for key in found.loose_keys if key in real.state}
-        return self._session(await self._history(found), state)
+        return self._private_session(await self.history(found), state)
 
-    async def _continued(self, start: SessionSnapshot, events: list[Event]) -> Session:
+    async def _continued(self, start: SessionSnapshot, stored_ids: set[str]) -> Session:
         """The latest turn's session with that turn in it, and whatever the flow has appended since."""
-        seen, real = self._held or set(), await self._fetch()
-        before = {event.id for event in await self._history(start)}
-        mine = before | {event.id for event in events}
+        seen, real = set(self._held or ()), await self._fetch()
+        before = {event.id for event in await self.history(start)}
+        mine = before | stored_ids
         history = [event for event in real.events if event.id in mine or event.id not in seen] if real else []
         if all(event.id in mine for event in history):  # else the flow has made its own additions anew
             history = await self._with_interlude(history)
@@ -165,7 +233,7 @@ class ReplayedSession(SessionPublisher):
                 state.update(copy.deepcopy(event.actions.state_delta))
         if real is not None:
             state |= {key: real.state[key] for key in start.loose_keys if key in real.state}
-        return self._session(history, state)
+        return self._private_session(history, state)
 
     async def _with_interlude(self, history: list[Event]) -> list[Event]:
         """Add what others, or a checkpoint that is now reused, appended before the source's next turn."""
@@ -174,66 +242,92 @@ class ReplayedSession(SessionPublisher):
         last, upcoming = self._source_turns[self._turn_count - 1 : self._turn_count + 1]
         if upcoming.start.length == last.start.length + len(last.event_ids):
             return history
-        theirs, mine = await self._history(upcoming.start), {event.id for event in history}
+        theirs, mine = await self.history(upcoming.start), {event.id for event in history}
         if mine <= {event.id for event in theirs} and last.event_ids <= mine:
             return theirs
-        known = mine | last.event_ids | {event.id for event in await self._history(last.start)}
+        known = mine | last.event_ids | {event.id for event in await self.history(last.start)}
         return history + [event for event in theirs if event.id not in known]
 
-    async def before_change(self, start: SessionSnapshot, event_ids: Collection[str]) -> None:
-        if self.id != self._fork_id and await self._holds_others(start, event_ids):
+    async def choose_target(self, turn: PublishedTurn, *, writes: bool) -> None:
+        self._goes_on = True
+        if self._is_fork:
+            return
+        if self._must_fork(turn) or (writes and self._is_live and not await self._claim(turn)):
+            await turn.locks.release(self.queue, is_finished=True)
             await self._fork()
+            await self.ensure_exists(turn.start)
 
-    async def publish(self, start: SessionSnapshot, events: list[Event], *, is_whole: bool) -> bool:
+    def _must_fork(self, turn: PublishedTurn) -> bool:
+        was_the_sources = self._is_live and bool(self._source_turns)
+        if was_the_sources and (self._source_has_completed or not self.exists):
+            return True
+        return turn.holds_others(expects_more=True)
+
+    async def _claim(self, turn: PublishedTurn) -> bool:
+        """Whether the replay may write to the real session. If so it has the lock, and the source's work."""
+        locks = turn.locks
+        if locks.holds(self.queue):
+            return True
+        unfinished = await locks.acquire(self.queue, turn.slot)
+        await self.refresh()
+        await turn.look()
+        if self._must_fork(turn) or not await self.scope.take_over_source(ASYNC):
+            return False
+        for left in unfinished:
+            if left.execution in (self._source_execution.number, self.scope.journal.lease.number):
+                await locks.forget(self.queue, left)
+        return True
+
+    def note_turn(self, turn: PublishedTurn) -> None:
         if not self._has_opened:
-            self._note_shared(start.state)
-        self._last, self._turn_count, self._has_opened = (start, events), self._turn_count + 1, False
-        for event in events:
+            self._note_shared(turn.start.state)
+        self._turn_count += 1
+        self._has_opened = False
+        for event in turn.events:
             self._note_shared(event.actions.state_delta)
-        if self._held is None:
-            await self._fetch()
-        if self.lacks(events) or (is_whole and await self._ends_early(events)):
-            await self._fetch()
-            await self.before_change(start, [event.id for event in events])
-            if self.scope.mode.is_dry_run:
-                self._leave_the_service()
-        return await super().publish(start, events, is_whole=is_whole)
 
-    async def _ends_early(self, events: list[Event]) -> bool:
-        """Whether the turn is only the beginning of one that the source made."""
-        ids = {event.id for event in events}
-        recorded = ({entry.event_id for entry in turn.entries if entry.event_id} for turn in self._source.turns)
-        return any(not theirs.isdisjoint(ids) and not theirs <= ids for theirs in recorded)
+    async def leaves_after(self, turn: PublishedTurn, *, is_whole: bool) -> bool:
+        """It does if it is only the beginning of a turn that the source made."""
+        ids = {event.id for event in turn.events}
+        recorded = ({entry.event_id for entry in each.entries if entry.event_id} for each in self._source.turns)
+        ends_early = is_whole and any(not theirs.isdisjoint(ids) and not theirs <= ids for theirs in recorded)
+        await turn.look()
+        self._last = (turn.start, turn.stored_ids())
+        if self._is_fork or not ends_early or not turn.holds_others():
+            return False
+        await self._fork()
+        return True
 
-    async def _holds_others(self, start: SessionSnapshot, event_ids: Collection[str]) -> bool:
-        others = (self._held or set()).difference(event_ids)
-        return bool(others) and not others <= {event.id for event in await self._history(start)}
-
-    async def _fork(self) -> None:
-        if self.artifact_service is not None and not self.scope.mode.is_dry_run:
-            await artifacts.copy_session(self, self.artifact_service, self._fork_id)
-        self.id, self._held = self._fork_id, None
-        self.artifacts_ahead.clear()
-
-    def _leave_the_service(self) -> None:
-        """A dry run changes no session."""
-        if not isinstance(self.service, _Scratch):
-            self.service, self._held = _Scratch(), None
+    async def ensure_exists(self, start: SessionSnapshot) -> None:
+        if not self.exists and not self._is_fork and self._is_live and start.session_id == self.requested_id:
+            await self._fork()  # it was deleted
+        if self._session is not None:
+            return
+        withheld = is_shared if self._is_fork else self._is_elsewhere
+        await self._create({key: value for key, value in start.state.items() if not withheld(key)})
 
     async def _create(self, state: dict[str, Any]) -> Session:
-        if self.scope.mode.is_dry_run:
-            self._leave_the_service()
-        return await super()._create(state)
+        shares, asked = self.publishes_shared_state, self.id
+        session = await super()._create({key: value for key, value in state.items() if shares or not is_shared(key)})
+        if self._is_fork and self.id != asked and self.artifact_service is not None:
+            await artifacts.copy_session(self, self.artifact_service, asked)  # the service has chosen another id
+        return session
 
-    async def _recreate(self, start: SessionSnapshot) -> Session:
-        is_fork = self.id == self._fork_id
-        withheld = is_shared if is_fork else self._is_elsewhere
-        return await self._create({key: value for key, value in start.state.items() if not withheld(key)})
+    async def _fork(self) -> None:
+        if self._is_fork:
+            return
+        source_id, self.id = self.id, self._fork_id
+        if self.artifact_service is not None:
+            await artifacts.copy_session(self, self.artifact_service, source_id)
+        self._session = self._held = None
+        self._note_fork()
 
-    def _keys_to_withhold(self, start: SessionSnapshot, lacking: list[Event], session: Session) -> set[str]:
-        if self.id != self._fork_id:
-            return self._moved_on(start, lacking, session)
-        return {key for event in lacking for key in event.actions.state_delta if is_shared(key)}
+    def _note_fork(self) -> None:
+        self._is_fork = True
+        self.scope.note_fork()
+        for filename, versions in self.artifacts_ahead.items():
+            if not filename.startswith(artifacts.USER_PREFIX):  # those it still reads where its source saved them
+                versions.clear()
 
     def _note_shared(self, delta: dict[str, Any]) -> None:
         kept = {key: self._as_kept(value) for key, value in delta.items() if is_shared(key)}
@@ -241,7 +335,3 @@ class ReplayedSession(SessionPublisher):
 
     def _as_kept(self, value: Any) -> Any:
         return json_form(value) if self.is_persistent else value
-
-
-class _Scratch(InMemorySessionService):
-    pass

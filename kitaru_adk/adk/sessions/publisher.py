@@ -1,169 +1,254 @@
-"""A real session, as one attempt's turns use it: they start from it, and publish to it the events that it lacks."""
+"""A real session, as one attempt's turns use it: they queue for it, start from it, and append to it."""
 
 import collections
 import contextlib
 import copy
-import functools
 import time
-from collections.abc import AsyncIterator, Collection
-from typing import Any, Final
+import weakref
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Final, Protocol
 
-from google.adk.artifacts.base_artifact_service import BaseArtifactService
 from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.events.event import Event
 from google.adk.sessions.base_session_service import BaseSessionService, GetSessionConfig
 from google.adk.sessions.in_memory_session_service import InMemorySessionService
 from google.adk.sessions.session import Session
+from google.genai import types
 
 from kitaru_adk import values
-from kitaru_adk.adk.serialization import keyed_form
+from kitaru_adk.adk.sessions.lock import Queue, TurnLocks
 from kitaru_adk.adk.sessions.pending import Pending
+from kitaru_adk.adk.sessions.services import Place, Services, is_persistent
 from kitaru_adk.adk.sessions.snapshot import SessionSnapshot, Snapshots
 from kitaru_adk.adk.sessions.state import is_shared
 from kitaru_adk.errors import KitaruStateError
-from kitaru_adk.runtime import ASYNC, Interruption, Scope, with_retries
+from kitaru_adk.runtime import ASYNC, Scope
+from kitaru_adk.store.turn_queue import QueuedTurn
 
-_LOCK_POLL_SECONDS: Final = 0.02
-_PUBLISH_RETRIES: Final = 3
-_TICK_SECONDS: Final = 1e-5  # SQL services keep microseconds, and order events by them
+ASSIGNED_ID: Final = "assigned session id"
+
+_unfinished: weakref.WeakKeyDictionary[BaseSessionService, dict[tuple[str, Place], list[QueuedTurn]]] = (
+    weakref.WeakKeyDictionary()
+)
+"""For an in-memory service, by store and session: what a store's turn queue keeps for a persistent one."""
+
+
+class PublishedTurn(Protocol):
+    """What a publisher knows of the turn that is being published."""
+
+    start: SessionSnapshot
+    slot: str
+    locks: TurnLocks
+    events: list[Event]
+
+    def holds_others(self, *, expects_more: bool = False) -> bool: ...
+
+    def stored_ids(self) -> set[str]: ...
+
+    async def look(self) -> None: ...
 
 
 class SessionPublisher:
-    def __init__(
-        self,
-        scope: Scope,
-        service: BaseSessionService,
-        artifact_service: BaseArtifactService | None,
-        app: str,
-        user: str,
-        session_id: str,
-    ) -> None:
-        self.scope, self.service, self.artifact_service = scope, service, artifact_service
-        self.app, self.user, self.requested_id = app, user, session_id
-        self.place = (app, user, session_id)
-        self.is_persistent = not isinstance(service, InMemorySessionService)
-        self.id = session_id
+    """Owns one attempt's access to one real session, and what the attempt last saw of it.
+
+    Nothing is appended before its record is on disk, or after the attempt has lost its lease. A session that was
+    deleted from a persistent service is not made again. The whole session is read when a turn starts on it, and after
+    that only if someone else has written to it.
+
+    A `Publication` decides what to append. A replay's `ReplayedSession` also decides where.
+    """
+
+    publishes_shared_state = True
+    """Whether `user:` and `app:` keys reach the service."""
+    may_delete_caches = True
+    """Whether ADK may see the context caches that the history names. It deletes one that no longer fits a request."""
+    source_ids: Collection[str] = ()
+    """In a replay, the ids of its source's events."""
+
+    def __init__(self, scope: Scope, services: Services, place: Place) -> None:
+        self.scope = scope
+        self.service = services.sessions
+        self.artifact_service = services.artifacts
+        self.is_persistent = is_persistent(self.service)
+        self.place = place
+        self.app, self.user, self.requested_id = place
+        self.id = self.requested_id
         """Where events go."""
-        self.snapshots, self.pending = Snapshots(scope), Pending()
-        self.artifacts_ahead: dict[str, list[int]] = collections.defaultdict(list)
+        self.assigned_ids: dict[str, str] = {}
+        """For each id under which this execution asked for a new session, the one that the service gave it instead."""
+        self.slot: str | None = None
+        """The latest turn's."""
+        self.snapshots = Snapshots(scope)
+        self.pending = Pending()
+        self.artifacts_ahead: dict[str, dict[int, types.Part]] = collections.defaultdict(dict)
         """By file name, the versions that were recorded and that this attempt has not yet come to."""
         self.known_agents: set[str] = set()
-        self.lock_holder: str | None = None
-        self._held: set[str] | None = None
-        """The ids of its events, when it was last seen."""
+        self._session: Session | None = None
+        """The service's own object, through which events are appended."""
+        self._held: dict[str, Event] | None = None
+        """The session's events by id. None if they are unknown, and a new dict each time that they are read."""
+
+    @property
+    def service_name(self) -> str:
+        """For messages."""
+        return type(self.service).__name__
+
+    @property
+    def exists(self) -> bool:
+        """Whether the session was there when it was last read."""
+        return self._session is not None
+
+    @property
+    def state(self) -> Mapping[str, Any]:
+        """As last seen."""
+        return self._session.state if self._session else {}
+
+    @property
+    def is_fork(self) -> bool:
+        """Whether events go to a replay's copy of the session."""
+        return False
+
+    @property
+    def queue(self) -> Queue:
+        """Where this session's turns line up."""
+        if self.is_persistent:
+            short_id = self.requested_id.rpartition("/sessions/")[2]  # Vertex AI also takes a resource name
+            return Queue(values.hash_of(self.app, self.user, short_id), self.requested_id)
+        key = (self.scope.journal.store.database.location, self.place)
+        name = values.hash_of(id(self.service), *self.place)
+        return Queue(name, self.requested_id, _unfinished.setdefault(self.service, {}).setdefault(key, []))
 
     def follow(self, other: "SessionPublisher") -> None:
         """The last turn on this session reached it through another service object."""
-        self.pending, self.known_agents = other.pending, other.known_agents
-
-    @contextlib.asynccontextmanager
-    async def locked(self, holder: str) -> AsyncIterator[None]:
-        """Queue behind other turns on a persistent session, in any process."""
-        scope, name = self.scope, values.hash_of(self.app, self.user, self.requested_id)
-        while not await scope.journal.ask_store(
-            ASYNC, scope.journal.store.attempts.lock, scope.journal.lease, name, holder
-        ):
-            await ASYNC.sleep(_LOCK_POLL_SECONDS)
-        self.lock_holder = holder
-        try:
-            yield
-        finally:
-            self.lock_holder = None
-            with contextlib.suppress(Interruption):  # it ends with the attempt in any case
-                await scope.journal.ask_store(ASYNC, scope.journal.store.attempts.unlock, scope.journal.lease, name)
+        self.pending = other.pending
+        self.known_agents = other.known_agents
+        self.assigned_ids = other.assigned_ids
+        self.id = other.id
 
     async def open(self, initial_state: dict[str, Any] | None) -> tuple[Session, bool]:
-        """The session for a new turn to start from, and whether the turn created it."""
+        """A private copy of the session for a new turn to start from, and whether the turn created it."""
         session = await self._fetch()
         if session is None:
-            return await self._create(initial_state or {}), True
-        # A crash may have come between creating it and recording that.
-        is_ours = bool(initial_state) and not session.events and initial_state == session.state
-        return session, is_ours
+            session, is_ours = await self._create(initial_state or {}), True
+        else:  # a crash may have come between creating it and recording that
+            is_ours = bool(initial_state) and not session.events and initial_state == session.state
+        private = self._private_session(list(session.events), copy.deepcopy(session.state))
+        private.last_update_time = session.last_update_time
+        return private, is_ours
 
     async def reopen(self, start: SessionSnapshot) -> Session:
         """The session for an unfinished turn to start from again."""
-        real = await self._existing(start)
-        live = {key: real.state[key] for key in start.loose_keys if key in real.state}
-        state = copy.deepcopy(start.state) | live
-        return self._session(await self._history(start), state)
+        await self._fetch()
+        await self.ensure_exists(start)
+        live = {key: self.state[key] for key in start.loose_keys if key in self.state}
+        return self._private_session(await self.history(start), copy.deepcopy(start.state) | live)
 
-    def lacks(self, events: list[Event]) -> bool:
+    async def history(self, start: SessionSnapshot) -> list[Event]:
+        """The events that a turn started from, as the store has them."""
+        journal = self.scope.journal
+        await journal.commit(ASYNC, durable=False)  # the chain may still be in the journal
+        return await journal.ask_store(ASYNC, journal.store.load_chain, start.history)
+
+    def lacks(self, events: Iterable[Event]) -> bool:
+        """Whether the session may be without one of these events."""
         return self._held is None or any(event.id not in self._held for event in events)
 
-    async def before_change(self, start: SessionSnapshot, event_ids: Collection[str]) -> None:
-        """A turn that has made these events is about to save an artifact that no record holds."""
-
-    async def publish(self, start: SessionSnapshot, events: list[Event], *, is_whole: bool) -> bool:
-        """Append the events that it lacks. True if they went after something that the turn had not seen."""
-        try:
-            return await with_retries(functools.partial(self._publish_once, start, events), _PUBLISH_RETRIES, ASYNC)
-        except Exception as cause:
-            # A handler in the flow would take it for the turn's failure, and lose or repeat what the turn has done.
-            error = KitaruStateError(
-                f"Execution {self.scope.exec_id} could not append its turn to session {self.id!r} of user "
-                f"{self.user!r}: its {type(self.service).__name__} raised {type(cause).__name__}: {cause}. "
-                "The turn is recorded. Retry the execution to append it."
-            )
-            error.__cause__ = cause
-            raise self.scope.refuse(error) from None
-
-    async def _publish_once(self, start: SessionSnapshot, events: list[Event]) -> bool:
-        if not self.lacks(events):
-            return False
-        session = await self._existing(start)
+    async def held_events(self) -> dict[str, Event]:
+        """The session's events by id, read only if they are unknown. It is the same dict until they are read again."""
+        if self._held is None or self._is_outdated():
+            await self._fetch()
         assert self._held is not None
-        lacking = [event for event in events if event.id not in self._held]
-        if not lacking:
-            return False
-        others = len(self._held) - (len(events) - len(lacking))
-        is_overtaken = False
-        if others != start.length or (start.last_id is not None and start.last_id not in self._held):
-            history = await self._history(start)
-            is_overtaken = not self._held <= {event.id for event in (*history, *events)}
-            if not is_overtaken:
-                lacking = [event for event in history if event.id not in self._held] + lacking
-        withheld = self._keys_to_withhold(start, lacking, session)
-        lacking = [_without(event, withheld) for event in lacking]
-        # Events reused from another execution may be older than those they follow, and SQL services sort by time.
-        latest = session.events[-1].timestamp if session.events else 0.0
-        if is_overtaken or lacking[0].timestamp < latest - _TICK_SECONDS:
-            now = max(time.time(), max(latest, session.last_update_time) + _TICK_SECONDS)
-            lacking = [e.model_copy(update={"timestamp": now + n * _TICK_SECONDS}) for n, e in enumerate(lacking)]
-        await self._append(session, lacking)
-        return is_overtaken
+        return self._held
 
-    def _keys_to_withhold(self, start: SessionSnapshot, lacking: list[Event], session: Session) -> set[str]:
-        """`user:` and `app:` keys that have moved on since the events were first published, to another session."""
-        return self._moved_on(start, lacking, session) if start.session_id != self.id else set()
+    async def refresh(self) -> None:
+        """Read the state again, and the events too if there is a new one."""
+        tail = await self._get(GetSessionConfig(num_recent_events=1)) if self._held else None
+        if tail is not None and tail.events and tail.events[-1].id in (self._held or ()):
+            self._session = tail
+        else:
+            await self._fetch()
 
-    def _moved_on(self, start: SessionSnapshot, lacking: list[Event], session: Session) -> set[str]:
-        written = {
-            key: value for event in lacking for key, value in event.actions.state_delta.items() if is_shared(key)
-        }
-        return {
-            key
-            for key in written.keys() & session.state.keys()
-            if keyed_form(session.state[key]) not in map(keyed_form, (written[key], start.state.get(key)))
-        }
-
-    async def _existing(self, start: SessionSnapshot) -> Session:
-        """The session, perhaps with only its last event. A lost one is made again from the start of the turn."""
-        if self._held is not None and (tail := await self._get(GetSessionConfig(num_recent_events=1))):
-            is_as_last_seen = tail.events[-1].id in self._held if tail.events else not self._held
-            if is_as_last_seen:
-                return tail
-        return await self._fetch() or await self._recreate(start)
-
-    async def _recreate(self, start: SessionSnapshot) -> Session:
-        if self.is_persistent and start.session_id == self.id:
+    async def ensure_exists(self, start: SessionSnapshot) -> None:
+        """Make a lost session again, as the turn found it."""
+        if self._session is not None:
+            return
+        if self.is_persistent and start.session_id == self.requested_id:
             error = KitaruStateError(
-                f"Execution {self.scope.exec_id} cannot resume: session {self.id!r} of user {self.user!r} was "
-                f"deleted from its {type(self.service).__name__}, and is not brought back unasked. "
-                "Restore the session, or replay the execution to rebuild it."
+                f"Execution {self.scope.exec_id} cannot go on: session {self.id!r} of user {self.user!r} was "
+                f"deleted from its {self.service_name}, and is not brought back. "
+                "Restore the session, or replay the execution, which goes on in a new one."
             )
             raise self.scope.refuse(error)
-        return await self._create({key: value for key, value in start.state.items() if not self._is_elsewhere(key)})
+        await self._create({key: value for key, value in start.state.items() if not self._is_elsewhere(key)})
+
+    async def prepare_to_append(self, start: SessionSnapshot) -> None:
+        """Put the records on disk, or a power cut could leave events in the session that none explains."""
+        if self.is_persistent:
+            await self.scope.journal.commit(ASYNC)
+            await self.scope.journal.flush(ASYNC)
+        await self.ensure_exists(start)
+
+    def as_published(self, event: Event, state_delta: dict[str, Any]) -> Event:
+        """A copy for the service, which may edit it, with this state delta."""
+        changes: dict[str, Any] = {"actions": event.actions.model_copy(update={"state_delta": state_delta})}
+        return event.model_copy(update=changes if self.may_delete_caches else changes | {"cache_metadata": None})
+
+    async def append(self, events: list[Event]) -> None:
+        """Append events. `StaleSessionError` if someone else has written to the session since it was read."""
+        held, session = self._held, self._session
+        assert held is not None and session is not None
+        self._held = None  # after an error there is no telling which of them it has
+        by_id = {event.id: event for event in events}
+        if append_all := getattr(self.service, "append_events", None):  # one transaction; not in ADK 2.12
+            await append_all(session, events)
+        else:
+            for event in events:
+                await self.service.append_event(session, event)
+        await self.service.flush()
+        held.update(by_id)
+        self._held = held
+
+    def put_in_order(self, positions: Mapping[str, int]) -> None:
+        """Move held-back events to where ADK would have put them. A SQL service does so itself, by their timestamps."""
+        if stored := self._stored_in_memory():
+            first = max(len(stored.events) - len(positions), 0)
+            places = [at for at in range(first, len(stored.events)) if stored.events[at].id in positions]
+            ordered = sorted((stored.events[at] for at in places), key=lambda event: positions[event.id])
+            for at, event in zip(places, ordered, strict=True):
+                stored.events[at] = event
+
+    # A replay overrides the rest of the public methods.
+
+    async def hold(self, locks: TurnLocks, slot: str) -> list[QueuedTurn]:
+        """Wait for the turns that came earlier. Returns those of them that ended without finishing."""
+        self.slot = slot
+        return await locks.acquire(self.queue, slot)
+
+    def shows_newer_state(self, *, has_others: bool) -> bool:
+        """Whether calls that still have to run see what has been written since their turn began."""
+        return True
+
+    async def choose_target(self, turn: PublishedTurn, *, writes: bool) -> None:
+        """The turn has made something that the session lacks. With `writes`, that is about to be written."""
+
+    def note_turn(self, turn: PublishedTurn) -> None:
+        """The turn has ended."""
+
+    async def leaves_after(self, turn: PublishedTurn, *, is_whole: bool) -> bool:
+        """The turn has been published. True if it has to be published elsewhere after all."""
+        return False
+
+    def _stored_in_memory(self) -> Session | None:
+        if not isinstance(self.service, InMemorySessionService):
+            return None
+        return self.service.sessions.get(self.app, {}).get(self.user, {}).get(self.id)
+
+    def _is_outdated(self) -> bool:
+        """The SQL services refuse an append to a session that has changed. The in-memory one has to be looked at."""
+        if not isinstance(self.service, InMemorySessionService):
+            return False
+        stored = self._stored_in_memory()
+        return self.exists if stored is None else not self.exists or len(stored.events) != len(self._held or ())
 
     def _is_elsewhere(self, key: str) -> bool:
         """Whether the service holds this key apart from the session, so that creating one must not set it back."""
@@ -175,49 +260,40 @@ class SessionPublisher:
 
     async def _create(self, state: dict[str, Any]) -> Session:
         with contextlib.suppress(AlreadyExistsError):
-            await self.service.create_session(app_name=self.app, user_id=self.user, session_id=self.id, state=state)
+            made = await self.service.create_session(
+                app_name=self.app, user_id=self.user, session_id=self.id, state=state
+            )
+            if made.id != self.id:
+                await self._note_assigned_id(made.id)
         session = await self._fetch()
         assert session is not None
         return session
 
-    async def _append(self, session: Session, events: list[Event]) -> None:
-        held, self._held = self._held, None  # after an error there is no telling which of them it has
-        assert held is not None
-        if append_all := getattr(self.service, "append_events", None):  # one transaction; not in ADK 2.12
-            await append_all(session, events)
-        else:
-            for event in events:
-                await self.service.append_event(session, event)
-        await self.service.flush()
-        held.update(event.id for event in events)
-        self._held = held
+    async def _note_assigned_id(self, assigned: str) -> None:
+        assert self.slot is not None
+        journal = self.scope.journal
+        data = {"exec_id": self.scope.exec_id, "place": self.place, "asked": self.id, "assigned": assigned}
+        self.assigned_ids[self.id] = assigned
+        self.id = assigned
+        journal.add_entry(self.slot, ASSIGNED_ID, journal.pack(data))
+        await journal.commit(ASYNC)
 
     async def _fetch(self) -> Session | None:
-        session = await self._get()
-        self._held = None if session is None else {event.id for event in session.events}
+        self._session = session = await self._get()
+        self._held = {event.id: event for event in session.events} if session else {}
+        if session is not None:
+            self.id = session.id  # a service may take several spellings
         return session
 
     async def _get(self, config: GetSessionConfig | None = None) -> Session | None:
         return await self.service.get_session(app_name=self.app, user_id=self.user, session_id=self.id, config=config)
 
-    async def _history(self, start: SessionSnapshot) -> list[Event]:
-        await self.scope.journal.commit(ASYNC, durable=False)  # the chain may still be in the journal
-        return await self.scope.journal.ask_store(ASYNC, self.scope.journal.store.load_chain, start.history)
-
-    def _session(self, history: list[Event], state: dict[str, Any]) -> Session:
-        updated_at = history[-1].timestamp if history else time.time()
+    def _private_session(self, history: list[Event], state: dict[str, Any]) -> Session:
         return Session.model_construct(
-            id=self.requested_id,
+            id=self.requested_id if self.is_fork else self.id,
             app_name=self.app,
             user_id=self.user,
             state=state,
             events=history,
-            last_update_time=updated_at,
+            last_update_time=history[-1].timestamp if history else time.time(),
         )
-
-
-def _without(event: Event, keys: set[str]) -> Event:
-    if keys.isdisjoint(event.actions.state_delta):
-        return event
-    delta = {key: value for key, value in event.actions.state_delta.items() if key not in keys}
-    return event.model_copy(update={"actions": event.actions.model_copy(update={"state_delta": delta})})

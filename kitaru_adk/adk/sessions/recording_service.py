@@ -1,6 +1,7 @@
 """The session service that a recorded runner sees."""
 
 import contextvars
+import copy
 from typing import Any
 
 from google.adk.events.event import Event
@@ -8,6 +9,8 @@ from google.adk.sessions.base_session_service import BaseSessionService, GetSess
 from google.adk.sessions.session import Session
 
 from kitaru_adk.adk import internals
+from kitaru_adk.adk.sessions.publication import Publication
+from kitaru_adk.adk.sessions.services import recent
 from kitaru_adk.adk.sessions.transcript import Transcript
 
 collector: contextvars.ContextVar[tuple[Transcript | None, list[Event]] | None] = contextvars.ContextVar(
@@ -17,11 +20,25 @@ collector: contextvars.ContextVar[tuple[Transcript | None, list[Event]] | None] 
 
 
 class RecordingSessionService(BaseSessionService):
-    """Serves one session from memory, and writes what is appended to it into a transcript. Others are the real ones."""
+    """Serves one session from memory, and writes what is appended to it into a transcript. Others are the real ones.
 
-    def __init__(self, real: BaseSessionService, session: Session, transcript: Transcript) -> None:
-        self.real, self.session, self.transcript = real, session, transcript
-        self._runner_has_it = False
+    A turn's own session has a `publication`, which each event is handed to before ADK goes on.
+    """
+
+    def __init__(
+        self, real: BaseSessionService, session: Session, transcript: Transcript, publication: Publication | None = None
+    ) -> None:
+        self.real = real
+        self.transcript = transcript
+        self._publication = publication
+        self._hides_caches = publication is not None and not publication.publisher.may_delete_caches
+        if self._hides_caches:
+            without_cache = {"cache_metadata": None}
+            session.events = [e.model_copy(update=without_cache) if e.cache_metadata else e for e in session.events]
+        self.session = session
+        self._starting_state = copy.deepcopy(session.state)
+        self._runners: Session | None = None
+        """The object that the runner works on. Its state also holds writes that no event has yet."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.real, name)
@@ -34,15 +51,15 @@ class RecordingSessionService(BaseSessionService):
     ) -> Session | None:
         if not self._is_private(app_name, user_id, session_id):
             return await self.real.get_session(app_name=app_name, user_id=user_id, session_id=session_id, config=config)
-        if not self._runner_has_it and config is None:
-            self._runner_has_it = True
-            return self.session
-        session = self.session.model_copy(deep=True)
-        if config and config.after_timestamp:
-            session.events = [event for event in session.events if event.timestamp >= config.after_timestamp]
-        if config and config.num_recent_events is not None:
-            session.events = session.events[max(len(session.events) - config.num_recent_events, 0) :]
-        return session
+        if self._runners is None:
+            self._runners = self.session if config is None else recent(self.session, config)
+            return self._runners
+        state = dict(self._starting_state)
+        for stored in self.transcript.events:
+            state.update(stored.event.actions.state_delta)
+        if newer := self.transcript.newer:
+            state.update(newer.values)
+        return recent(self.session.model_copy(update={"state": state}), config)
 
     async def append_event(self, session: Session, event: Event) -> Event:
         if not self._is_private(session.app_name, session.user_id, session.id):
@@ -51,12 +68,25 @@ class RecordingSessionService(BaseSessionService):
             return event
         if (collecting := collector.get()) and collecting[0] is self.transcript:
             collecting[1].append(event.model_copy(deep=True))
+        if self._hides_caches:
+            event.cache_metadata = None
         earlier = self.transcript.adopt(event)
         for holder in (session,) if session is self.session else (session, self.session):
             await super().append_event(holder, event)
             holder.last_update_time = event.timestamp
         self.transcript.write(event, earlier, self.session.state)
+        await self._publish(self.transcript.events[-1].event, is_recorded=earlier is not None)
         return event
+
+    async def _publish(self, event: Event, *, is_recorded: bool) -> None:
+        transcript = self.transcript
+        # Under `runner_call` every call runs again, so even an event that was made before holds a new write.
+        is_recorded = is_recorded and transcript.history_rules
+        transcript.note_writes(event.actions.state_delta, is_recorded=is_recorded)
+        if self._publication is not None:
+            await self._publication.add(event, at_once=transcript.history_rules)
+        if not (is_recorded and transcript.expected.remaining):
+            transcript.show_newer_state((self._runners or self.session).state)
 
     async def create_session(self, **arguments: Any) -> Session:
         return await self.real.create_session(**arguments)

@@ -1,106 +1,103 @@
-"""The real sessions that one attempt has used, and bringing its recorded turns back into them."""
+"""The sessions that one attempt has used, and the one place where a turn's services are chosen."""
 
-from typing import Any
+from dataclasses import dataclass
 
-from kitaru_adk.adk.serialization import json_form
-from kitaru_adk.adk.sessions import artifacts, events, fork
-from kitaru_adk.adk.sessions.artifacts import TurnArtifacts
-from kitaru_adk.adk.sessions.events import StoredEvent
-from kitaru_adk.adk.sessions.fork import Place, ReplayedSession, SourceTurns
-from kitaru_adk.adk.sessions.publisher import SessionPublisher
+from google.adk.runners import Runner
+
+from kitaru_adk.adk.sessions import fork
+from kitaru_adk.adk.sessions.connections import share_across_loops
+from kitaru_adk.adk.sessions.fork import ReplayedSession, SourceTurns
+from kitaru_adk.adk.sessions.publisher import ASSIGNED_ID, SessionPublisher
+from kitaru_adk.adk.sessions.services import Place, Sandbox, Services
 from kitaru_adk.adk.sessions.snapshot import SessionSnapshot
 from kitaru_adk.runtime import ASYNC, Scope
 from kitaru_adk.store.records import CheckpointRecord
 
 
+@dataclass(frozen=True)
+class TurnServices:
+    """A turn's one way to the world: `services` for its agents, and a `publisher` for its own session."""
+
+    services: Services
+    publisher: SessionPublisher
+
+
 class Sessions:
-    """The real sessions that one attempt has used."""
+    """Owns one attempt's publishers, one for each session, and its sandbox."""
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._known: dict[tuple[int, str, str, str], SessionPublisher] = {}
+        self._sandbox = Sandbox()
+        self._known: dict[tuple[int, Place], SessionPublisher] = {}
         self._last_used: dict[Place, SessionPublisher] = {}
         self._skipped: list[tuple[CheckpointRecord, SessionSnapshot]] = []
         self._skipped_count = 0
         self._source: SourceTurns | None = None
+        self._assigned_ids: dict[Place, dict[str, str]] | None = None
 
-    def find(self, runner: Any, user: str, session_id: str) -> SessionPublisher:
+    async def for_turn(self, runner: Runner, user: str, session_id: str) -> TurnServices:
+        """The services that the execution's mode allows: the real ones, a fork's, or a sandbox's."""
+        scope, real = self._scope, Services.of(runner)
+        share_across_loops(real.sessions)
+        is_sandboxed = scope.mode.is_dry_run
+        services = self._sandbox.around(real) if is_sandboxed else real
+        place = await self._place(runner.app_name, user, session_id.strip())
+        if (publisher := self._known.get(key := (id(real.sessions), place))) is None:
+            if scope.source_history is None:
+                publisher = SessionPublisher(scope, services, place)
+            else:
+                publisher = ReplayedSession(scope, services, place, is_sandboxed=is_sandboxed)
+            assert self._assigned_ids is not None
+            publisher.assigned_ids = self._assigned_ids.setdefault(place, {})
+            publisher.id = publisher.assigned_ids.get(publisher.id, publisher.id)
+            self._known[key] = publisher
+        publisher.artifact_service = services.artifacts or publisher.artifact_service  # runners may share only sessions
+        if isinstance(publisher, ReplayedSession):
+            self._source = self._source or await scope.journal.ask_store(ASYNC, SourceTurns, scope)
+            await publisher.prepare(self._source)
+            if not is_sandboxed:
+                services = self._sandbox.around(real, publisher.lets_through)
+        if publisher.is_persistent:  # a flow may make a new runner and service for each turn
+            previous = self._last_used.get(place, publisher)
+            self._last_used[place] = publisher
+            if previous is not publisher:
+                publisher.follow(previous)
+        return TurnServices(services, publisher)
+
+    async def take_skipped(self, place: Place) -> list[tuple[CheckpointRecord, SessionSnapshot]]:
+        """This session's turns that lie inside a checkpoint that was reused whole, and are not yet restored."""
         scope = self._scope
-        session_id = session_id.strip().removesuffix(fork.fork_suffix(scope))
-        key = (id(runner.session_service), runner.app_name, user, session_id)
-        if key not in self._known:
-            arguments = (scope, runner.session_service, runner.artifact_service, *key[1:])
-            is_replay = scope.source_history is not None
-            self._known[key] = ReplayedSession(*arguments) if is_replay else SessionPublisher(*arguments)
-        real = self._known[key]
-        real.artifact_service = runner.artifact_service or real.artifact_service  # runners may share only sessions
-        return real
-
-    def _read_source(self) -> SourceTurns:
-        self._source = self._source or SourceTurns(self._scope)
-        return self._source
-
-    async def catch_up(self, real: SessionPublisher) -> None:
-        """Restore this session's turns that lie inside a checkpoint that was reused whole."""
-        scope = self._scope
-        if isinstance(real, ReplayedSession):
-            await real.prepare(await scope.journal.ask_store(ASYNC, self._read_source))
-        if real.is_persistent:  # a flow may make a new runner and service for each turn
-            previous, self._last_used[real.place] = self._last_used.get(real.place, real), real
-            if previous is not real:
-                real.follow(previous)
         skipped, self._skipped_count = scope.skipped[self._skipped_count :], len(scope.skipped)
         for record in skipped:
             if record.kind == "turn" and (start := await snapshot_of(scope, record)):
                 self._skipped.append((record, start))
-        for record, start in [
-            (r, start) for r, start in self._skipped if (start.app, start.user, start.session_id) == real.place
-        ]:
-            self._skipped.remove((record, start))
-            outcome = await scope.journal.load(ASYNC, record.result)
-            stored = await recorded_events(scope, record, outcome)
-            await restore_turn(real, record, start, stored, is_whole=outcome is not None)
-            real.pending.after((), [json_form(item.event) for item in stored])
+        taken = [(record, start) for record, start in self._skipped if start.place == place]
+        self._skipped = [(record, start) for record, start in self._skipped if start.place != place]
+        return taken
 
+    async def _place(self, app: str, user: str, session_id: str) -> Place:
+        """A result names the session that its turn went to. A request for that one means the session it stands for."""
+        scope = self._scope
+        if self._assigned_ids is None:
+            self._assigned_ids = await scope.journal.ask_store(ASYNC, self._read_assigned_ids)
+        is_fork = session_id.endswith(fork.fork_suffix(scope))
+        for place, assigned in self._assigned_ids.items():
+            is_meant = session_id in assigned.values() or (is_fork and session_id == fork.fork_id(scope, place[2]))
+            if is_meant and place[:2] == (app, user):
+                return place
+        return app, user, session_id.removesuffix(fork.fork_suffix(scope))
 
-async def append_turn(
-    real: SessionPublisher, start: SessionSnapshot, stored: list[StoredEvent], *, is_whole: bool
-) -> bool:
-    await real.scope.journal.flush(ASYNC)  # or a power cut could leave events in the session that no record explains
-    return await real.publish(start, [item.event for item in stored], is_whole=is_whole)
-
-
-async def restore_turn(
-    real: SessionPublisher,
-    record: CheckpointRecord,
-    start: SessionSnapshot,
-    stored: list[StoredEvent],
-    *,
-    is_whole: bool,
-) -> bool:
-    scope = real.scope
-    real.known_agents.update(start.agents)
-    is_overtaken = await append_turn(real, start, stored, is_whole=is_whole)
-    saves = await scope.journal.ask_store(
-        ASYNC, artifacts.read, scope.journal.store, scope.journal.entries(record.slot)
-    )
-    if saves and real.artifact_service is not None:
-        service = TurnArtifacts(real.artifact_service, real, record.slot, saves)
-        for saved in saves:
-            await service.put(saved.filename, saved.part, saved.metadata)
-    return is_overtaken
+    def _read_assigned_ids(self) -> dict[Place, dict[str, str]]:
+        scope = self._scope
+        assigned: dict[Place, dict[str, str]] = {}
+        for entries in list(scope.history.entries.values()):
+            for data in (scope.journal.store.load(entry.data) for entry in entries if entry.kind == ASSIGNED_ID):
+                if data["exec_id"] == scope.exec_id:  # and not copied with another execution's turn
+                    assigned.setdefault(tuple(data["place"]), {})[data["asked"]] = data["assigned"]
+        return assigned
 
 
 async def snapshot_of(scope: Scope, record: CheckpointRecord) -> SessionSnapshot | None:
-    return await scope.journal.ask_store(
-        ASYNC, SessionSnapshot.read, scope.journal.store, scope.journal.entries(record.slot)
-    )
-
-
-async def recorded_events(scope: Scope, record: CheckpointRecord, outcome: Any) -> list[StoredEvent]:
-    entries = scope.journal.entries(record.slot)
-    stored = await scope.journal.ask_store(ASYNC, events.read, scope.journal.store, entries)
-    if outcome is None:
-        return events.settled(stored)
-    by_id = {item.event.id: item for item in stored}
-    return [by_id[event_id] for event_id in outcome["events"]]
+    """The session as a recorded turn found it. None if the turn never got that far."""
+    journal = scope.journal
+    return await journal.ask_store(ASYNC, SessionSnapshot.read, journal.store, journal.entries(record.slot))

@@ -34,6 +34,13 @@ class SessionSnapshot:
     length: int
     last_id: str | None
     agents: list[str]
+    edits_results: bool = True
+    """A callback may change a tool's result on its way into the session."""
+
+    @property
+    def place(self) -> tuple[str, str, str]:
+        """App, user and session id, as the turn was asked for."""
+        return self.app, self.user, self.session_id
 
     @classmethod
     def read(cls, store: Store, entries: Iterable[EntryRecord]) -> "SessionSnapshot | None":
@@ -49,7 +56,9 @@ class Snapshots:
         self._links: list[Link] = []
         self._digests: dict[str, str] = {}
 
-    def take(self, session: Session, *, created: bool, agents: list[str]) -> tuple[SessionSnapshot, Value]:
+    def take(
+        self, session: Session, requested_id: str, *, created: bool, agents: list[str], edits_results: bool
+    ) -> tuple[SessionSnapshot, Value]:
         """The start, and the data of its entry."""
         store = self._scope.journal.store
         loose_keys = [key for key, value in session.state.items() if not is_storable(value)]
@@ -59,13 +68,14 @@ class Snapshots:
             fields: dict[str, Any] = {
                 "app": session.app_name,
                 "user": session.user_id,
-                "session_id": session.id,
+                "session_id": requested_id,
                 "created": created,
                 "loose_keys": loose_keys,
                 "history": self._chain(session.events),
                 "length": len(session.events),
                 "last_id": session.events[-1].id if session.events else None,
                 "agents": agents,
+                "edits_results": edits_results,
             }
             return SessionSnapshot(**fields, state=store.peek(state)), self._scope.journal.pack(
                 fields | {"state": state}

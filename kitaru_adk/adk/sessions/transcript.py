@@ -1,6 +1,6 @@
 """The events of one run of a runner, written down as ADK appends them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from google.adk.events.event import Event
@@ -9,14 +9,20 @@ from google.adk.sessions.state import State
 from kitaru_adk.adk.sessions import events
 from kitaru_adk.adk.sessions.event_order import ExpectedEvents
 from kitaru_adk.adk.sessions.events import StoredEvent
+from kitaru_adk.adk.sessions.newer_state import NewerState
 from kitaru_adk.adk.sessions.state import CommittedState, Frozen
 from kitaru_adk.runtime import ASYNC, Scope
 
 
 class Transcript:
-    def __init__(self, scope: Scope, expected: ExpectedEvents, state: CommittedState) -> None:
+    def __init__(self, scope: Scope, expected: ExpectedEvents, state: CommittedState, *, history_rules: bool) -> None:
         assert scope.slot is not None
-        self.expected, self.state = expected, state
+        self.expected = expected
+        self.state = state
+        self.history_rules = history_rules
+        """Its calls are restored one by one, and do not all run again."""
+        self.newer: NewerState | None = None
+        """The state that has moved in the real session. A run inside a tool has that of its turn."""
         self.events: list[StoredEvent] = []
         """Copies as they were when appended: the live ones share objects with state that tools go on changing."""
         self._scope, self._slot = scope, scope.slot
@@ -40,7 +46,7 @@ class Transcript:
         own = await scope.journal.ask_store(ASYNC, events.read, scope.journal.store, own_entries)
         borrowed = await scope.journal.ask_store(ASYNC, events.read, scope.journal.store, source_entries)
         expected = ExpectedEvents(own, borrowed, history_rules=history_rules, ignored_keys=ignored_keys, warn=warn)
-        return cls(scope, expected, CommittedState(start, scope.journal.sealer, warn))
+        return cls(scope, expected, CommittedState(start, scope.journal.sealer, warn), history_rules=history_rules)
 
     def adopt(self, event: Event) -> StoredEvent | None:
         """If the event was appended before, make it that event again, whatever the clock and the dice now say."""
@@ -74,6 +80,16 @@ class Transcript:
         self._by_id[event.id] = stored = StoredEvent(copy, entry, loose_keys)
         self.events.append(stored)
         self.state.commit(event, live_state)
+
+    def note_writes(self, delta: Mapping[str, Any], *, is_recorded: bool) -> None:
+        """A call or an event writes to state, now or from its record."""
+        if self.newer is not None:
+            self.newer.note(delta, is_recorded=is_recorded)
+
+    def show_newer_state(self, live_state: dict[str, Any]) -> None:
+        """What runs from here on is not in the records, and so is to see the session's current values."""
+        if self.newer is not None:
+            self.newer.show(live_state)
 
     def show(self, event: Event) -> None:
         """The runner has yielded the event, so readers of the execution get it too."""

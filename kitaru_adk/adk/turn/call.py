@@ -1,12 +1,15 @@
 """A turn as a checkpoint: a copy of the user's runner runs on a private session, and what it appends is recorded."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Final
 
 from google.adk.events.event import Event
+from google.adk.plugins.base_plugin import BasePlugin
+from google.adk.runners import Runner
 from google.adk.sessions.session import Session
 from google.genai import types
 
@@ -25,9 +28,13 @@ from kitaru_adk.adk.serialization import (
 )
 from kitaru_adk.adk.sessions import artifacts, state
 from kitaru_adk.adk.sessions.artifacts import TurnArtifacts
+from kitaru_adk.adk.sessions.lock import TurnLocks
 from kitaru_adk.adk.sessions.pending import Pending
+from kitaru_adk.adk.sessions.publication import Publication, publication_of
 from kitaru_adk.adk.sessions.publisher import SessionPublisher
 from kitaru_adk.adk.sessions.recording_service import RecordingSessionService
+from kitaru_adk.adk.sessions.rescue import hold_session
+from kitaru_adk.adk.sessions.services import Services
 from kitaru_adk.adk.sessions.snapshot import START, SessionSnapshot
 from kitaru_adk.adk.sessions.transcript import Transcript
 from kitaru_adk.adk.turn import agent_tree
@@ -42,21 +49,30 @@ _ABORTED: Final = "INVOCATION_ABORTED"
 
 @dataclass(kw_only=True, eq=False)
 class Turn(EnclosingTurn):
-    """Its result is a dict: the ids of its events in order, its warnings, its untracked calls and its tokens."""
+    """One message to a runner, and all that its agents do in reply.
+
+    It owns a private copy of the session, as the turn first found it on whichever attempt that was, and the transcript
+    of what is appended to it. It has the session's lock before it reads the session. Its agents reach the world through
+    `services` alone, and its events through its `publication`: under `calls` as it goes, otherwise at its end.
+
+    Its result is a dict: the ids of its events in order, its warnings, its untracked calls and its tokens.
+    """
 
     kind = "turn"
     has_idempotency_key = False
 
     scope: Scope
-    runner: Any
+    runner: Runner
     request: ADKRunRequest
     message: types.Content | None
-    real: SessionPublisher
+    services: Services
+    publisher: SessionPublisher
     listener: Callable[[Event], None] | None
-    lock: contextlib.AsyncExitStack
+    locks: TurnLocks
     start: SessionSnapshot | None = None
     transcript: Transcript | None = None
-    """Set if the turn has run in this attempt."""
+    publication: Publication | None = None
+    """This and the transcript are set if the turn has run in this attempt."""
     _session: Session | None = field(default=None, init=False)
     _unwritten_start: Value | None = field(default=None, init=False)
 
@@ -76,15 +92,9 @@ class Turn(EnclosingTurn):
         parts = (self.message and self.message.parts) or ()
         return [part.function_response.id for part in parts if part.function_response]
 
-    async def hold_session(self) -> None:
-        assert self.record is not None
-        holders = {scope.slot for scope in self.scope.lineage()} | {self.record.slot}
-        if self.real.is_persistent and (self.real.lock_holder or "") not in holders:
-            await self.lock.enter_async_context(self.real.locked(self.record.slot))
-
     async def inputs(self) -> dict[str, Any]:
         session = await self._open()
-        inputs = {"app": self.real.app, "arguments": self.arguments}
+        inputs = {"app": self.publisher.app, "arguments": self.arguments}
         if self.is_container:
             return inputs
         ignored = self.turn_context.rules().ignored_keys
@@ -95,7 +105,7 @@ class Turn(EnclosingTurn):
         run_arguments = {name: chosen_settings(value) for name, value in self.request.run_kwargs.items()}
         return inputs | {
             "run arguments": Digest(values.fingerprint(run_arguments)),
-            "history": self.real.snapshots.digest(session.events, ignored),
+            "history": self.publisher.snapshots.digest(session.events, ignored),
             "answered calls": Digest(values.fingerprint(keyed_form(answered))),
             "state": {key: value for key, value in self._frozen(session).items() if key not in ignored},
             **agent_tree.description(self.tree),
@@ -107,18 +117,30 @@ class Turn(EnclosingTurn):
             return self._session
         assert self.record is not None
         scope, names = self.scope, sorted({member.name for member in self.tree})
-        await self.hold_session()
         entries = scope.journal.entries(self.record.slot)
         self.start = self.start or await scope.journal.ask_store(
             ASYNC, SessionSnapshot.read, scope.journal.store, entries
         )
+        await hold_session(self.publisher, self.locks, self.record.slot, is_new=self.start is None)
         if self.start is None:
-            self._session, created = await self.real.open(self.request.initial_state)
-            self.start, self._unwritten_start = self.real.snapshots.take(self._session, created=created, agents=names)
+            self._session, created = await self.publisher.open(self.request.initial_state)
+            self.start, self._unwritten_start = self.publisher.snapshots.take(
+                self._session,
+                self.publisher.requested_id,
+                created=created,
+                agents=names,
+                edits_results=self._edits_results(),
+            )
         else:
-            self._session = await self.real.reopen(self.start)
-        self.real.known_agents.update(self.start.agents)
+            self._session = await self.publisher.reopen(self.start)
+        self.publisher.known_agents.update(self.start.agents)
         return self._session
+
+    def _edits_results(self) -> bool:
+        """Whether a callback gets each tool's result before the session does."""
+        hooks = {type(plugin).after_tool_callback for plugin in self.runner.plugin_manager.plugins}
+        in_agents = any(getattr(member, "after_tool_callback", None) for member in self.tree)
+        return in_agents or bool(hooks - {BasePlugin.after_tool_callback})
 
     async def _begin(self) -> tuple[Session, Transcript]:
         scope, session = current_scope(), await self._open()
@@ -136,6 +158,13 @@ class Turn(EnclosingTurn):
             ignored_keys=self.turn_context.rules().ignored_keys,
             warn=self.turn_context.warn,
         )
+        assert self.start is not None
+        expected = [stored.event for stored in self.transcript.expected.remaining]
+        self.publication = await publication_of(
+            self.publisher, self.start, scope.slot, self.locks, self.turn_context.warn, expected
+        )
+        self.transcript.newer = self.publication.newer
+        await self.publication.look()
         return session, self.transcript
 
     async def run(self) -> dict[str, Any]:
@@ -149,8 +178,9 @@ class Turn(EnclosingTurn):
             for warning in agent_tree.misspelt_tools(self.tree, configured):
                 self.turn_context.warn(warning)
         runner = tracekit.adapted(patches.watched(self.runner))
-        runner.session_service = RecordingSessionService(runner.session_service, session, transcript)
-        runner.artifact_service = await self._artifacts(session.events)
+        sessions = RecordingSessionService(self.services.sessions, session, transcript, self.publication)
+        artifact_service = await self._artifacts(session.events)
+        dataclasses.replace(self.services, sessions=sessions, artifacts=artifact_service).give_to(runner)
         message = self.message and self.message.model_copy(deep=True)  # plugins may edit it
         events = runner.run_async(
             user_id=session.user_id, session_id=session.id, new_message=message, **self.request.run_kwargs
@@ -180,24 +210,20 @@ class Turn(EnclosingTurn):
             self.listener(event)
 
     async def _artifacts(self, history: list[Event]) -> TurnArtifacts | None:
-        record, scope, start = self.record, self.scope, self.start
-        assert record is not None and start is not None
-        if self.runner.artifact_service is None:
+        record, scope, publication = self.record, self.scope, self.publication
+        assert record is not None and publication is not None
+        if self.services.artifacts is None:
             return None
-
-        async def before_change() -> None:
-            made = self.transcript.events if self.transcript else ()
-            await self.real.before_change(start, [stored.event.id for stored in made])
-
         entries = scope.journal.entries(record.slot)
         recorded = await scope.journal.ask_store(ASYNC, artifacts.read, scope.journal.store, entries)
         return TurnArtifacts(
-            self.runner.artifact_service,
-            self.real,
+            self.services.artifacts,
+            self.publisher,
+            publication.start,
             record.slot,
             recorded,
             earlier_turns=list(history) if record.attempts > 1 else None,
-            before_change=before_change,
+            before_change=publication.before_change,
         )
 
     def _outcome(self, transcript: Transcript) -> dict[str, Any]:
@@ -229,7 +255,7 @@ class Turn(EnclosingTurn):
     async def substitute(self, value: Any) -> Any:
         """A turn in which the root agent said just this."""
         session, transcript = await self._begin()
-        sessions = RecordingSessionService(self.runner.session_service, session, transcript)
+        sessions = RecordingSessionService(self.services.sessions, session, transcript)
         said, invocation_id = as_message(value), transcript.expected.invocation_id or f"e-{Event.new_id()}"
         assert said is not None
         reply = Event(
@@ -271,7 +297,7 @@ class Turn(EnclosingTurn):
         """ADK would hand the work to another agent, which would start it afresh."""
         unfinished = [stored.event for stored in transcript.expected.own] if self.is_container else []
         authors = {event.author for event in (*unfinished, *(event for event, _ in self._answered(session)))}
-        if gone := (authors & self.real.known_agents) - {member.name for member in self.tree}:
+        if gone := (authors & self.publisher.known_agents) - {member.name for member in self.tree}:
             what = f"{self.label} continues the work of agent {min(gone)!r}, which is no longer in the tree"
             raise self.scope.diverge(what, "Give the agent its name back and retry")
 

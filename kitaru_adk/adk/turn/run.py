@@ -7,9 +7,14 @@ from kitaru_adk.adk.attempt_state import adk_state
 from kitaru_adk.adk.gates.gated_calls import ADMISSION_PREFIX
 from kitaru_adk.adk.results import ADKCallRecord, ADKRunResult
 from kitaru_adk.adk.serialization import json_form
-from kitaru_adk.adk.sessions import events
+from kitaru_adk.adk.sessions import artifacts, events
+from kitaru_adk.adk.sessions.artifacts import TurnArtifacts
 from kitaru_adk.adk.sessions.events import StoredEvent
-from kitaru_adk.adk.sessions.registry import append_turn, recorded_events, restore_turn, snapshot_of
+from kitaru_adk.adk.sessions.lock import TurnLocks
+from kitaru_adk.adk.sessions.publication import publication_of
+from kitaru_adk.adk.sessions.registry import snapshot_of
+from kitaru_adk.adk.sessions.rescue import hold_session
+from kitaru_adk.adk.sessions.snapshot import SessionSnapshot
 from kitaru_adk.adk.turn.call import Turn
 from kitaru_adk.adk.turn.report import build_report
 from kitaru_adk.runtime import ASYNC, Cancelled, perform
@@ -17,62 +22,86 @@ from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
 
 
 async def run_turn(turn: Turn) -> ADKRunResult:
-    scope = turn.scope
-    turn.scope.pending.add(turn.lock)  # the attempt waits for the turn to be published, also if its reader has left
+    """The turn's result, once its session holds it."""
+    scope, locks = turn.scope, turn.locks
+    scope.pending.add(locks)  # the attempt waits for the turn to be published, also if its reader has left
     try:
-        async with turn.lock:
-            await adk_state(scope).sessions.catch_up(turn.real)
+        await _restore_skipped(turn)
+        async with locks:
             try:
-                outcome = await perform(turn.scope, turn, ASYNC)
+                outcome = await perform(scope, turn, ASYNC)
             except (Exception, Cancelled, asyncio.CancelledError):
                 if scope.interruption is None or isinstance(scope.interruption, Cancelled):
                     await _publish(turn, None)
                 raise
-            stored, warnings = await _publish(turn, outcome)
+            stored = await _publish(turn, outcome)
     finally:
-        turn.scope.pending.discard(turn.lock)
+        scope.pending.discard(locks)
     shown = [item.event for item in stored if item.is_shown]
     if turn.transcript is None and turn.listener is not None:
         for event in shown:
             turn.listener(event)
     return build_report(
         shown,
-        session_id=turn.real.id,
-        pending=turn.real.pending,
+        session_id=turn.publisher.id,
+        pending=turn.publisher.pending,
         answered=turn.answered_ids,
         state_delta=_state_delta(stored),
         counts=outcome["usage"],
         cost_calculator=turn.turn_context.cost_calculator,
         calls=_calls(turn, outcome),
-        warnings=outcome["warnings"] + warnings,
+        warnings=dict.fromkeys([*outcome["warnings"], *turn.turn_context.warnings]),
     )
 
 
-async def _publish(turn: Turn, outcome: dict[str, Any] | None) -> tuple[list[StoredEvent], list[str]]:
-    """The turn's events, and any warning. Without an outcome, the turn has failed."""
-    scope, record, real = turn.scope, turn.record, turn.real
+async def _publish(turn: Turn, outcome: dict[str, Any] | None) -> list[StoredEvent]:
+    """Publish what the session still lacks, and return the turn's events. Without an outcome, the turn has failed."""
+    scope, record = turn.scope, turn.record
     if record is None or record.slot not in scope.history.checkpoints:
-        return [], []
+        return []
     if (start := turn.start or await snapshot_of(scope, record)) is None:
-        return [], []
-    if turn.transcript is None:
-        stored = await recorded_events(scope, record, outcome)
-        if real.lacks([item.event for item in stored]):
-            await turn.hold_session()
-        # What a flow itself appends to an in-memory session has new ids on each attempt, and is no stranger's.
-        is_overtaken = (
-            await restore_turn(real, record, start, stored, is_whole=outcome is not None) and real.is_persistent
-        )
-    else:
-        stored = turn.transcript.events if outcome else events.settled(turn.transcript.events)
-        if outcome is None:
-            await scope.journal.commit(ASYNC)
-        is_overtaken = await append_turn(real, start, stored, is_whole=outcome is not None)
-    if not is_overtaken:
-        return stored, []
-    warning = f"Something else wrote to session {real.id!r} during {turn.label}, which was appended after it."
-    turn.turn_context.warn(warning)
-    return stored, [warning]
+        return []
+    if turn.transcript is None or turn.publication is None:
+        return await _restore(turn, turn.locks, record, start, outcome)
+    if outcome is None:
+        await scope.journal.commit(ASYNC)
+    await turn.publication.finish([item.event for item in turn.transcript.events], is_whole=outcome is not None)
+    turn.locks.is_finished = outcome is not None
+    return turn.transcript.events
+
+
+async def _restore_skipped(turn: Turn) -> None:
+    """Restore this session's turns that lie inside a checkpoint that was reused whole."""
+    scope, publisher = turn.scope, turn.publisher
+    for record, start in await adk_state(scope).sessions.take_skipped(publisher.place):
+        async with TurnLocks(scope) as locks:
+            stored = await _restore(turn, locks, record, start, await scope.journal.load(ASYNC, record.result))
+        publisher.pending.after((), [json_form(item.event) for item in stored])
+
+
+async def _restore(
+    turn: Turn, locks: TurnLocks, record: CheckpointRecord, start: SessionSnapshot, outcome: dict[str, Any] | None
+) -> list[StoredEvent]:
+    """Bring a recorded turn back into this turn's session and artifact service, as far as they lack it."""
+    journal, publisher = turn.scope.journal, turn.publisher
+    entries = journal.entries(record.slot)
+    stored = await journal.ask_store(ASYNC, events.read, journal.store, entries)
+    if outcome is not None:
+        by_id = {item.event.id: item for item in stored}
+        stored = [by_id[event_id] for event_id in outcome["events"]]
+    made = [item.event for item in stored]
+    if publisher.lacks(made):
+        await hold_session(publisher, locks, record.slot, is_new=False)
+    publisher.known_agents.update(start.agents)
+    publication = await publication_of(publisher, start, record.slot, locks, turn.turn_context.warn)
+    await publication.finish(made, is_whole=outcome is not None)
+    saves = await journal.ask_store(ASYNC, artifacts.read, journal.store, entries)
+    if saves and (service := turn.services.artifacts) is not None:
+        files = TurnArtifacts(service, publisher, start, record.slot, saves)
+        for saved in saves:
+            await files.put(saved.filename, saved.part, saved.metadata)
+    locks.is_finished = outcome is not None
+    return stored
 
 
 def _state_delta(stored: list[StoredEvent]) -> dict[str, Any]:

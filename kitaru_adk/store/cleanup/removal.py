@@ -110,7 +110,7 @@ def _delete(db: Transaction, numbers: list[int]) -> None:
     db.execute("INSERT INTO highest_deleted VALUES (?) ON CONFLICT DO NOTHING", (max(numbers),))
     db.execute("DELETE FROM highest_deleted WHERE execution < (SELECT max(execution) FROM highest_deleted)")
     db.execute(f"DELETE FROM executions WHERE number IN ({marks(numbers)})", numbers)
-    for table in ("tags", "locks", "approvals"):
+    for table in ("tags", "turn_queue", "approvals"):
         db.execute(f"DELETE FROM {table} WHERE execution IN ({marks(numbers)})", numbers)
 
 

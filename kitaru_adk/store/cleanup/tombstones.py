@@ -19,7 +19,7 @@ from kitaru_adk.store.schema import POSITIONS, id_range
 ROWS_AT_ONCE: Final = 4000
 
 _EXECUTION_IN: Final = {table.name: f"id / {POSITIONS}" for table in walk.OWNED_TABLES} | dict.fromkeys(
-    ("tags", "locks", "approvals"), "execution"
+    ("tags", "turn_queue", "approvals"), "execution"
 )
 _HOLDER_IN: Final = {"blobs": "home", "shares": "execution"}
 

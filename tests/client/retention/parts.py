@@ -18,7 +18,17 @@ for module in ("kitaru_adk.cli.executions", "kitaru_adk.cli.store", "rich.consol
     importlib.import_module(module)  # once, and not in each command's process
 
 PRUNE_ALL = ("executions", "prune", "--older-than", "0s", "--yes")
-EXECUTION_TABLES = ("executions", "checkpoints", "entries", "waits", "tags", "locks", "approvals", "blobs", "shares")
+EXECUTION_TABLES = (
+    "executions",
+    "checkpoints",
+    "entries",
+    "waits",
+    "tags",
+    "turn_queue",
+    "approvals",
+    "blobs",
+    "shares",
+)
 
 
 def large(word):
