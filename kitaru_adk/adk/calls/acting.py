@@ -10,8 +10,16 @@ from kitaru_adk.runtime import Adopted, CheckpointConfig, Given, IOMode, permit_
 
 _HARMLESS_MODULES: Final = frozenset(
     f"google.adk.tools.{name}_tool"
-    for name in ("exit_loop", "get_user_choice", "load_artifacts", "load_memory", "set_model_response")
-) | {"google.adk.tools.transfer_to_agent_tool"}
+    for name in (
+        "exit_loop",
+        "get_user_choice",
+        "load_artifacts",
+        "load_memory",
+        "preload_memory",
+        "set_model_response",
+        "transfer_to_agent",
+    )
+)
 """Where ADK defines the tools that only read, or steer the turn."""
 
 

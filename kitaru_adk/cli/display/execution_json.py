@@ -21,6 +21,7 @@ def summary(execution: Execution) -> dict[str, Any]:
         "ended_at": execution.ended_at,
         "wake_at": execution.wake_at,
         "original_exec_id": execution.original_exec_id,
+        "taken_over_by": execution.taken_over_by,
         "imported": execution.imported,
         "tags": execution.tags,
         "pending_wait": wait and _wait(wait),

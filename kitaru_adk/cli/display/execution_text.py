@@ -13,7 +13,7 @@ from kitaru_adk.cli.display import layout
 from kitaru_adk.cli.display.layout import joined, styled
 from kitaru_adk.cli.display.next_steps import NextCommand
 from kitaru_adk.errors import KitaruExecutionError
-from kitaru_adk.runtime import Checkpoint, Execution, FailureInfo, PendingWait, Usage, usage_in_words
+from kitaru_adk.runtime import Checkpoint, Execution, FailureInfo, PendingWait, Usage, choices_of, usage_in_words
 from kitaru_adk.store.records import CheckpointStatus, ExecutionStatus
 from kitaru_adk.values import as_json, reads_as_text
 
@@ -58,6 +58,7 @@ def details(execution: Execution, waits: list[PendingWait], steps: list[NextComm
             [
                 ("flow", execution.flow_name),
                 ("replay of", execution.original_exec_id),
+                ("taken over by", execution.taken_over_by),
                 ("imported", "from an export" if execution.imported else None),
                 ("started", layout.time_and_distance(execution.started_at)),
                 ("took", _took(execution)),
@@ -156,6 +157,9 @@ def _why(checkpoint: Checkpoint) -> Text:
 def _question(wait: PendingWait) -> Iterator[TextType]:
     if wait.question:
         yield from layout.paragraph(wait.question, "yellow")
+    if choices_of(wait):  # its text has the calls and the answers
+        yield from layout.facts([("id", wait.wait_id), ("asked", layout.time_and_distance(wait.entered_waiting_at))])
+        return
     schema = as_json(wait.schema) or {"type": "any JSON"}
     yield from layout.facts(
         [

@@ -20,6 +20,8 @@ def next_steps(store: Store, execution: Execution, waits: list[PendingWait]) -> 
 
     if execution.imported:
         return [NextCommand("To replay it with your own code", hints.replay_of_import(store, execution.exec_id))]
+    if execution.taken_over_by is not None:
+        return [NextCommand("A replay has taken it over", hints.command(store, "get", execution.taken_over_by))]
     if execution.status is ExecutionStatus.FAILED:
         return [step("Once the cause is put right", "retry")]
     if execution.crashed:

@@ -12,7 +12,7 @@ from kitaru_adk.runtime.engine.failure_tracking import CLEANUP
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.journal import Journal
 from kitaru_adk.runtime.engine.lifecycle import Lifecycle
-from kitaru_adk.runtime.engine.replay import Live, Mode, Plan, is_acting
+from kitaru_adk.runtime.engine.replay import Live, Mode, Plan, has_taken_over, is_acting
 from kitaru_adk.runtime.execution.driver import AttemptResult, Driver
 from kitaru_adk.runtime.execution.registry import Definition, Options, stop_if_importing
 from kitaru_adk.runtime.execution.views import find_execution
@@ -120,7 +120,7 @@ class Launcher:
         """The execution that has this one's work now: itself, unless a replay has taken it over."""
         while execution.taken_over_by is not None:
             replay = self.store.executions.get(execution.taken_over_by)
-            if replay is None or replay.source_id != execution.exec_id or replay.number < execution.number:
+            if replay is None or not has_taken_over(replay, execution):
                 break  # it has been deleted
             execution = replay
         return execution

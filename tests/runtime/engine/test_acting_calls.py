@@ -234,6 +234,14 @@ def test_a_repair_runs_and_takes_its_source_over(desk, executions, ledger):
     assert ledger.counts["refund Broken"] == 1
 
 
+def test_a_deleted_repair_leaves_nothing_to_another_replay_with_its_id(desk, executions, ledger):
+    desk.record(refund=fail)
+    desk.replay()
+    executions.delete("y")
+    assert (desk.replay().status, ledger.counts["refund Broken"]) == ("waiting", 1)
+    assert desk.job.with_options(exec_id="x").run().exec_id == "x"
+
+
 def test_a_repair_asks_about_a_call_that_finished_and_leaves_its_source_as_it_was(desk, executions, ledger):
     desk.record(email=fail)
     assert desk.replay().status == "waiting"

@@ -3,6 +3,7 @@
 from kitaru_adk.runtime.engine.replay.consent import Consent, Objection
 from kitaru_adk.runtime.engine.replay.plan import Live, Mode, Plan
 from kitaru_adk.runtime.engine.replay.source import Source, is_acting, is_finished, is_in_doubt, is_undecided
+from kitaru_adk.runtime.engine.replay.takeover import has_taken_over
 
 __all__ = [
     "Consent",
@@ -11,6 +12,7 @@ __all__ = [
     "Objection",
     "Plan",
     "Source",
+    "has_taken_over",
     "is_acting",
     "is_finished",
     "is_in_doubt",

@@ -7,7 +7,7 @@ from kitaru_adk.runtime.engine.failure_tracking import CLEANUP
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.journal import Journal
 from kitaru_adk.runtime.engine.replay.source import Source, is_finished, is_in_doubt, is_undecided
-from kitaru_adk.runtime.engine.replay.takeover import Takeover
+from kitaru_adk.runtime.engine.replay.takeover import Takeover, has_taken_over
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus, Influence
 
@@ -31,7 +31,7 @@ class Consent:
 
     def __init__(self, journal: Journal, source: Source, replay: History) -> None:
         self.source = source
-        self.takeover = Takeover(journal, source.history)
+        self.takeover = Takeover(journal, source.history, replay.execution)
         self.is_forked = False
         self._replay = replay
         self._inherited = _unused_calls_behind(journal.store, source.history)
@@ -129,7 +129,7 @@ def _unused_calls_behind(store: Store, source: History) -> set[tuple[str, str]] 
     unused = set[tuple[str, str]]()
     while (source_id := source.execution.source_id) is not None:
         execution = store.executions.get(source_id)
-        if execution is None or execution.taken_over_by != source.execution.exec_id:
+        if execution is None or not has_taken_over(source.execution, execution):
             return None
         met = {call.origin for call in source.checkpoints.values() if call.reused or call.attempts}
         source = History.read(store, execution)

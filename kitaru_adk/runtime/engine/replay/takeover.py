@@ -7,16 +7,21 @@ from kitaru_adk.runtime.engine.journal import Journal
 from kitaru_adk.runtime.host import wake
 from kitaru_adk.runtime.sync_async import IOMode
 from kitaru_adk.store import takeover
-from kitaru_adk.store.records import ExecutionStatus
+from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
+
+
+def has_taken_over(replay: ExecutionRecord, source: ExecutionRecord) -> bool:
+    """Whether it was this very replay, and not a deleted one whose id it now has."""
+    return source.taken_over_by == replay.exec_id and replay.started_at <= (source.ended_at or 0)
 
 
 class Takeover:
     """Whose the source's work is, as one attempt of a replay knows it. Making one reads the store."""
 
-    def __init__(self, journal: Journal, source: History) -> None:
+    def __init__(self, journal: Journal, source: History, replay: ExecutionRecord) -> None:
         self._journal = journal
         self._source = source
-        self.is_done = source.execution.taken_over_by == journal.lease.exec_id
+        self.is_done = has_taken_over(replay, source.execution)
         self.obstacle = None if self.is_done else self._find_obstacle()
         """Why the source cannot be taken over, as a clause that follows its id. None if it can be, or has been."""
 
