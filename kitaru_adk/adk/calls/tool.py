@@ -8,6 +8,7 @@ from typing import Any, Final
 
 from kitaru_adk import values
 from kitaru_adk.adk import internals
+from kitaru_adk.adk.calls import acting
 from kitaru_adk.adk.calls.effects import Watch, apply_effects
 from kitaru_adk.adk.gates import gated_calls
 from kitaru_adk.adk.gates.base import GatedCheckpoint, active_gates
@@ -18,8 +19,8 @@ from kitaru_adk.adk.sessions.events import Lane
 from kitaru_adk.adk.sessions.recording_service import transcript_of
 from kitaru_adk.adk.sessions.state import Frozen, ToolBatch, fingerprints
 from kitaru_adk.adk.turn_context import TurnContext, Wrapping, recording_place
-from kitaru_adk.runtime import ASYNC, Given, Scope, changed_names, contrast, perform
-from kitaru_adk.store.records import CheckpointStatus
+from kitaru_adk.runtime import ASYNC, Adopted, Given, Scope, changed_names, contrast, perform
+from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
 from kitaru_adk.values import Packed, Sealer, UnstorableError
 
 RUNS_OTHER_NODES: Final = "it runs other nodes, whose calls are recorded"
@@ -48,7 +49,8 @@ async def run_tool(
         if isinstance(tool, internals.STEERING_TOOLS):
             return await (run() if step is None else gated_calls.delegation_result(step, invoke))
         if (call := ToolCall.make(tool, args, context, run, wrapping)) is None:
-            return await run()
+            given = await acting.before_unrecorded(tool, wrapping.name if wrapping else tool.name, wrapping, ASYNC)
+            return await run() if given is None else given.value
         call.step = step
         return await call.perform()
     finally:
@@ -91,7 +93,7 @@ class ToolCall(GatedCheckpoint):
             return None
         return cls(
             name=name,
-            config=config,
+            config=acting.with_own_hint(config, tool),
             keeps_inputs=rules.keeps_inputs,
             ignored_keys=rules.ignored_keys,
             scope=scope,
@@ -222,6 +224,14 @@ class ToolCall(GatedCheckpoint):
         held = self._held([*overwrote, *self.watch.pending] if overwrote else ())
         differing = (f"state key {key!r} differs" for key in held if held[key] != overwrote.get(key))
         return next(differing, super().reuse_blocker(effects))
+
+    async def adopt(self, original: CheckpointRecord, result: Any, effects: Any) -> Adopted:
+        before = (await self.scope.journal.load(ASYNC, original.inputs)).get("state", {})
+        is_same = not changed_names(before, self.starting_state) and self.reuse_blocker(effects) is None
+        adopted = acting.adopted(result, effects, has_same_state=is_same)
+        if adopted.left_out:
+            self.turn_context.warn(f"For {self.label}, {adopted.reason}.")
+        return adopted
 
     async def before_repeating(self) -> Given | None:
         confirmation = self.context.tool_confirmation
