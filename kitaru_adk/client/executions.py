@@ -222,5 +222,4 @@ class Executions:
                 f"Execution {execution.exec_id} was imported, and an import names no code to run. Import its flow "
                 f"{execution.flow!r} first, or use `{hints.replay_of_import(self._store, execution.exec_id)}`."
             )
-        reference = self._store.load(execution.reference)
-        return Launcher(find_flow(execution.flow, reference, execution.exec_id), self._store)
+        return Launcher(find_flow(self._store, execution), self._store)

@@ -13,13 +13,13 @@ from kitaru_adk.runtime.api.handle import FlowHandle, handle_or_raise
 from kitaru_adk.runtime.engine.replay import Live, Mode
 from kitaru_adk.runtime.execution.driver import AttemptResult
 from kitaru_adk.runtime.execution.launcher import Launcher, resume_all
-from kitaru_adk.runtime.execution.registry import Definition, Options
+from kitaru_adk.runtime.execution.registry import Definition, Options, refuse_another_project
 from kitaru_adk.runtime.execution.views import find_execution
 from kitaru_adk.runtime.options import Cache, Retries, checked_config
 from kitaru_adk.runtime.sync_async import complete
 from kitaru_adk.settings import StoreLocation, checked_name, checked_names
 from kitaru_adk.store import open_store
-from kitaru_adk.store.records import ExecutionStatus
+from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 
 if TYPE_CHECKING:
     from google.adk.events.event import Event
@@ -196,5 +196,9 @@ def recover(*flows: Flow[...]) -> list[FlowHandle]:
 
 
 def _recovered(launcher: Launcher) -> list[FlowHandle]:
-    outcomes = resume_all(launcher.store, launcher.definition.names, lambda _: launcher)
+    def launcher_of(execution: ExecutionRecord) -> Launcher:
+        refuse_another_project(launcher.store, execution, launcher.definition)
+        return launcher
+
+    outcomes = resume_all(launcher.store, launcher.definition.names, launcher_of)
     return [FlowHandle(launcher, outcome) for outcome in outcomes]

@@ -5,22 +5,25 @@ import contextlib
 import contextvars
 import importlib.util
 import inspect
-import re
+import logging
 import sys
 from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 from kitaru_adk.errors import KitaruStateError
+from kitaru_adk.runtime.execution.projects import Origin, mentions, package_depth
 from kitaru_adk.runtime.execution.signature import Signature
 from kitaru_adk.runtime.options import Cache, Retries
 from kitaru_adk.runtime.sync_async import ASYNC, BLOCKING, complete, in_thread, on_new_loop
 from kitaru_adk.settings import StoreLocation
 from kitaru_adk.store import Store
-from kitaru_adk.store.records import Value
+from kitaru_adk.store.records import ExecutionRecord, Value
 from kitaru_adk.values.classes import module_name
+
+logger = logging.getLogger("kitaru_adk")
 
 T = TypeVar("T")
 
@@ -48,7 +51,8 @@ class Definition:
         self.was_looked_up = is_importing()
         """It was loaded only to continue an execution."""
         file = getattr(inspect.unwrap(function), "__globals__", {}).get("__file__")
-        self.reference = {"module": module_name(function.__module__), "file": file and str(Path(file).resolve())}
+        self.origin = Origin.of(module_name(function.__module__), Path(file).resolve() if file else None)
+        self.reference = self.origin.stored()
         for known_as in self.names:
             _loaded.setdefault(known_as, {})[self.reference["file"]] = self
 
@@ -65,22 +69,61 @@ class Definition:
         return await (asyncio.wrap_future(in_thread(lambda: complete(work))) if self.io.blocking else work)
 
 
+_NAME_THE_PROJECT: Final = "If it is a new release, give both the same [project] name in a pyproject.toml."
+
 _loaded: dict[str, dict[str | None, Definition]] = {}
 """By name or alias, then by file: two modules may each have a flow called `main`."""
 
 
-def find_flow(name: str, reference: dict[str, Any], exec_id: str) -> Definition:
-    """The flow of this name among those loaded, else in the module that defined it when the execution started."""
-    file = reference["file"]
-    found = _among_loaded(name, file)
-    if found is None and file:
-        file = str(present_copy(name, reference["module"], Path(file)))
-        found = _among_loaded(name, file) or _imported(name, reference["module"], file, exec_id)
+def find_flow(store: Store, execution: ExecutionRecord) -> Definition:
+    """An execution's flow, and never another project's flow of that name.
+
+    It is looked for among those loaded, then in the working directory, then in the file that the execution recorded.
+    """
+    name, origin = execution.flow, Origin.from_stored(store.load(execution.reference))
+    passed_over: list[Origin] = []
+
+    def is_own(other: Origin) -> bool:
+        if not (is_same := origin.lives_on_in(other, name, store.database.location)):
+            passed_over.append(other)
+        return is_same
+
+    found = _among_loaded(name, origin, is_own)
+    if found is None and origin.file is not None:
+        place = next(filter(is_own, _places(name, origin)), None)
+        if place is not None:
+            file = str(place.file)
+            found = _loaded.get(name, {}).get(file) or _imported(name, origin.module, file, execution.exec_id)
     if found is not None:
+        if passed_over and found.origin.file == origin.file and not origin.names_another_project(passed_over[0]):
+            logger.warning(
+                "Execution %s goes on with the code in %s. The flow %r in %s is taken for another project's. %s",
+                *(execution.exec_id, origin.file, name, passed_over[0].file, _NAME_THE_PROJECT),
+            )
         return found
+    if passed_over:
+        raise _another_project(execution, origin, passed_over[0])
     raise KitaruStateError(
-        f"Execution {exec_id} runs flow {name!r}, which is not loaded and is not defined at the top level of "
-        f"{file or 'any file'}. Define it first; if it was renamed, add @flow(aliases=[{name!r}])."
+        f"Execution {execution.exec_id} runs flow {name!r}, which is not loaded and is not defined at the top level "
+        f"of {origin.file or 'any file'}. Define it first; if it was renamed, add @flow(aliases=[{name!r}])."
+    )
+
+
+def refuse_another_project(store: Store, execution: ExecutionRecord, definition: Definition) -> None:
+    """For a flow that the caller has chosen, which is refused only if the two projects' names differ."""
+    origin = Origin.from_stored(store.load(execution.reference))
+    if origin.names_another_project(definition.origin):
+        raise _another_project(execution, origin, definition.origin)
+
+
+def _another_project(execution: ExecutionRecord, origin: Origin, other: Origin) -> KitaruStateError:
+    def described(place: Origin) -> str:
+        return f"{place.file or 'this process'}{f' (project {place.project.name})' if place.project else ''}"
+
+    return KitaruStateError(
+        f"Execution {execution.exec_id} runs flow {execution.flow!r} of {described(origin)}, and the one in "
+        f"{described(other)} is not known to be the same project's. Continue it in its own project's folder. If this "
+        "is that project, start a worker for the flow, or run the flow again with the same exec_id and arguments."
     )
 
 
@@ -97,19 +140,21 @@ def _imported(name: str, module: str, file: str, exec_id: str) -> Definition | N
     # The module may by now import the flow from another.
     for other in _loaded.get(name, {}).keys() - before:
         _loaded[name].setdefault(file, _loaded[name][other])
-    return _among_loaded(name, file)
+    return _loaded.get(name, {}).get(file)
 
 
 def is_flow_loaded(name: str) -> bool:
     return name in _loaded
 
 
-def _among_loaded(name: str, file: str | None) -> Definition | None:
-    """The one from this file, else the latest: it may have moved. But never another execution's own namesake."""
+def _among_loaded(name: str, origin: Origin, is_own: Callable[[Origin], bool]) -> Definition | None:
+    """The one from this file, else its project's latest: it may have moved. But never another execution's namesake."""
     namesakes = _loaded.get(name, {})
-    is_gone = file is None or not Path(file).exists()
-    others = (found for found in reversed(namesakes.values()) if is_gone or not found.was_looked_up)
-    return namesakes.get(file) or next(others, None)
+    exact = namesakes.get(origin.file and str(origin.file))
+    if exact is not None and not origin.names_another_project(exact.origin):
+        return exact
+    others = (found for found in reversed(namesakes.values()) if origin.is_gone or not found.was_looked_up)
+    return next((found for found in others if is_own(found.origin)), None)
 
 
 _importing = contextvars.ContextVar("kitaru_adk.importing", default=False)
@@ -139,7 +184,7 @@ def only_importing() -> Iterator[None]:
 def load_module(module: str, file: Path) -> tuple[ModuleType, bool]:
     """The module in this file, and whether it ran to its end. Call it inside `only_importing`."""
     # The folder that holds its top package goes on the path, as it was when the execution started.
-    root = file.parents[_depth(module, file)] if file.exists() else Path.cwd()
+    root = file.parents[package_depth(module, file)] if file.exists() else Path.cwd()
     if str(root) not in sys.path:
         sys.path.insert(0, str(root))
     package = module.rpartition(".")[0]
@@ -168,17 +213,25 @@ def _execute(module: str, file: Path) -> tuple[ModuleType, bool]:
     return loaded, True
 
 
-def present_copy(flow: str, module: str, file: Path) -> Path:
-    """The working directory's copy of a flow's file, else the file itself: a deploy leaves the old release in place."""
-    for start in range(1, len(file.parts) - _depth(module, file)):
-        copy = Path.cwd().joinpath(*file.parts[start:])
-        with contextlib.suppress(OSError):
-            # Importing a file runs it, so another program's `main.py` must not pass for a copy.
-            if {flow, "kitaru_adk"} <= set(re.findall(rf"{re.escape(flow)}\b|\w+", copy.read_text(errors="replace"))):
-                return copy.resolve()
-    return file
+def _places(flow: str, origin: Origin) -> Iterator[Origin]:
+    """The files that may define the flow now. A deploy leaves the old release in place, so its file is not the first."""
+    file, module = origin.file, origin.module
+    assert file is not None
+    for start in range(1, len(file.parts) - package_depth(module, file)):
+        if mentions(copy := Path.cwd().joinpath(*file.parts[start:]), flow):
+            yield Origin.of(module, copy.resolve())
+    if file.exists():
+        yield Origin.of(module, file)  # two containers may keep different projects at one path
+        return
+    below_root = Path(*file.parts[-1 - package_depth(module, file) :])
+    yield from (
+        Origin.of(module, (root / below_root).resolve()) for root in _roots(module) if (root / below_root).exists()
+    )
 
 
-def _depth(module: str, file: Path) -> int:
-    """How many packages the file is in."""
-    return min(module.count(".") + (file.name == "__init__.py"), len(file.parents) - 1)
+def _roots(module: str) -> Iterator[Path]:
+    """The folders that this module could be imported from, found without running anything."""
+    yield Path.cwd()
+    with contextlib.suppress(ImportError, ValueError):
+        if spec := importlib.util.find_spec(module.partition(".")[0]):
+            yield from (Path(place).parent for place in spec.submodule_search_locations or [spec.origin or ""])
