@@ -214,7 +214,7 @@ def _execute(module: str, file: Path) -> tuple[ModuleType, bool]:
 
 
 def _places(flow: str, origin: Origin) -> Iterator[Origin]:
-    """The files that may define the flow now. A deploy leaves the old release in place, so its file is not the first."""
+    """The files that may define the flow now. A deploy leaves the old release in place, so copies come first."""
     file, module = origin.file, origin.module
     assert file is not None
     for start in range(1, len(file.parts) - package_depth(module, file)):
