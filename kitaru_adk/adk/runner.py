@@ -27,7 +27,7 @@ from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime import CheckpointConfig, Scope, checked_config, current_scope, name_tasks_on, on_new_loop
 from kitaru_adk.settings import checked_name
 
-_OPTIONS_OF_CALLS: Final = ("cache", "version", "on_interrupt")
+_OPTIONS_OF_CALLS: Final = ("cache", "version", "on_interrupt", "read_only")
 """Under `calls` a turn is never reused or in doubt as a whole, so these options of its config go to the calls in it."""
 
 

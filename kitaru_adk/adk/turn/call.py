@@ -7,7 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Final
 
+from google.adk.agents.llm_agent import LlmAgent
 from google.adk.events.event import Event
+from google.adk.events.event_actions import EventActions
 from google.adk.plugins.base_plugin import BasePlugin
 from google.adk.runners import Runner
 from google.adk.sessions.session import Session
@@ -37,11 +39,11 @@ from kitaru_adk.adk.sessions.rescue import hold_session
 from kitaru_adk.adk.sessions.services import Services
 from kitaru_adk.adk.sessions.snapshot import START, SessionSnapshot
 from kitaru_adk.adk.sessions.transcript import Transcript
-from kitaru_adk.adk.turn import agent_tree
+from kitaru_adk.adk.turn import agent_tree, whole
 from kitaru_adk.adk.turn_context import EnclosingTurn
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime import ASYNC, Scope, current_scope, log
-from kitaru_adk.store.records import Value
+from kitaru_adk.runtime import ASYNC, Adopted, Given, Scope, current_scope, log
+from kitaru_adk.store.records import CheckpointRecord, Value
 from kitaru_adk.values import Digest
 
 _ABORTED: Final = "INVOCATION_ABORTED"
@@ -86,6 +88,14 @@ class Turn(EnclosingTurn):
     @functools.cached_property
     def tree(self) -> list[Any]:
         return agent_tree.members(self.runner.agent)
+
+    @property
+    def calls_model(self) -> bool:
+        return not self.is_container and any(isinstance(member, LlmAgent) for member in self.tree)
+
+    @property
+    def acting_parts(self) -> list[str]:
+        return [] if self.is_container else whole.acting_names(self.tree, self.turn_context)
 
     @property
     def answered_ids(self) -> list[str | None]:
@@ -252,16 +262,23 @@ class Turn(EnclosingTurn):
             raise KitaruUsageError(f"The output given for {self.label} must be text or a Content; got {value!r}.")
         return value
 
+    async def adopt(self, original: CheckpointRecord, result: Any, effects: Any) -> Adopted | Given:
+        return await whole.adopt(self.scope, self.turn_context, await self.inputs(), original, result)
+
     async def substitute(self, value: Any) -> Any:
         """A turn in which the root agent said just this."""
         session, transcript = await self._begin()
         sessions = RecordingSessionService(self.services.sessions, session, transcript)
-        said, invocation_id = as_message(value), transcript.expected.invocation_id or f"e-{Event.new_id()}"
+        said, written = (
+            (value.content, value.state_delta) if isinstance(value, whole.Reply) else (as_message(value), {})
+        )
+        invocation_id = transcript.expected.invocation_id or f"e-{Event.new_id()}"
         assert said is not None
         reply = Event(
             invocation_id=invocation_id,
             author=self.runner.agent.name,
             content=said.model_copy(update={"role": "model"}),
+            actions=EventActions(state_delta=written),
         )
         await sessions.append_event(session, Event(invocation_id=invocation_id, author="user", content=self.message))
         await self._show(transcript, await sessions.append_event(session, reply))
