@@ -58,6 +58,7 @@ command.add_command(cleanup.prune)
 @pass_output
 def list_(
     output: Output,
+    /,
     flow: str | None,
     status: str | None,
     tags: tuple[str, ...],

@@ -104,9 +104,10 @@ def test_a_failure_exits_1_shows_only_text_and_gives_the_next_command_once(waiti
     assert not re.search("[\x1b\x9b\x07]", run.out + run.err)
     again = executions("retry", "r1", "-o", "json")
     assert (again.code, again.json["error"]["type"]) == (1, "KitaruExecutionError")
-    assert executions("replay", "r1").code == 1
+    replay = executions("replay", "r1", "-o", "json")
+    assert replay.code == 1
     Path("decline").unlink()
-    assert executions("retry", "r1").code == 0
+    assert executions("retry", replay.json["item"]["exec_id"]).code == 0  # the replay has taken r1 over
     assert ledger.counts["price"] == 1
 
 
