@@ -183,7 +183,9 @@ class PolicyGate(Gate):
 
     async def _screened(self, passage: _Passage, review: _Review, result: Any) -> tuple[Any, dict[str, Any]]:
         """A result in which only what is masked has changed, and the JSON that the model reads of it."""
-        response, shown = masks.read_once(descriptions.as_response(result))
+        result = masks.rereadable(result)
+        response = descriptions.as_response(result)
+        shown = json_form(response)
         if shown not in review.passed:
             real = shown
             shown, decisions = await self._reviewed(passage, real)
@@ -191,7 +193,8 @@ class PolicyGate(Gate):
             review.passed.append(shown)
             review.decisions += decisions
         is_wrapped = not isinstance(result, dict) and response.keys() == {"result"}
-        return response["result"] if is_wrapped else response, shown
+        # A masked object has become a dict, which ADK would not wrap again.
+        return response["result"] if is_wrapped and not isinstance(response["result"], dict) else response, shown
 
     def note_raised(self, call_id: str) -> None:
         self._reviews[call_id].has_raised = True
@@ -202,7 +205,7 @@ class PolicyGate(Gate):
         if call_id in self._steps and not review.has_raised and not review.passed:
             review.passed.append(json_form(descriptions.as_response(result)))
 
-    async def screen_error(self, name: str, error: Exception) -> None:
+    async def screen_error(self, name: str, error: Exception) -> bool:
         texts = descriptions.error_texts(error)
         try:
             decision = await self._authority.screen(self._run.call(kind="tool", name=name), texts)
@@ -213,9 +216,10 @@ class PolicyGate(Gate):
         elif decision and decision.verdict == Verdict.DENY:
             with contextlib.suppress(KitaruError):  # a signer's client may lack the extra that finds phone numbers
                 _hide(texts, masking.masked(texts, pii.KINDS)[0])
+        return bool(decision and (decision.replacement is not None or decision.verdict == Verdict.DENY))
 
     async def masked_arguments(self, name: str, call_id: str, args: dict[str, Any]) -> dict[str, Any]:
-        step = self._steps.get(call_id)
+        step = self._steps.get(call_id) if call_id else None
         passage: _Passage | None = step.notes.get(self) if step else None
         if passage is not None:
             return passage.call.args if passage.is_masked else args

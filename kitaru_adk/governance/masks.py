@@ -1,18 +1,44 @@
 """Between a Python value and the JSON that is checked: carrying a mask back, and telling what a mask hides."""
 
+import collections
+import copy
+import dataclasses
+import operator
 import re
 from collections.abc import Iterator
 from typing import Any, Final
 
-from kitaru_adk.adk.serialization import json_form
+from pydantic import BaseModel
 
 _MARK: Final = re.compile(r"\[[A-Z_]+\]")
 
 
-def read_once(value: Any) -> tuple[Any, Any]:
-    """A value that can still be read, and its JSON. Reading uses an iterator up, so each is replaced by its items."""
-    first = json_form(value)
-    return with_changes(value, json_form(value), first), first
+def rereadable(value: Any) -> Any:
+    """The value itself or, since a check would use an iterator up, a copy with a list in place of each."""
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, Iterator):
+        return list(map(rereadable, value))
+    if isinstance(value, list | tuple | collections.deque):
+        items = list(map(rereadable, value))
+        if all(map(operator.is_, items, value)):
+            return value
+        return type(value)(items) if type(value) in (tuple, collections.deque) else items
+    if isinstance(value, dict):
+        return value | lists if (lists := _reread(value)) else value
+    if isinstance(value, BaseModel):
+        return value.model_copy(update=lists) if (lists := _reread(dict(value))) else value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        for name, items in _reread(fields).items():
+            value = copy.copy(value)
+            object.__setattr__(value, name, items)  # it may be frozen
+    return value
+
+
+def _reread(members: dict[Any, Any]) -> dict[Any, Any]:
+    """Those members that `rereadable` replaces."""
+    return {key: new for key, old in members.items() if (new := rereadable(old)) is not old}
 
 
 def with_changes(value: Any, before: Any, after: Any) -> Any:

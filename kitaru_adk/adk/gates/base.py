@@ -11,6 +11,7 @@ from google.adk.events.event import Event
 from google.adk.plugins.base_plugin import BasePlugin
 from google.genai import types
 
+from kitaru_adk import values
 from kitaru_adk.adk import internals
 from kitaru_adk.adk.results import ADKCallRecord
 from kitaru_adk.adk.serialization import json_form
@@ -131,6 +132,12 @@ class GatedCheckpoint(Call):
         step = self.step
         return value if step is None or step.tool is None else await screened(step.name, step.call_id, value)
 
+    async def shown_arguments(self, arguments: dict[str, Any], io: IOMode) -> dict[str, Any]:
+        if self.step is None or self.step.kind != "tool":
+            return arguments
+        masking = masked_arguments(self.step.name, "", arguments)
+        return on_new_loop(masking) if io.blocking else await masking
+
     def effects(self) -> Any:
         if self.step is None or self.step.refusal is None:
             return None
@@ -177,8 +184,9 @@ class Gate(abc.ABC):
         """A tool's result as it may be stored and read, where it comes from a node, a callback or a person."""
         return result
 
-    async def screen_error(self, name: str, error: Exception) -> None:  # noqa: B027
-        """A node or the run has failed, and the error is about to be recorded."""
+    async def screen_error(self, name: str, error: Exception) -> bool:
+        """Before the error of a node or a run is recorded. True if it holds what `values.hide_secrets` now hides."""
+        return False
 
     def note_returned(self, call_id: str, result: Any) -> None:  # noqa: B027
         """A tool call has this result, fresh or reused, before the callbacks that follow it."""
@@ -305,6 +313,9 @@ class GateNotifier(BasePlugin):
 
     async def on_event_callback(self, *, invocation_context: Any, event: Event) -> None:
         """The last stop before the session, and the first after every callback that may answer for a tool."""
+        for gate in _gates.get() if event.error_message else ():
+            if await gate.screen_error(event.author, Exception(event.error_message)):
+                event.error_message = values.hide_secrets(event.error_message or "")
         for response in event.get_function_responses():
             if response.response and not (response.name or "").startswith(internals.REQUEST_PREFIX):
                 response.response = await screened(response.name or "", response.id or "", response.response)

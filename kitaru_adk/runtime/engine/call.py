@@ -155,6 +155,10 @@ class Call(abc.ABC):
         """What it can take of the result and the effects of the source's call, whose key is not its own."""
         return Adopted(result, effects)
 
+    async def shown_arguments(self, arguments: dict[str, Any], io: IOMode) -> dict[str, Any]:
+        """Its arguments or an earlier call's, given as JSON, as a question to a person may show them."""
+        return arguments
+
     async def before_repeating(self) -> Given | None:
         """In a replay, before a call that finished in the source runs again."""
         return None

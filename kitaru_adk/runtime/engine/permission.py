@@ -129,11 +129,12 @@ class Permission:
         call, record, earlier, journal = self.call, self.record, objection.earlier, self.scope.journal
         source_id = consent.source.history.execution.exec_id
         now = await journal.ask_store(self.io, self._arguments_in_json)
+        now = now and await call.shown_arguments(now, self.io)
         lines = [f"The {call.label} would run in this replay, and its source {source_id} {objection.reason}."]
         theirs, differences, actions = None, "not in the source", {RETRY, RETRY_ALL, USE}
         if earlier is not None:
             old = (await journal.load(self.io, earlier.inputs, View.JSON) or {}).get("arguments", {})
-            old = old if call.keeps_inputs else None
+            old = await call.shown_arguments(old, self.io) if call.keeps_inputs else None
             status = CheckpointStatus.IN_DOUBT if is_in_doubt(earlier) else CheckpointStatus(earlier.status)
             theirs = {
                 "exec_id": source_id,
@@ -173,10 +174,12 @@ class Permission:
         scope, call, record = self.scope, self.call, self.record
         if RETRY_ALL in concern.actions and await _is_answered_in_advance(scope, record.slot, self.io):
             return None
+        arguments = await scope.journal.ask_store(self.io, self._arguments_in_json) or {}
+        shown = await call.shown_arguments(arguments, self.io)
         metadata = {
             "checkpoint_id": record.slot,
             "idempotency_key": scope.history.idempotency_key(record),
-            "arguments": call.arguments if call.keeps_inputs else {},
+            "arguments": call.arguments if call.keeps_inputs and shown == arguments else shown,
         }
         concern = replace(concern, metadata=metadata | concern.metadata)
         if record.status != CheckpointStatus.FAILED:

@@ -15,7 +15,14 @@ from google.adk.workflow import BaseNode, JoinNode, Workflow, node
 from google.genai import types
 from pydantic import BaseModel
 
-from kitaru_adk import ADKRunRequest, KitaruADKRunner, KitaruClient, flow, wait_for_tool_confirmation
+from kitaru_adk import (
+    ADKRunRequest,
+    KitaruADKRunner,
+    KitaruClient,
+    KitaruExecutionError,
+    flow,
+    wait_for_tool_confirmation,
+)
 from kitaru_adk.testing import call, last_user_text
 from kitaru_adk.values import known_secrets
 from tests.adk.shapes.conversations import WHO, make_runner
@@ -186,7 +193,10 @@ def raises():
         raise ValueError(f"The card {CARD} was declined.") from cause
 
 
-def leaks():
+def leaks(turn):
+    """Run a flow, which may fail, and export it."""
+    with contextlib.suppress(KitaruExecutionError):
+        turn.run()
     KitaruClient().executions.export("x", to="x.kitaru")
     return places_holding(CARD)
 
@@ -200,23 +210,21 @@ def test_a_card_in_a_result_or_an_error_is_in_nothing_that_is_written(name, give
     def turn():
         return KitaruADKRunner(runner).run_sync(ADKRunRequest(message="go", **WHO)).events
 
-    handle = turn.with_options(exec_id="x").run()
-    assert give is raises or "[CARD]" in str(handle.get())
-    assert leaks() == []
-    assert places_holding("[CARD]") or places_holding("<secret>")
+    assert leaks(turn.with_options(exec_id="x")) == []
+    assert "x.kitaru" in places_holding("[CARD]" if give is returns else "was declined")
 
 
 @pytest.mark.parametrize("give", [returns, raises])
 @pytest.mark.parametrize("build", [function, generator, after_callback])
 @pytest.mark.parametrize(("action", "strategy"), [("deny", "calls"), ("mask", "runner_call")])
 def test_nor_is_one_that_is_withheld_or_comes_in_a_turn_that_is_recorded_whole(build, give, action, strategy):
-    desk(lambda: governed(build(give), settings={"pii": {"results": action}}), checkpoint_strategy=strategy).run()
-    assert leaks() == []
+    turn = desk(lambda: governed(build(give), settings={"pii": {"results": action}}), checkpoint_strategy=strategy)
+    assert leaks(turn) == []
 
 
 def test_nor_is_one_in_a_models_error():
-    desk(lambda: governed(agent("clerk", [ValueError(CARD)]), settings={"pii": {"results": "mask"}})).run()
-    assert leaks() == []
+    turn = desk(lambda: governed(agent("clerk", [ValueError(CARD)]), settings={"pii": {"results": "mask"}}))
+    assert leaks(turn) == []
 
 
 def test_nor_is_one_that_a_callback_adds_to_a_restored_result():
@@ -230,8 +238,8 @@ def test_nor_is_one_that_a_callback_adds_to_a_restored_result():
         return governed(clerk, settings={"pii": {"results": "mask"}})
 
     assert in_child(desk(build).run) == KILLED
+    assert leaks(desk(build)) == []
     assert desk(build).run().get() == "{'card': '[CARD]'}"
-    assert leaks() == []
 
 
 async def test_a_plugins_answer_for_a_tool_node_is_masked_for_the_next_node():
