@@ -34,8 +34,8 @@ class Attempt:
         self.journal = Journal(store, history, self.lifecycle)
         self.waits = Waits(store, history, self.journal, source)
         self.consent = None if source is None else Consent(self.journal, source, history)
-        self.actions_chosen: dict[str, str] | None = None
-        """By call, how the questions about calls were answered before this attempt. Read when first needed."""
+        self.actions_chosen: dict[str, tuple[str, float]] | None = None
+        """By call, how and when the questions about calls were answered before this attempt. Read when needed."""
         self.metadata: dict[str, Any] = {}
         self.ran: set[str] = set()
         """The slots of the calls that have really run."""

@@ -77,6 +77,7 @@ class Permission:
             actions=(RETRY, USE) if is_own_doubt else (RETRY, RETRY_ALL, USE),
             metadata={"undone_by": {"name": cleanup.name, "checkpoint_id": cleanup.slot}},
             situation=f"after {cleanup.slot}",
+            arose_at=cleanup.ended_at or 0.0,
         )
 
     async def _obtain_in_replay(self, consent: Consent) -> Given | Reuse | None:
@@ -172,7 +173,7 @@ class Permission:
 
     async def _ask(self, concern: Concern, earlier: CheckpointRecord | None = None) -> Given | Reuse | None:
         scope, call, record = self.scope, self.call, self.record
-        if RETRY_ALL in concern.actions and await _is_answered_in_advance(scope, record.slot, self.io):
+        if RETRY_ALL in concern.actions and await _is_answered_in_advance(scope, record.slot, concern, self.io):
             return None
         arguments = await scope.journal.ask_store(self.io, self._arguments_in_json) or {}
         shown = await call.shown_arguments(arguments, self.io)
@@ -198,6 +199,7 @@ def _joined(repeat: Concern, undone: Concern) -> Concern:
         text=f"{repeat.text}\n{undone.text}",
         metadata=repeat.metadata | undone.metadata,
         situation=f"{repeat.situation} {undone.situation}",
+        arose_at=undone.arose_at,
     )
 
 
@@ -206,42 +208,45 @@ async def permit_unrecorded(scope: Scope, name: str, io: IOMode) -> Given | None
     consent = scope.attempt.consent
     if consent is None:
         return None
-    enclosing = scope.record and consent.source.counterpart(scope.record)
-    is_wanted = consent.is_live(name) or consent.is_forced(enclosing)
+    is_wanted = consent.is_live(name) or consent.is_forced(None)
     if is_wanted or consent.why_not_unrecorded(scope.record) is None:
         await consent.takeover.complete(io)
     about = f"unrecorded {scope.slot} {name}"
     reason = None if is_wanted else consent.why_not_unrecorded(scope.record)
-    if reason is not None and not await _is_answered_in_advance(scope, about, io):
+    if reason is not None:
         concern = Concern(
             text=f"The tool {name!r} is not recorded, and would run in this replay. It may have run in the source "
             f"{consent.source.history.execution.exec_id}, which {reason}.",
             actions=(RETRY, RETRY_ALL, USE),
             metadata={"unrecorded": about, "source": None, "differences": "it is not recorded"},
         )
-        answer = (await scope.ask_or_park(question_for(name, concern, about), io)).value
-        if answer["action"] == USE:
-            return Given(answer["result"], "result supplied by a person")
+        if not await _is_answered_in_advance(scope, about, concern, io):
+            answer = (await scope.ask_or_park(question_for(name, concern, about), io)).value
+            if answer["action"] == USE:
+                return Given(answer["result"], "result supplied by a person")
     await consent.takeover.complete(io)
     return None
 
 
-async def _is_answered_in_advance(scope: Scope, subject: str, io: IOMode) -> bool:
+async def _is_answered_in_advance(scope: Scope, subject: str, concern: Concern, io: IOMode) -> bool:
     """Whether someone has said to run all that follow, and has given no answer of its own for this call."""
     attempt = scope.attempt
     if attempt.actions_chosen is None:
         waits = list(attempt.history.waits)
         attempt.actions_chosen = await scope.journal.ask_store(io, _actions_chosen, scope.journal.store, waits)
-    return RETRY_ALL in attempt.actions_chosen.values() and attempt.actions_chosen.get(subject) in (None, RETRY_ALL)
+    chosen = attempt.actions_chosen
+    if subject in chosen and chosen[subject][0] != RETRY_ALL:
+        return False
+    return any(action == RETRY_ALL and when >= concern.arose_at for action, when in chosen.values())
 
 
-def _actions_chosen(store: Store, waits: list[WaitRecord]) -> dict[str, str]:
-    chosen: dict[str, str] = {}
+def _actions_chosen(store: Store, waits: list[WaitRecord]) -> dict[str, tuple[str, float]]:
+    chosen: dict[str, tuple[str, float]] = {}
     for wait in waits:
         if wait.status == WaitStatus.ANSWERED and not wait.timer:
             question = read_question(store, wait, View.JSON)
             if choices_in(question["schema"]):
                 metadata = question["metadata"] or {}
                 subject = metadata.get("checkpoint_id") or metadata.get("unrecorded")
-                chosen[subject] = store.load(wait.answer, View.JSON)["value"]["action"]
+                chosen[subject] = store.load(wait.answer, View.JSON)["value"]["action"], wait.settled_at or 0.0
     return chosen

@@ -34,6 +34,8 @@ class Concern:
     metadata: dict[str, Any] = field(default_factory=dict)
     situation: str = ""
     """What an answer is about besides the call. If this changes, the question is asked again."""
+    arose_at: float = 0.0
+    """An answer that said to run all that follow does not cover what went wrong after it."""
 
 
 def question_for(name: str, concern: Concern, about: str, call: Call | None = None) -> Question:

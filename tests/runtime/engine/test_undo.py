@@ -102,3 +102,26 @@ def test_an_undo_is_seen_in_a_task_or_thread_that_the_handler_starts(where, exec
 
     assert executions.retry(failure_of(job.run).exec_id).status == "waiting"
     assert ledger.calls == ["charge", "unbook"]
+
+
+@pytest.mark.sqlite
+def test_running_all_that_follow_does_not_cover_a_later_undo(executions, ledger):
+    unbook = checkpoint(name="unbook")(ledger.note)
+
+    @checkpoint
+    def charge(leg):
+        if ledger.note(leg) == 1:
+            raise ConnectionError
+
+    @flow
+    def job():
+        for leg in ("out", "back"):
+            try:
+                charge(leg)
+            except ConnectionError:
+                unbook(f"unbook {leg}")
+                raise
+
+    exec_id = executions.retry(failure_of(job.run).exec_id).exec_id
+    failure_of(answer, executions, exec_id, {"action": "retry_all"})
+    assert (executions.retry(exec_id).status, ledger.counts["back"]) == ("waiting", 1)
