@@ -113,7 +113,7 @@ class Permission:
         if concern is None:
             return None
         concern = replace(concern, situation=concern.situation + ("" if consent.why_no_repair is None else " apart"))
-        return await self._ask(concern, objection and objection.earlier)
+        return await self._ask(concern, objection.earlier if objection else None)
 
     def _objection(self, consent: Consent, earlier: CheckpointRecord | None) -> Objection | None:
         call, record = self.call, self.record
@@ -247,6 +247,6 @@ def _actions_chosen(store: Store, waits: list[WaitRecord]) -> dict[str, tuple[st
             question = read_question(store, wait, View.JSON)
             if choices_in(question["schema"]):
                 metadata = question["metadata"] or {}
-                subject = metadata.get("checkpoint_id") or metadata.get("unrecorded")
+                subject = metadata.get("checkpoint_id") or metadata["unrecorded"]
                 chosen[subject] = store.load(wait.answer, View.JSON)["value"]["action"], wait.settled_at or 0.0
     return chosen

@@ -48,7 +48,8 @@ def test_a_shape_runs_as_on_plain_adk_and_its_replay_runs_nothing(name, service,
     assert in_process(in_a_flow, shape, service, strategy) == outcome
     assert ledger.counts == calls
 
-    assert in_child(lambda: as_flow(shape, service, strategy).replay(EXEC_ID).get()) == outcome
+    live = [*shape.failing, "plan"]  # a node that runs other nodes has no result to reuse
+    assert in_child(lambda: as_flow(shape, service, strategy).replay(EXEC_ID, live=live).get()) == outcome
     assert ledger.counts == calls + collections.Counter(shape.failing if strategy == "calls" else ())
 
 

@@ -51,9 +51,9 @@ def test_run_arguments_are_in_a_whole_turns_key(ledger):
         await shop.durable.run(ask("pay now", run_kwargs={"run_config": RunConfig(max_llm_calls=calls)}))
 
     limited.with_options(exec_id="x").run(5)
-    limited.replay("x")
+    limited.replay("x", live=True)
     assert ledger.counts["pay now"] == 1
-    limited.replay("x", flow_overrides={"calls": 6})
+    limited.replay("x", flow_overrides={"calls": 6}, live=True)
     assert ledger.counts["pay now"] == 2
 
 
@@ -74,7 +74,7 @@ def test_a_whole_turns_key_has_no_http_header_and_no_setting_that_a_later_adk_ad
         await shop.durable.run(ask("pay now", run_kwargs={"run_config": run_config}))
 
     paying.with_options(exec_id="x").run("old")
-    paying.replay("x", flow_overrides={"token": "new"})
+    paying.replay("x", flow_overrides={"token": "new"}, live=True)
     assert ledger.counts["pay now"] == 1
 
 
@@ -86,7 +86,7 @@ def test_a_tool_is_not_reused_for_another_user(ledger):
         await shop.durable.run(ask("pay now").model_copy(update={"user_id": user}))
 
     paying.with_options(exec_id="x").run("ann")
-    paying.replay("x", flow_overrides={"user": "bob"})
+    paying.replay("x", flow_overrides={"user": "bob"}, live=True)
     assert ledger.counts["pay now"] == 2
 
 
