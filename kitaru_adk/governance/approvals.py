@@ -15,6 +15,8 @@ Status: TypeAlias = Literal["pending", "approved", "rejected", "expired", "withd
 
 @dataclass(frozen=True, kw_only=True)
 class Approval:
+    """One request for a person's yes or no to a call, with its answer if it has one."""
+
     approval_id: str
     status: Status
     used: bool
@@ -37,6 +39,7 @@ class Approval:
 
 
 def view(store: Store, record: ApprovalRecord) -> Approval:
+    """A stored approval as people see it. One that is past its time shows as expired."""
     answer, status = store.load(record.answer) or {}, record.status
     if status == WaitStatus.ANSWERED:
         status = "approved" if answer["value"] is True else "rejected"
@@ -57,6 +60,8 @@ def view(store: Store, record: ApprovalRecord) -> Approval:
 
 
 class Approvals:
+    """Lists and answers the approvals in a store."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 

@@ -11,7 +11,7 @@ from typing import Any, Final
 from kitaru_adk import hints
 from kitaru_adk.adk.gates.base import Step
 from kitaru_adk.adk.handoffs.reapproval import question_text
-from kitaru_adk.governance.authority import Authority, LocalAuthority, Petition, Ruling, Unreachable
+from kitaru_adk.governance.authority import Authority, DecisionRequest, DecisionResponse, LocalAuthority, Unreachable
 from kitaru_adk.governance.decisions import Decision, Verdict, combined
 from kitaru_adk.runtime import ASYNC, Question, Scope
 from kitaru_adk.store.records import WaitStatus
@@ -23,19 +23,19 @@ _RECHECK_SECONDS: Final = (1.0, 300.0)
 _OUTAGE_RECHECK_SECONDS: Final = 10.0
 
 
-async def settled(authority: Authority, petition: Petition, step: Step) -> Ruling:
-    """The ruling on a call, once it is no longer an ask."""
-    ruling = await authority.decide(petition)
-    while ruling.decision.verdict == Verdict.ASK:
+async def settled(authority: Authority, request: DecisionRequest, step: Step) -> DecisionResponse:
+    """The response on a call, once it is no longer an ask."""
+    response = await authority.decide(request)
+    while response.decision.verdict == Verdict.ASK:
         try:
             if step.scope is None:
-                await _hold(authority, petition, ruling)
+                await _hold(authority, request, response)
             else:
-                await _park(authority, petition, ruling, step.scope, step)
-            ruling = await authority.decide(petition)
+                await _park(authority, request, response, step.scope, step)
+            response = await authority.decide(request)
         except Unreachable as outage:  # even an open gate: it is known that this call needs a person
-            return Ruling(decision=Decision(Verdict.DENY, f"The call needs an approval, and {outage}"))
-    return ruling
+            return DecisionResponse(decision=Decision(Verdict.DENY, f"The call needs an approval, and {outage}"))
+    return response
 
 
 async def has_needed_a_person(step: Step) -> bool:
@@ -53,64 +53,66 @@ def _wait_name(tool: str) -> str:
     return f"approve_{tool}"
 
 
-def without_authority(decisions: list[Decision]) -> Ruling:
-    """An open gate's ruling in an outage. The deciders still count, and no one can be asked."""
+def without_authority(decisions: list[Decision]) -> DecisionResponse:
+    """An open gate's response in an outage. The deciders still count, and no one can be asked."""
     decision = combined(decisions)
     verdict = Verdict.DENY if decision.verdict == Verdict.ASK else decision.verdict
-    return Ruling(decision=dataclasses.replace(decision, verdict=verdict))
+    return DecisionResponse(decision=dataclasses.replace(decision, verdict=verdict))
 
 
-async def _hold(authority: Authority, petition: Petition, ruling: Ruling) -> None:
-    assert ruling.approval_id is not None
-    logger.warning("%s\nTo answer: %s", hints.printable(_question(petition, ruling)), _command(authority, ruling))
+async def _hold(authority: Authority, request: DecisionRequest, response: DecisionResponse) -> None:
+    assert response.approval_id is not None
+    logger.warning("%s\nTo answer: %s", hints.printable(_question(request, response)), _command(authority, response))
     try:
-        while await authority.is_pending(ruling.approval_id):
-            await asyncio.sleep(_pause(ruling, _POLL_SECONDS))
+        while await authority.is_pending(response.approval_id):
+            await asyncio.sleep(_pause(response, _POLL_SECONDS))
     except asyncio.CancelledError:
         with contextlib.suppress(Exception):  # then it expires
-            await authority.withdraw(ruling.approval_id)
+            await authority.withdraw(response.approval_id)
         raise
 
 
-async def _park(authority: Authority, petition: Petition, ruling: Ruling, scope: Scope, step: Step) -> None:
+async def _park(
+    authority: Authority, request: DecisionRequest, response: DecisionResponse, scope: Scope, step: Step
+) -> None:
     """Returns only if the answer has come in the meantime."""
-    assert ruling.approval_id is not None and ruling.expires_at is not None
-    call = petition.call
+    assert response.approval_id is not None and response.expires_at is not None
+    call = request.call
     is_linked = isinstance(authority, LocalAuthority) and authority.lease is not None
     question = Question(
         name=_wait_name(call.name),
-        text=_question(petition, ruling),
+        text=_question(request, response),
         json_schema={"type": "boolean"},
-        metadata={"approval_id": ruling.approval_id, "tool_name": call.name, "tool_args": _shown(petition, ruling)},
-        expires_in=max(ruling.expires_at - scope.journal.store.database.now(), 0),
-        command=None if is_linked else _command(authority, ruling),
-        about=f"approval {ruling.approval_id}",
-        wait_id=ruling.approval_id,
+        metadata={"approval_id": response.approval_id, "tool_name": call.name, "tool_args": _shown(request, response)},
+        expires_in=max(response.expires_at - scope.journal.store.database.now(), 0),
+        command=None if is_linked else _command(authority, response),
+        about=f"approval {response.approval_id}",
+        wait_id=response.approval_id,
         # An answer that is given elsewhere cannot wake the execution, so that looks for it.
-        recheck_in=None if is_linked else _pause(ruling, _RECHECK_SECONDS),
+        recheck_in=None if is_linked else _pause(response, _RECHECK_SECONDS),
     )
     is_open = scope.ask(question) is None
     # Whoever answers after this commit finds the wait, and an answer that came before it is found here.
     await scope.journal.commit(ASYNC)
     await asyncio.sleep(_POLL_SECONDS[0])  # for the calls beside it to come to their own asks
-    if is_open and await authority.is_pending(ruling.approval_id):
+    if is_open and await authority.is_pending(response.approval_id):
         raise await scope.park_after_others(step.io)
-    scope.waits.note_settled(ruling.approval_id)
+    scope.waits.note_settled(response.approval_id)
 
 
-def _pause(ruling: Ruling, bounds: tuple[float, float]) -> float:
+def _pause(response: DecisionResponse, bounds: tuple[float, float]) -> float:
     """The longer no one has answered, the less often it is worth looking."""
-    return min(max((time.time() - (ruling.opened_at or 0)) / 10, bounds[0]), bounds[1])
+    return min(max((time.time() - (response.opened_at or 0)) / 10, bounds[0]), bounds[1])
 
 
-def _command(authority: Authority, ruling: Ruling) -> str:
-    return shlex.join(["kitaru-adk", "approvals", "approve", ruling.approval_id or "", *authority.options])
+def _command(authority: Authority, response: DecisionResponse) -> str:
+    return shlex.join(["kitaru-adk", "approvals", "approve", response.approval_id or "", *authority.options])
 
 
-def _question(petition: Petition, ruling: Ruling) -> str:
-    return question_text(petition.call.name, _shown(petition, ruling), ruling.decision.reason)
+def _question(request: DecisionRequest, response: DecisionResponse) -> str:
+    return question_text(request.call.name, _shown(request, response), response.decision.reason)
 
 
-def _shown(petition: Petition, ruling: Ruling) -> dict[str, Any]:
+def _shown(request: DecisionRequest, response: DecisionResponse) -> dict[str, Any]:
     """The arguments that the tool would get, so with their masks."""
-    return petition.call.args if ruling.decision.replacement is None else ruling.decision.replacement
+    return request.call.args if response.decision.replacement is None else response.decision.replacement

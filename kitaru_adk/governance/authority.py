@@ -29,7 +29,9 @@ class Unreachable(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Petition:
+class DecisionRequest:
+    """A call that the gate puts to the authority, with what only the agent's process knows of it."""
+
     call: GatedCall
     decisions: list[Decision] = field(default_factory=list)
     """Those of the deciders in the agent's process."""
@@ -43,13 +45,15 @@ class Petition:
     """The call may safely be repeated, so one approval covers every attempt at it."""
 
     def __post_init__(self) -> None:
-        checked_seconds(self.hold_seconds, "A petition's hold_seconds")
+        checked_seconds(self.hold_seconds, "A request's hold_seconds")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ruling:
+class DecisionResponse:
+    """The authority's decision on a call, and the approval that it rests on, if any."""
+
     decision: Decision
-    """While it is an ask, the approval is pending: petition again later."""
+    """While it is an ask, the approval is pending: ask again later."""
     approval_id: str | None = None
     approval_status: str | None = None
     opened_at: float | None = None
@@ -74,6 +78,8 @@ class Report:
 
 
 class Authority(Protocol):
+    """What the gate needs of the policy's owner. `LocalAuthority` is one, and a signer's client another."""
+
     @property
     def options(self) -> list[str]:
         """What tells the command line where it is."""
@@ -82,7 +88,7 @@ class Authority(Protocol):
     async def judge(self, call: GatedCall) -> Decision:
         """What the policy alone would say. Nothing is recorded."""
 
-    async def decide(self, petition: Petition) -> Ruling: ...
+    async def decide(self, request: DecisionRequest) -> DecisionResponse: ...
     async def is_pending(self, approval_id: str) -> bool: ...
     async def withdraw(self, approval_id: str) -> None: ...
     async def screen(self, call: GatedCall, result: dict[str, Any]) -> Decision | None: ...
@@ -92,6 +98,8 @@ class Authority(Protocol):
 
 @dataclass(frozen=True)
 class LocalAuthority:
+    """Decides by a policy, and keeps approvals, limits and evidence in a store."""
+
     store: Store
     policy: Policy
     log: EvidenceLog
@@ -111,13 +119,13 @@ class LocalAuthority:
     async def judge(self, call: GatedCall) -> Decision:
         return combined((await self._read(lambda db: self._judgement(db, call))).decisions)
 
-    async def decide(self, petition: Petition) -> Ruling:
-        if petition.call.kind == "model" and not petition.decisions and not self.policy.judges_models:
-            return Ruling(decision=ALLOW)  # nothing has judged it, so there is no decision to record
-        ruling = await self._write(lambda db: self._decide(db, petition))
-        if ruling.approval_status == "approved":  # or a power cut could give the approval back after its call has run
+    async def decide(self, request: DecisionRequest) -> DecisionResponse:
+        if request.call.kind == "model" and not request.decisions and not self.policy.judges_models:
+            return DecisionResponse(decision=ALLOW)  # nothing has judged it, so there is no decision to record
+        response = await self._write(lambda db: self._decide(db, request))
+        if response.approval_status == "approved":  # or a power cut could give the approval back after its call has run
             await ASYNC.flush(self.store.database, self.store.database.commits)
-        return ruling
+        return response
 
     async def is_pending(self, approval_id: str) -> bool:
         record = await self._read(lambda db: approvals.by_id(db, approval_id))
@@ -168,70 +176,74 @@ class LocalAuthority:
 
         return self.policy.judge(call, usage)
 
-    def _decide(self, db: Transaction, petition: Petition) -> Ruling:
+    def _decide(self, db: Transaction, request: DecisionRequest) -> DecisionResponse:
         """One transaction, so that no two calls fit into the room that a limit has for one."""
         if self.lease is not None:
             attempts.admit(db, self.lease)
-        evidence.hold(db, petition.call.run_id)
-        call, judgement = petition.call, self._judgement(db, petition.call)
-        decisions = judgement.decisions + petition.decisions
+        evidence.hold(db, request.call.run_id)
+        call, judgement = request.call, self._judgement(db, request.call)
+        decisions = judgement.decisions + request.decisions
         decision = combined(decisions)
-        ruling = self._ask(db, petition, decision) if decision.verdict == Verdict.ASK else Ruling(decision=decision)
-        verdict = ruling.decision.verdict
+        response = (
+            self._ask(db, request, decision) if decision.verdict == Verdict.ASK else DecisionResponse(decision=decision)
+        )
+        verdict = response.decision.verdict
         for tally in judgement.tallies if verdict in (Verdict.ALLOW, Verdict.FLAG) else ():
             approvals.tally(db, tally.bucket, call.key, tally.amount, self.store.database.now(), tally.window)
         fields = _subject(call) | {
             "verdict": str(verdict),
             "rules": _rules(decisions),
             "policy": self.policy.digest,
-            "approval_id": ruling.approval_id,
+            "approval_id": response.approval_id,
         }
         contents = {
             "arguments": _arguments(call),
-            "asked_arguments": petition.asked_args,
+            "asked_arguments": request.asked_args,
             "masked_arguments": decision.replacement,
             "confirmation": call.confirmation,
-            "reason": ruling.decision.reason or None,
+            "reason": response.decision.reason or None,
         }
         contents = {name: content for name, content in contents.items() if content is not None}
-        record_id = f"ask {ruling.approval_id}" if verdict == Verdict.ASK else None
+        record_id = f"ask {response.approval_id}" if verdict == Verdict.ASK else None
         self.log.append(db, call.run_id, "decision", fields, contents, record_id)
-        return ruling
+        return response
 
-    def _ask(self, db: Transaction, petition: Petition, ask: Decision) -> Ruling:
-        call = petition.call
-        arguments = values.fingerprint([call.kind, call.name, petition.given_args or _arguments(call)])
+    def _ask(self, db: Transaction, request: DecisionRequest, ask: Decision) -> DecisionResponse:
+        call = request.call
+        arguments = values.fingerprint([call.kind, call.name, request.given_args or _arguments(call)])
         terms = values.fingerprint([self.policy.digest, self.requester, call.confirmation])
         earlier = approvals.of_call(db, call.key, _resumption_key(call))
         record = next((record for record in reversed(earlier) if record.terms == terms), None)
         if record and record.arguments != arguments and not record.uses:
             approvals.put(db, dataclasses.replace(record, status=WaitStatus.WITHDRAWN))
             reason = f"The arguments differ from those of approval {record.approval_id}, so the call was not run."
-            return Ruling(decision=Decision(Verdict.DENY, reason), approval_id=record.approval_id)
-        is_spent = record and record.uses and not (petition.keeps_approval and record.arguments == arguments)
+            return DecisionResponse(decision=Decision(Verdict.DENY, reason), approval_id=record.approval_id)
+        is_spent = record and record.uses and not (request.keeps_approval and record.arguments == arguments)
         if record is None or is_spent or record.status == WaitStatus.WITHDRAWN:
-            record = self._open(db, petition, ask, arguments, terms)
+            record = self._open(db, request, ask, arguments, terms)
         approval = view(self.store, record)
-        ruling = functools.partial(Ruling, approval_id=record.approval_id, approval_status=approval.status)
+        response = functools.partial(DecisionResponse, approval_id=record.approval_id, approval_status=approval.status)
         if approval.status == "pending":
-            return ruling(decision=ask, opened_at=record.opened_at, expires_at=record.expires_at)
+            return response(decision=ask, opened_at=record.opened_at, expires_at=record.expires_at)
         self._note_approval(db, record)
         if approval.status == "approved":
             approvals.put(db, dataclasses.replace(record, call_key=call.key, uses=record.uses + 1))
-            return ruling(decision=dataclasses.replace(ask, verdict=Verdict.ALLOW))
+            return response(decision=dataclasses.replace(ask, verdict=Verdict.ALLOW))
         if approval.status == "expired":
             approvals.put(db, dataclasses.replace(record, status=WaitStatus.EXPIRED))
         outcome = "The request was rejected" if approval.status == "rejected" else "The request expired unanswered"
         reason = f"{ask.reason.rstrip('.')}. {outcome}{f': {approval.comment}' if approval.comment else '.'}"
-        return ruling(decision=Decision(Verdict.DENY, reason.removeprefix(". ")))
+        return response(decision=Decision(Verdict.DENY, reason.removeprefix(". ")))
 
-    def _open(self, db: Transaction, petition: Petition, ask: Decision, arguments: str, terms: str) -> ApprovalRecord:
-        call, now = petition.call, self.store.database.now()
+    def _open(
+        self, db: Transaction, request: DecisionRequest, ask: Decision, arguments: str, terms: str
+    ) -> ApprovalRecord:
+        call, now = request.call, self.store.database.now()
         shown = _arguments(call) if ask.replacement is None else ask.replacement
-        request: dict[str, Any] = {"kind": call.kind, "name": call.name, "args": shown, "agent": call.agent}
-        request |= {"user_id": call.user_id, "reason": ask.reason, "rule": ask.rule, "requester": self.requester}
-        packed = values.pack(request, self.store.sealer, envelope=True)
-        seconds = ask.expires_in or petition.hold_seconds or PARKED_SECONDS
+        asked: dict[str, Any] = {"kind": call.kind, "name": call.name, "args": shown, "agent": call.agent}
+        asked |= {"user_id": call.user_id, "reason": ask.reason, "rule": ask.rule, "requester": self.requester}
+        packed = values.pack(asked, self.store.sealer, envelope=True)
+        seconds = ask.expires_in or request.hold_seconds or PARKED_SECONDS
         record = ApprovalRecord(
             approval_id=secrets.token_hex(6),
             run_id=call.run_id,
@@ -240,7 +252,7 @@ class LocalAuthority:
             arguments=arguments,
             terms=terms,
             opened_at=now,
-            expires_at=now + min(seconds, petition.hold_seconds or seconds),
+            expires_at=now + min(seconds, request.hold_seconds or seconds),
             request=packed.text,
         )
         blobs.write(db, approvals.holder(db, record), packed.blobs)

@@ -11,7 +11,10 @@ from kitaru_adk.store import Store
 
 
 class Verdict(enum.StrEnum):
-    """From the mildest to the strictest."""
+    """What becomes of a call, from the mildest to the strictest. Among several decisions, the strictest wins.
+
+    `ALLOW` runs it, `FLAG` runs it with a warning, `ASK` waits for a person, and `DENY` does not run it.
+    """
 
     ALLOW = "allow"
     FLAG = "flag"
@@ -24,7 +27,11 @@ _STRICTNESS: Final[dict[str, int]] = {verdict: rank for rank, verdict in enumera
 
 @dataclass(frozen=True, kw_only=True)
 class GatedCall:
-    """A model call or a tool call as it is about to run. All of it is JSON."""
+    """A model call or a tool call as a decider sees it, just before it runs. All of it is JSON.
+
+    `name` is the tool's, or that of the model which the request will really reach. What the policy or an earlier
+    decider has masked is masked here too.
+    """
 
     kind: Literal["model", "tool"]
     name: str
@@ -56,7 +63,10 @@ class GatedCall:
 
 @dataclass(frozen=True)
 class Decision:
-    """A decider's verdict on one call, with its reason."""
+    """What a decider says of a call or of a result, such as `Decision("deny", "Guests cannot refund.")`.
+
+    The model reads the `reason` of a denial, and the approver that of an ask, so put no sensitive value in it.
+    """
 
     verdict: Verdict | Literal["allow", "flag", "ask", "deny"]
     reason: str = ""
@@ -88,7 +98,7 @@ def combined(decisions: list[Decision]) -> Decision:
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """How a call that was let through has ended."""
+    """How a call that was let through has ended, as `Decider.report` is told. `error` is set if it failed."""
 
     result: Any = None
     """A tool's result as the model reads it, or the text of a model's response."""
@@ -100,7 +110,7 @@ class Outcome:
 
 @dataclass(frozen=True, kw_only=True)
 class GateContext:
-    """What a decider may use while it judges one attempt at one call."""
+    """What a decider may use while it judges one attempt at one call: the store, session state, and its own notes."""
 
     store: Store
     read_state: Callable[[str], Awaitable[Any]]
@@ -110,7 +120,11 @@ class GateContext:
 
 
 class Decider:
-    """Judges calls beside the policy. Override any of the methods. An exception in `decide` or `review` denies."""
+    """Judges calls beside the policy. Subclass it, override any method, and pass it in `Governance(deciders=[...])`.
+
+    For each call the gate runs `decide`, then the call, `review` if it is a tool's, and `report`. An exception in
+    `decide` or `review` denies. To judge only before a call, a plain function of a `GatedCall` will do.
+    """
 
     is_remote: bool = False
     """It sends what it sees elsewhere, so it is asked last, and never about a call that another has denied."""

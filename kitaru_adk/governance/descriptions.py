@@ -93,7 +93,7 @@ class Run:
         return (session if real is None or is_changed else real).state.get(key)
 
 
-def speaker(context: Any) -> tuple[str, str]:
+def agent_and_branch(context: Any) -> tuple[str, str]:
     return context.agent_name, getattr(context, "branch", None) or ""
 
 
@@ -125,7 +125,7 @@ def late_results(content: types.Content | None) -> list[types.FunctionResponse]:
     ]
 
 
-def is_models_word(event: Event) -> bool:
+def is_model_response(event: Event) -> bool:
     parts = (event.content and event.content.role == "model" and event.content.parts) or ()
     return any(part.text or (part.function_call and not _is_request(part)) for part in parts)
 

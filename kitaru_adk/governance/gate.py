@@ -19,10 +19,10 @@ from kitaru_adk.adk.gates.base import Gate, Refusal, Step
 from kitaru_adk.adk.serialization import json_form
 from kitaru_adk.errors import KitaruBackendError, KitaruError
 from kitaru_adk.governance import asking, descriptions, masks, pii
-from kitaru_adk.governance.authority import Petition, Report, Unreachable
+from kitaru_adk.governance.authority import DecisionRequest, Report, Unreachable
+from kitaru_adk.governance.deciders import DeciderChain
 from kitaru_adk.governance.decisions import ALLOW, Decision, GateContext, GatedCall, Outcome, Verdict, combined
 from kitaru_adk.governance.descriptions import Run
-from kitaru_adk.governance.panel import Panel
 from kitaru_adk.governance.pii import masking
 from kitaru_adk.governance.setup import Setup
 from kitaru_adk.store.attempts import Superseded, WasCancelled
@@ -31,11 +31,11 @@ logger = logging.getLogger("kitaru_adk")
 
 
 @dataclass(frozen=True)
-class _Passage:
+class _Admitted:
     """One attempt at a call that has been let through."""
 
     call: GatedCall
-    panel: Panel
+    chain: DeciderChain
     is_masked: bool = False
     """Whether a mask has changed the arguments in `call`."""
     began: float = field(default_factory=time.monotonic)
@@ -77,21 +77,21 @@ class PolicyGate(Gate):
         self._run.enter(invocation)
         for response in descriptions.late_results(message):
             call = self._run.call_of(response, invocation.invocation_id)
-            passage = _Passage(call, self._panel())
-            response.response, decisions = await self._reviewed(passage, response.response or {})
+            admitted = _Admitted(call, self._chain())
+            response.response, decisions = await self._reviewed(admitted, response.response or {})
             await self._record(call, "ok", {"result": response.response}, decisions=decisions)
 
     def expect_model(self, context: Any) -> None:
-        self._answered.discard(descriptions.speaker(context))
+        self._answered.discard(descriptions.agent_and_branch(context))
 
     def notice(self, step: Step) -> None:
         if step.kind == "tool":
             self._results[step.call_id], self._steps[step.call_id] = None, step
             self._reviews.pop(step.call_id, None)
         elif step.context is not None:
-            self._answered.add(descriptions.speaker(step.context))
+            self._answered.add(descriptions.agent_and_branch(step.context))
 
-    async def admit(self, step: Step) -> _Passage:
+    async def admit(self, step: Step) -> _Admitted:
         label = f"{step.kind} {step.name!r}"
         try:
             with self._stopping_the_attempt(step):
@@ -114,15 +114,15 @@ class PolicyGate(Gate):
             ):
                 raise
 
-    async def _admit(self, step: Step) -> _Passage:
+    async def _admit(self, step: Step) -> _Admitted:
         authority = self._setup.authority(self._store, step.scope)
-        call, panel, decisions = self._run.describe(step), self._panel(), list[Decision]()
+        call, chain, decisions = self._run.describe(step), self._chain(), list[Decision]()
         try:
             if call.kind == "tool" and (untrusted := await authority.untrusted_tools()):
                 call = dataclasses.replace(call, untrusted=self._run.untrusted_values(call.args, untrusted))
-            if panel.deciders:
-                decisions = await panel.decide(call, await authority.judge(call))
-            petition = Petition(
+            if chain.deciders:
+                decisions = await chain.decide(call, await authority.judge(call))
+            request = DecisionRequest(
                 call=call,
                 decisions=decisions,
                 asked_args=self._run.changed_arguments(step, call),
@@ -130,65 +130,65 @@ class PolicyGate(Gate):
                 hold_seconds=None if step.scope else self._setup.hold_seconds,
                 keeps_approval=_may_be_repeated(step),
             )
-            ruling = await asking.settled(authority, petition, step)
+            response = await asking.settled(authority, request, step)
         except Unreachable as outage:
             if await asking.has_needed_a_person(step) or not self._setup.fail_open:
                 raise
             logger.warning("The %s %r runs with no policy and no evidence: %s", call.kind, call.name, outage)
-            ruling = asking.without_authority(decisions or await panel.decide(call, ALLOW))
-        decision = ruling.decision
+            response = asking.without_authority(decisions or await chain.decide(call, ALLOW))
+        decision = response.decision
         if decision.verdict == Verdict.DENY:
             self._results[step.call_id] = {"error": (reason := decision.reason or "The call was denied by policy.")}
-            raise Refusal(reason, is_personal=ruling.approval_status == "rejected")
+            raise Refusal(reason, is_personal=response.approval_status == "rejected")
         if decision.verdict == Verdict.FLAG:
             logger.warning("The %s %r was flagged: %s", call.kind, call.name, decision.reason or decision.rule)
         if decision.replacement is not None and call.kind == "tool":
             _hide(call.args, decision.replacement)
             step.args = masks.with_changes(step.args, call.args, decision.replacement)
             call = dataclasses.replace(call, args=decision.replacement, args_with_defaults=None)
-        step.is_approved |= ruling.approval_status == "approved"
-        return _Passage(call, panel, is_masked=decision.replacement is not None)
+        step.is_approved |= response.approval_status == "approved"
+        return _Admitted(call, chain, is_masked=decision.replacement is not None)
 
-    def _passage(self, step: Step) -> _Passage:
-        passage: _Passage = step.notes.get(self) or _Passage(self._run.describe(step), self._panel())
-        return passage
+    def _admitted(self, step: Step) -> _Admitted:
+        admitted: _Admitted = step.notes.get(self) or _Admitted(self._run.describe(step), self._chain())
+        return admitted
 
     async def finish(self, step: Step, result: Any) -> Any:
-        passage = self._passage(step)
+        admitted = self._admitted(step)
         if step.kind == "model":
-            await self._note_response(passage, result)
+            await self._note_response(admitted, result)
             return result
         if descriptions.is_paused(step, result):
-            await self._record(passage.call, "paused", {})
+            await self._record(admitted.call, "paused", {})
             return result
         status: Any = "error" if isinstance(result, dict) and result == internals.REJECTION else "ok"
         review = self._reviews[step.call_id] if step.call_id else _Review()
-        result, shown = await self._screened(passage, review, result)
+        result, shown = await self._screened(admitted, review, result)
         decisions = review.take_decisions()
         self._results[step.call_id] = shown
         self._run.note_result(step.name, shown)
         record_id = f"outcome {step.call_id}" if step.notes[self] is None or step.tool is None else None
-        await self._record(passage.call, status, {"result": shown}, decisions=decisions, record_id=record_id)
-        await passage.panel.report(passage.call, Outcome(result=shown, seconds=time.monotonic() - passage.began))
+        await self._record(admitted.call, status, {"result": shown}, decisions=decisions, record_id=record_id)
+        await admitted.chain.report(admitted.call, Outcome(result=shown, seconds=time.monotonic() - admitted.began))
         return result
 
     async def screen(self, name: str, call_id: str, result: Any) -> Any:
         if isinstance(result, dict) and result == internals.REJECTION:
             return result
         if step := self._steps.get(call_id):
-            passage = self._passage(step)
+            admitted = self._admitted(step)
         else:
-            passage = _Passage(self._run.call(kind="tool", name=name, call_id=call_id), self._panel())
-        return (await self._screened(passage, self._reviews[call_id], result))[0]
+            admitted = _Admitted(self._run.call(kind="tool", name=name, call_id=call_id), self._chain())
+        return (await self._screened(admitted, self._reviews[call_id], result))[0]
 
-    async def _screened(self, passage: _Passage, review: _Review, result: Any) -> tuple[Any, dict[str, Any]]:
+    async def _screened(self, admitted: _Admitted, review: _Review, result: Any) -> tuple[Any, dict[str, Any]]:
         """A result in which only what is masked has changed, and the JSON that the model reads of it."""
         result = masks.rereadable(result)
         response = descriptions.as_response(result)
         shown = json_form(response)
         if shown not in review.passed:
             real = shown
-            shown, decisions = await self._reviewed(passage, real)
+            shown, decisions = await self._reviewed(admitted, real)
             response = masks.with_changes(response, real, shown)
             review.passed.append(shown)
             review.decisions += decisions
@@ -220,18 +220,18 @@ class PolicyGate(Gate):
 
     async def masked_arguments(self, name: str, call_id: str, args: dict[str, Any]) -> dict[str, Any]:
         step = self._steps.get(call_id) if call_id else None
-        passage: _Passage | None = step.notes.get(self) if step else None
-        if passage is not None:
-            return passage.call.args if passage.is_masked else args
+        admitted: _Admitted | None = step.notes.get(self) if step else None
+        if admitted is not None:
+            return admitted.call.args if admitted.is_masked else args
         try:
             decision = await self._authority.judge(self._run.call(kind="tool", name=name, args=args))
         except Unreachable:
             return args if self._setup.fail_open else dict.fromkeys(args, "[WITHHELD]")
         return args if decision.replacement is None else decision.replacement
 
-    async def _reviewed(self, passage: _Passage, result: dict[str, Any]) -> tuple[dict[str, Any], list[Decision]]:
+    async def _reviewed(self, admitted: _Admitted, result: dict[str, Any]) -> tuple[dict[str, Any], list[Decision]]:
         """The result that the model may read."""
-        call = passage.call
+        call = admitted.call
         try:
             local = await self._authority.screen(call, result)
         except Exception as error:
@@ -242,25 +242,27 @@ class PolicyGate(Gate):
                 if is_open
                 else Decision(Verdict.DENY, f"The result was withheld, as it could not be checked: {error}")
             )
-        result, decisions = await passage.panel.review(call, result, local)
+        result, decisions = await admitted.chain.review(call, result, local)
         if (worst := combined(decisions)).verdict == Verdict.FLAG and worst.replacement is None:
             logger.warning("The result of %r was flagged: %s", call.name, worst.reason or worst.rule)
         return result, decisions
 
-    async def _note_response(self, passage: _Passage, response: Any) -> None:
+    async def _note_response(self, admitted: _Admitted, response: Any) -> None:
         status: Any = "error" if response.error_code else "ok"
         contents, call_ids, text = descriptions.of_response(response.content)
-        await self._record(passage.call, status, contents, call_ids=call_ids)
-        count = usage.of_responses([response], passage.call.name)
-        outcome = Outcome(result=text, error=response.error_code, seconds=time.monotonic() - passage.began, usage=count)
-        await passage.panel.report(passage.call, outcome)
+        await self._record(admitted.call, status, contents, call_ids=call_ids)
+        count = usage.of_responses([response], admitted.call.name)
+        outcome = Outcome(
+            result=text, error=response.error_code, seconds=time.monotonic() - admitted.began, usage=count
+        )
+        await admitted.chain.report(admitted.call, outcome)
 
     async def fail(self, step: Step, error: Exception) -> None:
         await self.screen_error(step.name, error)
-        passage = self._passage(step)
+        admitted = self._admitted(step)
         text = values.hide_secrets(f"{type(error).__name__}: {error}")
-        await self._record(passage.call, "error", {"error": text})
-        await passage.panel.report(passage.call, Outcome(error=text, seconds=time.monotonic() - passage.began))
+        await self._record(admitted.call, "error", {"error": text})
+        await admitted.chain.report(admitted.call, Outcome(error=text, seconds=time.monotonic() - admitted.began))
 
     async def observe(self, event: Event) -> None:
         """Record what reaches the session other than from a call that was let through."""
@@ -284,7 +286,7 @@ class PolicyGate(Gate):
                 decisions=decisions,
                 record_id=f"{status} {event.invocation_id} {response.id}",
             )
-        if descriptions.is_models_word(event) and (event.author, event.branch or "") not in self._answered:
+        if descriptions.is_model_response(event) and (event.author, event.branch or "") not in self._answered:
             contents, call_ids, _ = descriptions.of_response(event.content)
             call = self._run.call(kind="model", name="", agent=event.author, invocation_id=event.invocation_id)
             await self._record(call, "not_executed", contents, call_ids=call_ids, record_id=f"response {event.id}")
@@ -313,8 +315,10 @@ class PolicyGate(Gate):
         except Exception as error:
             logger.warning("%s is missing from the evidence: %s", what, error, exc_info=_is_bug(error))
 
-    def _panel(self) -> Panel:
-        return Panel(self._setup.deciders, lambda: GateContext(store=self._store, read_state=self._run.read_state))
+    def _chain(self) -> DeciderChain:
+        return DeciderChain(
+            self._setup.deciders, lambda: GateContext(store=self._store, read_state=self._run.read_state)
+        )
 
 
 def _hide(real: dict[str, Any], masked: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""`Governance`."""
+"""`Governance`, the plugin that users add to an app. It makes a gate for each run."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -7,9 +7,9 @@ from typing import Any
 from kitaru_adk.adk import patches
 from kitaru_adk.adk.gates.base import Gate, GatePlugin, activate_gate, active_gates, approaching
 from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk.governance.deciders import FunctionDecider
 from kitaru_adk.governance.decisions import Decider, GatedCall
 from kitaru_adk.governance.gate import PolicyGate
-from kitaru_adk.governance.panel import FunctionDecider
 from kitaru_adk.governance.policy import Policy
 from kitaru_adk.governance.setup import Setup
 from kitaru_adk.governance.signer.client import SignerClient
@@ -19,9 +19,16 @@ from kitaru_adk.settings import StoreLocation, checked_seconds
 class Governance(GatePlugin):
     """An ADK plugin that gates every model call and tool call of its runner, and leaves signed evidence.
 
-    `policy` is a YAML file. A decider is a `Decider`, or a function from a `GatedCall` to a `Decision` or None.
-    `signer` is the socket of a `kitaru-adk signer serve`, which then owns the policy, the approvals and the evidence;
-    with `fail_open`, calls run while it is down. An ask that cannot park a flow holds its call for `hold_seconds`.
+        App(name="shop", root_agent=agent, plugins=[Governance("policy.yaml")])
+
+    Args:
+        policy: A YAML file of rules, limits and PII settings. A mistake in it raises `KitaruUsageError`.
+        deciders: `Decider` objects, or functions from a `GatedCall` to a `Decision` or None.
+        signer: The socket of a `kitaru-adk signer serve`, which then owns the policy, approvals and evidence.
+        vault: Keep, encrypted, the arguments and results to which the evidence commits.
+        store: Where approvals, limits and evidence go. By default the flow's store, else the configured one.
+        fail_open: Let calls run while the signer is down.
+        hold_seconds: How long an ask holds a call that cannot park its flow.
     """
 
     def __init__(

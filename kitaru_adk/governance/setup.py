@@ -14,6 +14,8 @@ from kitaru_adk.store.records import Lease
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
+    """The checked arguments of a `Governance`, which the gates of all its runs share."""
+
     policy: Policy
     deciders: list[Decider]
     signer: Authority | None

@@ -8,8 +8,8 @@ from typing import Any, Final, Literal
 from kitaru_adk.background import PerProcess
 from kitaru_adk.governance.axonflow import exchange, outbox, verdicts
 from kitaru_adk.governance.axonflow.bodies import Bodies, Body
+from kitaru_adk.governance.axonflow.connection import Connection
 from kitaru_adk.governance.axonflow.exchange import BadAnswer, NoAnswer
-from kitaru_adk.governance.axonflow.line import Line
 from kitaru_adk.governance.axonflow.outbox import Outbox
 from kitaru_adk.governance.axonflow.queue import NotApproved, Queue
 from kitaru_adk.governance.axonflow.settings import ANONYMOUS, Account, Settings, text_setting
@@ -73,7 +73,7 @@ class AxonFlow(Decider):
             on_requires_redaction=on_requires_redaction,
         )
         self._bodies = Bodies(self._account, self._settings)
-        self._line = PerProcess(functools.partial(Line, self._settings))
+        self._connection = PerProcess(functools.partial(Connection, self._settings))
         self._outboxes: PerProcess[dict[Store, Outbox]] = PerProcess(dict)
 
     async def decide(self, call: GatedCall, context: GateContext) -> Decision | None:
@@ -93,7 +93,7 @@ class AxonFlow(Decider):
         if answer.is_allowed or (decision and decision.verdict == Verdict.DENY):
             return decision
         try:
-            queue = Queue(self._account, self._settings, self._line.get(), context.store)
+            queue = Queue(self._account, self._settings, self._connection.get(), context.store)
             row_id = await queue.approval(call, self._bodies.queue_row(call, answer.fields))
         except NotApproved as objection:
             return verdicts.denial(call, f"{answer.reason}: {objection}", answer.rule)
@@ -158,7 +158,7 @@ class AxonFlow(Decider):
         return await self._check("/api/v1/mcp/check-input", body, "allowed", handshake)
 
     async def _check(self, path: str, body: Body, verdict_field: str, headers: dict[str, str]) -> Answer:
-        response = await self._line.get().send(exchange.request(self._account, path, body, headers))
+        response = await self._connection.get().send(exchange.request(self._account, path, body, headers))
         return Answer.of(response, verdict_field, body["user_token"], self._account.secret)
 
     def _without_verdict(self, call: GatedCall, subject: str, failure: Exception) -> Decision:

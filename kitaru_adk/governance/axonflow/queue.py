@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any, Final, TypeVar
 
 from kitaru_adk.governance.axonflow import exchange
+from kitaru_adk.governance.axonflow.connection import Connection
 from kitaru_adk.governance.axonflow.exchange import BadAnswer, NoAnswer
-from kitaru_adk.governance.axonflow.line import Line
 from kitaru_adk.governance.axonflow.settings import Account, Settings
 from kitaru_adk.governance.decisions import GatedCall
 from kitaru_adk.runtime import ASYNC
@@ -36,7 +36,7 @@ class NotApproved(Exception):
 class Queue:
     account: Account
     settings: Settings
-    line: Line
+    connection: Connection
     store: Store
 
     async def approval(self, call: GatedCall, row: dict[str, Any]) -> str:
@@ -108,7 +108,7 @@ class Queue:
 
     async def _field(self, name: str, path: str, body: Any = None) -> str:
         """Of a row, which comes bare or under `data`. Trouble with the queue must not open the breaker on checks."""
-        response = await self.line.send(exchange.request(self.account, path, body), past_breaker=True)
+        response = await self.connection.send(exchange.request(self.account, path, body), past_breaker=True)
         fields = exchange.fields_of(response)
         value = exchange.text_of(fields["data"] if isinstance(fields.get("data"), dict) else fields, name)
         if not (response.is_success and value):

@@ -23,7 +23,12 @@ from kitaru_adk.store.database import Transaction
 
 
 class Evidence:
-    """A run is named by its execution's id or, outside a flow, by its invocation's."""
+    """A store's evidence, to export, reveal or erase. `Evidence()` uses the configured store.
+
+        run_id = Evidence().export(to="run.zip")
+
+    A run is named by its execution's id or, outside a flow, by its invocation's. Most methods default to the latest.
+    """
 
     def __init__(self, store: settings.StoreLocation | None = None) -> None:
         self._location = settings.store_location(store)

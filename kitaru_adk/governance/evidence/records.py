@@ -22,7 +22,7 @@ _TAIL_BYTES: Final = len(_SIGNATURE) + 128 + 2
 
 
 class EvidenceError(KitaruError):
-    """Evidence is not what its keys have signed, or cannot be shown to be."""
+    """Raised when evidence fails verification: it is edited, cut short, still open or signed by an unknown key."""
 
 
 def line_hash(line: bytes) -> str:

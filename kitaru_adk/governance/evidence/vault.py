@@ -18,7 +18,10 @@ _NONCE_BYTES: Final = 12
 
 @dataclass(frozen=True, kw_only=True)
 class Opening:
-    """What can be told of one commitment."""
+    """One commitment of a record, as `Evidence.reveal` opens it.
+
+    `name` says what was committed to, such as "arguments". Only if `status` is "revealed" is there a `content`.
+    """
 
     run_id: str
     seq: int

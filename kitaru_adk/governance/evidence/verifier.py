@@ -27,7 +27,7 @@ _MISSHAPEN: Final = (ValueError, LookupError, TypeError, AttributeError, Recursi
 
 @dataclass(frozen=True, kw_only=True)
 class Verification:
-    """A bundle that has passed."""
+    """What `verify` reports of a bundle that has passed: its run, how far it can be trusted, and what it holds."""
 
     run_id: str
     integrity: str
@@ -49,6 +49,7 @@ def verify(path: str | os.PathLike[str], *, trust: str | os.PathLike[str], allow
 
 
 def verify_with(path: Path, pins: Pins, *, allow_open: bool, label: str) -> Verification:
+    """`verify`, with keys that are already read. `label` names the bundle in an error."""
     with files.reading(path, "bundle") as file:
         try:
             with bundle.opened(file) as archive:

@@ -18,6 +18,8 @@ __all__ = ["Judgement", "Policy", "Tally"]
 
 @dataclass(frozen=True)
 class Judgement:
+    """What a policy says of one call."""
+
     decisions: list[Decision] = field(default_factory=list)
     """One for each rule that matches, and one for PII. None at all allows."""
     tallies: list[Tally] = field(default_factory=list)
@@ -26,6 +28,8 @@ class Judgement:
 
 @dataclass(frozen=True)
 class Policy:
+    """A checked policy file. It decides, and keeps no state: a limit's usage is passed in."""
+
     rules: tuple[Rule, ...]
     untrusted: tuple[str, ...]
     """Globs for the tools whose results anyone may have written."""

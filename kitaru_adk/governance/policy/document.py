@@ -19,6 +19,8 @@ MAX_EXPANDED: Final = 4 * MAX_BYTES
 
 
 class Mistake(Exception):
+    """Something wrong in a policy file, with its line."""
+
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(problem)
         self.line = line
@@ -26,6 +28,8 @@ class Mistake(Exception):
 
 @dataclass(frozen=True)
 class Node:
+    """A YAML value with its line. Each method gives it as one type, or raises a `Mistake` that names `what` it is."""
+
     line: int
     value: "str | list[Node] | tuple[tuple[Node, Node], ...] | None"
     """A tuple holds a mapping's pairs."""
@@ -80,6 +84,7 @@ class Node:
 
 
 def choices(given: str, known: Sequence[str]) -> str:
+    """For an error about an unknown name: the nearest known one, or all of them."""
     close = difflib.get_close_matches(given.lower()[:60], known, n=1, cutoff=0.7)
     return f"Did you mean {close[0]!r}?" if close else f"The choices are {', '.join(known)}"
 

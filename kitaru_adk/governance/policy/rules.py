@@ -16,6 +16,8 @@ Usage: TypeAlias = Callable[[str, float], tuple[int, float]]
 
 
 class Tally(NamedTuple):
+    """What one call adds to a limit's bucket, and for how many seconds that counts."""
+
     bucket: str
     amount: float
     window: float
@@ -23,6 +25,8 @@ class Tally(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Limit:
+    """A bound on the number or the summed amount of a rule's calls, within a sliding window."""
+
     window: float
     per: str
     count: int | None
@@ -50,6 +54,8 @@ class Limit:
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
+    """One entry of a policy's `rules`: which calls it matches, and what becomes of them."""
+
     id: str
     tools: tuple[str, ...]
     models: tuple[str, ...]

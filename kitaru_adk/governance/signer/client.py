@@ -12,7 +12,7 @@ import pydantic
 
 from kitaru_adk.errors import KitaruBackendError, KitaruStateError
 from kitaru_adk.governance.approvals import Approval
-from kitaru_adk.governance.authority import Petition, Report, Ruling, Unreachable
+from kitaru_adk.governance.authority import DecisionRequest, DecisionResponse, Report, Unreachable
 from kitaru_adk.governance.decisions import Decision, GatedCall
 from kitaru_adk.governance.signer import messages
 from kitaru_adk.runtime import on_new_loop
@@ -50,9 +50,9 @@ class SignerClient:
         decision: Decision = await self.request(messages.Judge(call=call), Decision)
         return decision
 
-    async def decide(self, petition: Petition) -> Ruling:
-        ruling: Ruling = await self.request(messages.Decide(petition=petition), Ruling)
-        return ruling
+    async def decide(self, request: DecisionRequest) -> DecisionResponse:
+        response: DecisionResponse = await self.request(messages.Decide(request=request), DecisionResponse)
+        return response
 
     async def is_pending(self, approval_id: str) -> bool:
         return bool(await self.request(messages.IsPending(approval_id=approval_id), bool))

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Final, Literal
 import pydantic
 
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.governance.authority import Petition, Report
+from kitaru_adk.governance.authority import DecisionRequest, Report
 from kitaru_adk.governance.decisions import GatedCall
 
 MAX_REQUEST_BYTES: Final = 8 * 2**20
@@ -33,7 +33,7 @@ class Judge(Message):
 
 class Decide(Message):
     op: Literal["decide"] = "decide"
-    petition: Petition
+    request: DecisionRequest
 
 
 class IsPending(Message):

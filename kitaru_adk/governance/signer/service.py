@@ -13,7 +13,7 @@ import pydantic
 from kitaru_adk.errors import KitaruStateError
 from kitaru_adk.governance import os_users
 from kitaru_adk.governance.approvals import Approval, Approvals
-from kitaru_adk.governance.authority import LocalAuthority, Ruling
+from kitaru_adk.governance.authority import DecisionResponse, LocalAuthority
 from kitaru_adk.governance.decisions import GatedCall
 from kitaru_adk.governance.evidence.log import EvidenceLog
 from kitaru_adk.governance.policy import Policy
@@ -24,7 +24,7 @@ from kitaru_adk.store.database import Transaction
 T = TypeVar("T")
 
 _REPLY_KEPT_SECONDS: Final = 600.0
-_RULING: Final[pydantic.TypeAdapter[Ruling | None]] = pydantic.TypeAdapter(Ruling | None)
+_RULING: Final[pydantic.TypeAdapter[DecisionResponse | None]] = pydantic.TypeAdapter(DecisionResponse | None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +41,8 @@ class _RequestAuthority(LocalAuthority):
             if self.run_id is not None and signer.claim_run(db, self.run_id, self.requester or "") != self.requester:
                 raise KitaruStateError(f"The run {self.run_id!r} belongs to another user. Choose another id.")
             result, now = operation(db), self.store.database.now()
-            # Sealed, because a ruling may hold masked arguments.
-            reply = self.store.sealer.seal(messages.encode(result if isinstance(result, Ruling) else None))
+            # Sealed, because a response may hold masked arguments.
+            reply = self.store.sealer.seal(messages.encode(result if isinstance(result, DecisionResponse) else None))
             signer.keep_reply(db, self.request, reply, now, forget_before=now - _REPLY_KEPT_SECONDS)
             return result
 
@@ -84,9 +84,9 @@ class Service:
                 return await authority().untrusted_tools()
             case messages.Judge(call=call):
                 return await authority().judge(own(call))
-            case messages.Decide(petition=petition):
-                petition = dataclasses.replace(petition, call=own(petition.call))
-                return await authority(petition.call.run_id).decide(petition)
+            case messages.Decide(request=asked):
+                asked = dataclasses.replace(asked, call=own(asked.call))
+                return await authority(asked.call.run_id).decide(asked)
             case messages.Screen(call=call, result=result):  # a long result must not hold up other clients
                 return await asyncio.to_thread(self._policy.screen, call, result)
             case messages.Record(report=report):

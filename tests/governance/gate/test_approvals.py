@@ -6,7 +6,7 @@ from google.adk.tools import FunctionTool
 from google.genai import types
 
 from kitaru_adk import ADKCallCheckpointPolicy, KitaruStateError
-from kitaru_adk.governance.authority import LocalAuthority, Petition
+from kitaru_adk.governance.authority import DecisionRequest, LocalAuthority
 from kitaru_adk.governance.decisions import GatedCall
 from kitaru_adk.governance.evidence.log import EvidenceLog
 from kitaru_adk.governance.policy import Policy
@@ -125,7 +125,7 @@ async def test_the_authority_refuses_other_arguments_and_then_the_first_too():
 
     async def verdict(amount):
         asked = GatedCall(kind="tool", name="refund", args={"amount": amount}, key="k", run_id="r")
-        return (await authority.decide(Petition(call=asked))).decision.verdict
+        return (await authority.decide(DecisionRequest(call=asked))).decision.verdict
 
     assert await verdict(500) == "ask"
     answer(True)

@@ -17,7 +17,7 @@ from google.adk.runners import InMemoryRunner
 from kitaru_adk import ADKRunRequest, KitaruADKRunner, flow
 from kitaru_adk.cli import main
 from kitaru_adk.governance import GatedCall, Governance
-from kitaru_adk.governance.authority import Petition
+from kitaru_adk.governance.authority import DecisionRequest
 from kitaru_adk.governance.signer.client import SignerClient
 from kitaru_adk.testing import ScriptedModel, call, last_tool_result
 from tests.cli.terminal import cli
@@ -76,7 +76,7 @@ class Signer:
         return cli("approvals", *words, "--signer", self.socket, **options)
 
     def ask(self, **args):
-        return asyncio.run(self.client.decide(petition("wire", **args))).approval_id
+        return asyncio.run(self.client.decide(decision_request("wire", **args))).approval_id
 
     def records(self, run_id):
         """Those of a run that has been closed, from its bundle, which must verify."""
@@ -94,8 +94,8 @@ def bundle(signer, run_id):
     return verified.json["item"], [json.loads(line) for line in lines]
 
 
-def petition(tool, /, **args):
-    return Petition(call=GatedCall(kind="tool", name=tool, args=args, run_id="run-1", key="key-1"))
+def decision_request(tool, /, **args):
+    return DecisionRequest(call=GatedCall(kind="tool", name=tool, args=args, run_id="run-1", key="key-1"))
 
 
 def become(user):

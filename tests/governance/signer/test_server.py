@@ -19,7 +19,7 @@ from kitaru_adk.governance.signer.client import Refused, SignerClient
 from kitaru_adk.store import approvals as rows
 from kitaru_adk.store import open_store
 from tests.cli.terminal import cli
-from tests.governance.signer.rig import petition
+from tests.governance.signer.rig import decision_request
 from tests.support.processes import KILLED, Child, die, in_child
 
 pytestmark = pytest.mark.both_stores
@@ -27,14 +27,14 @@ pytestmark = pytest.mark.both_stores
 
 async def test_the_signers_policy_judges_calls_and_masks_results(signer):
     authority = signer.start().client
-    rulings = [await authority.decide(petition("refund", amount=amount)) for amount in (5, 5000, 500)]
-    assert [ruling.decision.verdict for ruling in rulings] == ["allow", "deny", "ask"]
-    assert (await authority.judge(petition("refund", amount=5000).call)).reason == "Too much"
-    masked = await authority.screen(petition("refund").call, {"card": "4111 1111 1111 1111"})
+    responses = [await authority.decide(decision_request("refund", amount=amount)) for amount in (5, 5000, 500)]
+    assert [response.decision.verdict for response in responses] == ["allow", "deny", "ask"]
+    assert (await authority.judge(decision_request("refund", amount=5000).call)).reason == "Too much"
+    masked = await authority.screen(decision_request("refund").call, {"card": "4111 1111 1111 1111"})
     assert "4111 1111" not in masked.replacement["card"]
-    assert await authority.is_pending(rulings[2].approval_id)
-    await authority.withdraw(rulings[2].approval_id)
-    assert not await authority.is_pending(rulings[2].approval_id)
+    assert await authority.is_pending(responses[2].approval_id)
+    await authority.withdraw(responses[2].approval_id)
+    assert not await authority.is_pending(responses[2].approval_id)
 
 
 def test_odd_values_arrive_exactly(signer):
@@ -52,7 +52,7 @@ def test_one_client_serves_many_loops_threads_and_forks(signer):
     verdicts = []
 
     async def many():
-        calls = (signer.client.judge(petition("refund", amount=5000).call) for _ in range(20))
+        calls = (signer.client.judge(decision_request("refund", amount=5000).call) for _ in range(20))
         return {str(decision.verdict) for decision in await asyncio.gather(*calls)}
 
     signer.start()
@@ -79,9 +79,9 @@ def test_a_bad_message_is_refused_and_harms_no_other_client(signer):
         line({"op": "sign"}),
         line({"op": "untrusted_tools"}, user="daemon"),
         line({"op": "judge", "call": call | {"requester": "daemon"}}),
-        line({"op": "decide", "petition": {"call": call, "hold_seconds": float("nan")}}),
-        line({"op": "decide", "petition": {"call": call, "hold_seconds": -1e308}}),
-        line({"op": "decide", "petition": {"call": call, "decisions": [{"verdict": "maybe"}]}}),
+        line({"op": "decide", "request": {"call": call, "hold_seconds": float("nan")}}),
+        line({"op": "decide", "request": {"call": call, "hold_seconds": -1e308}}),
+        line({"op": "decide", "request": {"call": call, "decisions": [{"verdict": "maybe"}]}}),
         line({"op": "answer", "approval_id": "a", "is_approved": "yes"}),
     ]
     signer.start()
@@ -100,23 +100,23 @@ def test_a_bad_message_is_refused_and_harms_no_other_client(signer):
 async def test_a_message_past_a_limit_is_no_outage(signer):
     for value, cause in [("x" * messages.MAX_REQUEST_BYTES, "limit of 8 MiB"), (10**5000, "4300")]:
         with pytest.raises(KitaruUsageError, match=cause):
-            await signer.client.decide(petition("wire", value=value))
+            await signer.client.decide(decision_request("wire", value=value))
 
 
 async def test_a_stranger_is_refused_even_while_it_is_still_sending(signer):
     other = str(os.geteuid() + 1)
     signer.start("--agent", other, "--approver", other)
     with pytest.raises(Refused, match="is not known to it"):
-        await signer.client.decide(petition("wire", text="x" * 2**20))
+        await signer.client.decide(decision_request("wire", text="x" * 2**20))
 
 
 def test_a_request_sent_again_is_applied_once_even_across_a_restart(signer):
     approval_id = signer.start().ask(amount=1)
     approvals = Approvals(open_store(signer.store))
     approvals.answer(approval_id, True, by="ann")
-    spend = messages.request_line(messages.Decide(petition=petition("wire", amount=1)))
+    spend = messages.request_line(messages.Decide(request=decision_request("wire", amount=1)))
     report = messages.request_line(
-        messages.Record(report=Report(kind="outcome", call=petition("wire").call, status="ok"))
+        messages.Record(report=Report(kind="outcome", call=decision_request("wire").call, status="ok"))
     )
     first = [signer.send(spend), signer.send(report)]
     signer.stop(signal.SIGKILL)
@@ -135,11 +135,11 @@ def test_the_client_gets_the_reply_that_a_killed_signer_owed_it(signer, monkeypa
     Approvals(open_store(signer.store)).answer(approval_id, True, by="ann")
     signer.stop()
     signer.start(prepare=lambda: setattr(probes, "reach", lambda point: point == "after commit" and die()))
-    agent = Child(lambda: asyncio.run(signer.client.decide(petition("wire", amount=1))))
+    agent = Child(lambda: asyncio.run(signer.client.decide(decision_request("wire", amount=1))))
     assert signer.child.result() == KILLED
     signer.start()
-    ruling = agent.result()
-    assert (ruling.decision.verdict, ruling.approval_id) == ("allow", approval_id)
+    response = agent.result()
+    assert (response.decision.verdict, response.approval_id) == ("allow", approval_id)
 
 
 async def test_no_answer_is_an_outage_that_names_its_cause(signer, monkeypatch):

@@ -18,8 +18,8 @@ from tests.governance.signer.rig import (
     as_user,
     become,
     bundle,
+    decision_request,
     needs_other_users,
-    petition,
     refund_flow,
 )
 from tests.support.ledger import Ledger
@@ -82,7 +82,7 @@ def test_an_ask_parks_a_flow_until_another_user_approves(signer):
 @needs_other_users
 def test_an_agent_cannot_touch_what_is_another_users(signer):
     approval_id = signer.start("--agent", "0", "--agent", AGENT).ask()
-    authority, theirs = signer.client, petition("wire")
+    authority, theirs = signer.client, decision_request("wire")
 
     async def attempts():
         for attempt, cause in [

@@ -18,7 +18,7 @@ from kitaru_adk.governance.axonflow.breaker import Breaker
 from kitaru_adk.governance.axonflow.settings import Settings
 
 
-class Line:
+class Connection:
     """One process's connections to the platform."""
 
     def __init__(self, settings: Settings) -> None:

@@ -14,6 +14,8 @@ logger = logging.getLogger("kitaru_adk")
 
 
 class FunctionDecider(Decider):
+    """A plain function, sync or async, as a decider."""
+
     def __init__(self, function: Callable[[GatedCall], Any]) -> None:
         self.function, self.__name__ = function, getattr(function, "__name__", type(function).__name__)
 
@@ -22,7 +24,9 @@ class FunctionDecider(Decider):
         return await answer if inspect.isawaitable(answer) else answer
 
 
-class Panel:
+class DeciderChain:
+    """The deciders of one attempt at a call, in their order, each with a context of its own."""
+
     def __init__(self, deciders: Sequence[Decider], new_context: Callable[[], GateContext]) -> None:
         self.deciders = [(decider, new_context()) for decider in deciders]
 
@@ -34,7 +38,7 @@ class Panel:
                 return decisions or [latest]  # a limit may have room again by the time that this is recorded
             if latest and latest.replacement is not None and call.kind == "tool":
                 call = dataclasses.replace(call, args=latest.replacement, args_with_defaults=None)
-            if latest := await _opinion(decider, decider.decide, copy.deepcopy(call), context):
+            if latest := await _decision_of(decider, decider.decide, copy.deepcopy(call), context):
                 decisions.append(latest)
         return decisions
 
@@ -53,7 +57,7 @@ class Panel:
             if not waiting:
                 return result, decisions
             decider, context = waiting.pop(0)
-            latest = await _opinion(decider, decider.review, call, copy.deepcopy(result), context)
+            latest = await _decision_of(decider, decider.review, call, copy.deepcopy(result), context)
 
     async def report(self, call: GatedCall, outcome: Outcome) -> None:
         for decider, context in self.deciders:
@@ -63,7 +67,7 @@ class Panel:
                 logger.warning("Decider %s could not report on %r: %s", _name(decider), call.name, error)
 
 
-async def _opinion(decider: Decider, method: Callable[..., Awaitable[Any]], *arguments: Any) -> Decision | None:
+async def _decision_of(decider: Decider, method: Callable[..., Awaitable[Any]], *arguments: Any) -> Decision | None:
     try:
         decision = await method(*arguments)
         if decision is None:
