@@ -174,6 +174,8 @@ def _syntax_error(source: str, error: RuntimeError) -> str:
     if "recursion limit" in str(error):
         return "is nested deeper than CEL's limit of 32 levels. Split it among several rules"
     problem = f"is not valid CEL ({_problems(error)[0][:100]})"
+    if "unexpected character" in problem and re.search(r"[^\W\x00-\x7f]", source):
+        return f"{problem}. A name outside quotes must be ASCII, so write such an argument like args['größe']"
     if "\\" in source:
         return f'{problem}. Write a pattern with backslashes as a raw string: r"\\d+"'
     return f"{problem}. Write it like: args.amount > 100 && !(user in ['ann', 'bo'])"

@@ -54,6 +54,7 @@ MISTAKES = [
     (rule("when: ! has(args.a)"), 5, "in quotes"),
     (rule("when: args.a = 1"), 5, "not valid CEL"),
     (rule("when: args.a == \u2018x\u2019"), 5, "curly quotes"),
+    (rule("when: args.größe > 1"), 5, "must be ASCII"),
     (rule("when: amount > 1"), 5, "args.amount"),
     (rule("when: args.a.startswith('x')"), 5, "Did you mean 'startsWith'?"),
     (rule("when: args.a.matches('(')"), 5, "regular expression"),
@@ -134,7 +135,7 @@ def test_a_missing_library_names_the_extra(library, monkeypatch):
 def test_the_manuals_policies_load():
     page = (Path(__file__).parents[3] / "docs/guides/governance/policies.md").read_text()
     policies = [load(block) for block in re.findall(r"^```yaml\n(.*?)^```", page, re.MULTILINE | re.DOTALL)]
-    assert len({policy.digest for policy in policies}) == 4
+    assert len({policy.digest for policy in policies}) == 5
 
 
 def test_check_summarises_a_valid_policy():
