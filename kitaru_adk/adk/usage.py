@@ -51,14 +51,6 @@ def cost(counts: list[Count], calculator: CostCalculator | None) -> float | None
     return None if None in prices else sum(price or 0.0 for price in prices)
 
 
-def price(counts: list[Count], calculator: CostCalculator | None) -> dict[str, float]:
-    """What to record of these calls' cost. A calculator's error must not lose their results: the report raises it."""
-    with contextlib.suppress(Exception):
-        if counts and (dollars := cost(counts, calculator)) is not None:
-            return {"cost_usd": float(dollars)}
-    return {}
-
-
 def with_cost(count: Count, calculator: CostCalculator | None) -> Count:
     """What to record of one call. A calculator's error must not lose its result: the report raises it."""
     if calculator is None:

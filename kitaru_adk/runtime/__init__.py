@@ -16,7 +16,7 @@ from kitaru_adk.runtime.engine.input_diff import GROUPS, changed_names, contrast
 from kitaru_adk.runtime.engine.journal import Journal
 from kitaru_adk.runtime.engine.lifecycle import Overtaken
 from kitaru_adk.runtime.engine.permission import permit_unrecorded
-from kitaru_adk.runtime.engine.questions import without_answers
+from kitaru_adk.runtime.engine.questions import choices_in, without_answers
 from kitaru_adk.runtime.engine.replay import Live, Mode
 from kitaru_adk.runtime.engine.resolve import perform
 from kitaru_adk.runtime.engine.retries import with_retries
@@ -107,6 +107,7 @@ __all__ = [
     "changed_names",
     "checked_config",
     "checkpoint",
+    "choices_in",
     "choices_of",
     "complete",
     "contrast",

@@ -9,7 +9,7 @@ import json
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, Final, Protocol
 
-from kitaru_adk.store import blobs, keys, reachable, schema
+from kitaru_adk.store import blobs, keys, reachable, schema, search
 from kitaru_adk.store.database import Transaction, marks
 from kitaru_adk.store.schema import APPROVALS, CHECKPOINTS, ENTRIES, EXECUTIONS, NO_HOME, POSITIONS, WAITS, Table
 
@@ -145,6 +145,6 @@ def _rows_with(db: Transaction, table: Table, *words: str, column: str = "0") ->
 
 
 DATA_STEPS: Final[dict[int, list[Callable[[Transaction], None]]]] = {
-    2: [_split_tickets, _drop_locks, _find_homes, _note_use_of_a_key],
+    2: [search.name_sessions, _split_tickets, _drop_locks, _find_homes, _note_use_of_a_key],
 }
 """By the format that they lead to. They run in order, once every described table, column and index exists."""

@@ -178,6 +178,11 @@ TABLES: Final = [
 INDEXES: Final = [
     "CREATE UNIQUE INDEX executions_by_id ON executions (exec_id)",
     "CREATE INDEX executions_by_flow ON executions (flow, number)",
+    "CREATE INDEX executions_by_start ON executions (started_at, number)",
+    "CREATE INDEX executions_by_flow_and_start ON executions (flow, started_at, number)",
+    "CREATE INDEX turns_by_user ON checkpoints (user_id, id) WHERE user_id IS NOT NULL",
+    "CREATE INDEX turns_by_session ON checkpoints (session_id, id) WHERE session_id IS NOT NULL",
+    "CREATE INDEX turns_by_both ON checkpoints (user_id, session_id, id) WHERE session_id IS NOT NULL",
     "CREATE INDEX executions_by_status ON executions (status, number)",
     "CREATE INDEX executions_by_wake ON executions (wake_at) WHERE wake_at IS NOT NULL",
     "CREATE INDEX executions_due ON executions (flow, wake_at, number) WHERE wake_at IS NOT NULL",

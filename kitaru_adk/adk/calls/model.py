@@ -135,7 +135,7 @@ class ModelCall(GatedCheckpoint):
 
     def usage(self, result: Any) -> dict[str, Any] | None:
         count = usage.of_responses(result, self.request.model)
-        return count and count | usage.price([count], self.turn_context.cost_calculator)
+        return count and usage.with_cost(count, self.turn_context.cost_calculator)
 
     def check_substitute(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -16,7 +16,7 @@ from google.adk.sessions.session import Session
 from google.genai import types
 
 from kitaru_adk import values
-from kitaru_adk.adk import patches, usage
+from kitaru_adk.adk import patches
 from kitaru_adk.adk.gates import tracekit
 from kitaru_adk.adk.handoffs import reapproval
 from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult
@@ -40,6 +40,7 @@ from kitaru_adk.adk.sessions.services import Services
 from kitaru_adk.adk.sessions.snapshot import START, SessionSnapshot
 from kitaru_adk.adk.sessions.transcript import Transcript
 from kitaru_adk.adk.turn import agent_tree, whole
+from kitaru_adk.adk.turn.report import note_unrecorded
 from kitaru_adk.adk.turn_context import EnclosingTurn
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime import ASYNC, Adopted, Given, Scope, current_scope, log
@@ -103,6 +104,8 @@ class Turn(EnclosingTurn):
         return [part.function_response.id for part in parts if part.function_response]
 
     async def inputs(self) -> dict[str, Any]:
+        assert self.record is not None
+        self.record.name_session(self.publisher.app, self.request.user_id, self.request.session_id)
         session = await self._open()
         inputs = {"app": self.publisher.app, "arguments": self.arguments}
         if self.is_container:
@@ -204,6 +207,8 @@ class Turn(EnclosingTurn):
             if isinstance(error, Exception):
                 transcript.fail()
             raise
+        finally:
+            note_unrecorded(self.scope, self.record, self.turn_context)
         return self._outcome(transcript)
 
     def _withdraw_abort(self, transcript: Transcript) -> None:
@@ -247,14 +252,8 @@ class Turn(EnclosingTurn):
             "events": [stored.event.id for stored in transcript.events],
             "warnings": list(self.turn_context.warnings),
             "untracked": self.turn_context.untracked,
-            "usage": usage.by_model(counts),
+            "usage": counts,
         }
-
-    def usage(self, result: Any) -> dict[str, Any] | None:
-        """All its tokens, and the cost of the model calls that have no checkpoint to hold theirs."""
-        unrecorded = [site.usage for site in self.turn_context.unrecorded_sites if site.usage]
-        cost = usage.price(unrecorded, self.turn_context.cost_calculator)
-        return usage.total(result["usage"]) | cost if result["usage"] else None
 
     def check_substitute(self, value: Any) -> Any:
         value = value.final_output if isinstance(value, ADKRunResult) else value
