@@ -15,7 +15,7 @@ from rich.progress import Progress
 
 from kitaru_adk import configure
 
-BENCHMARKS = ["turns", "checkpoints", "resuming", "concurrency", "growth", "listing", "dashboard", "gate"]
+BENCHMARKS = ["turns", "checkpoints", "resuming", "concurrency", "growth", "listing", "deleting", "dashboard", "gate"]
 
 
 async def collect(name):

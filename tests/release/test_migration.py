@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from kitaru_adk.store import migration, open_store, schema
+from kitaru_adk import KitaruBackendError
+from kitaru_adk.store import migration, open_store, schema, workers
 from kitaru_adk.store.schema import Table
+from tests.client.retention.parts import assert_sound, delete, ids, sql, tables_with_rows
 
 pytestmark = pytest.mark.both_stores(every_case=True)
 
@@ -62,3 +64,39 @@ def test_a_migration_that_fails_leaves_nothing_of_itself(released, store, monkey
             open_store()
     assert rows(store, "SELECT count(*) FROM executions") == [(8,)]
     assert schema_of(store) == schema_of(beside(store))
+
+
+def test_each_meaning_of_a_ticket_goes_to_its_own_table(released, store):
+    tickets = {
+        "cleanup": "7 abc",
+        "channel sender": "8 def",
+        "deleted 1f": "[[40, 41], [[3, 1]]]",
+        "highest execution": "41",
+        "temporal store id": "c0ffee",
+        "channel call": "row terms",
+    }
+    sql(store, "DELETE FROM tickets")
+    sql(store, f"INSERT INTO tickets VALUES {', '.join(str((*ticket, 5)) for ticket in tickets.items())}")
+    assert rows(store, "SELECT name, owner FROM duties ORDER BY owner") == [("cleanup", 7), ("channel sender", 8)]
+    assert rows(store, "SELECT execution, readers FROM tombstones ORDER BY 1") == [(40, "[[3, 1]]"), (41, "[[3, 1]]")]
+    assert rows(store, "SELECT execution FROM highest_deleted") == [(41,)]
+    assert open_store().database.write(workers.store_id) == "c0ffee"
+    assert rows(store, "SELECT name FROM tickets") == [("channel call",)]
+
+
+@pytest.mark.parametrize("newest_first", [False, True])
+def test_each_migrated_value_goes_with_its_last_holder(released, store, newest_first):
+    sql(store, "UPDATE executions SET status = 'cancelled', owner = NULL")
+    for (exec_id,) in rows(store, f"SELECT exec_id FROM executions ORDER BY number {'DESC' * newest_first}"):
+        delete(exec_id)
+        assert assert_sound()["unused_values"] == 0
+    assert (ids(), tables_with_rows(store)) == ([], [])
+
+
+@pytest.mark.sqlite
+def test_the_key_of_a_migrated_store_is_not_replaced(released, store, monkeypatch):
+    monkeypatch.delenv("KITARU_ADK_KEY")
+    sql(store, "DELETE FROM evidence")  # so that only its sealed values tell
+    with pytest.raises(KitaruBackendError, match="Put it back"):
+        open_store().sealer.seal(b"new")
+    assert not Path(f"{store}.key").exists()
