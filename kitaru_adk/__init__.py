@@ -10,6 +10,7 @@ if sys.platform == "win32":
         "Run it in WSL, in a Linux container, or on Linux or macOS."
     )
 
+from kitaru_adk import runtime
 from kitaru_adk.client.executions import KitaruClient
 from kitaru_adk.errors import (
     KitaruBackendError,
@@ -114,6 +115,15 @@ __all__ = [
     "wait_for_human_input",
     "wait_for_tool_confirmation",
 ]
+
+
+def _watch_adk() -> None:
+    """A program that has loaded ADK's `Runner` may run one in a flow, unwrapped, and must be told."""
+    if "google.adk.runners" in sys.modules:
+        importlib.import_module("kitaru_adk.adk.patches").install()
+
+
+runtime.before_each_attempt.append(_watch_adk)
 
 
 def __getattr__(name: str) -> Any:

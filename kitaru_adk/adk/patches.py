@@ -13,6 +13,7 @@ or a governed run.
 | `PluginManager.run_after_tool_callback` | to skip the callbacks that have run inside the tool's call |
 | `State`'s `__getitem__`, `__setitem__` and `to_dict` | to tell which call read what, and to learn of secrets |
 | `Runner.run_async` | `AgentTool` makes a runner of its own, perhaps with no plugins; a governed run begins here |
+| | and a plain runner in a flow is warned of |
 """
 
 import contextlib
@@ -33,7 +34,7 @@ from google.adk.tools.agent_tool import AgentTool
 from google.adk.workflow import BaseNode, FunctionNode
 
 from kitaru_adk.adk import internals, usage
-from kitaru_adk.adk.calls import after_tool, live_state
+from kitaru_adk.adk.calls import after_tool, live_state, unrecorded
 from kitaru_adk.adk.calls.code import run_code
 from kitaru_adk.adk.calls.model import generate_responses
 from kitaru_adk.adk.calls.node import run_function_node
@@ -196,11 +197,10 @@ def _around_runner(original: Any) -> Any:
 
     def run(runner: Any, arguments: dict[str, Any]) -> Any:
         scope = current_scope()
-        if (
-            scope is None
-            or isinstance(runner.session_service, RecordingSessionService)
-            or enclosing_turn(scope) is None
-        ):
+        if scope is None or isinstance(runner.session_service, RecordingSessionService):
+            return original(runner, **arguments)
+        if enclosing_turn(scope) is None:
+            unrecorded.warn_of_plain_runner(runner, scope)
             return original(runner, **arguments)
         return nested(runner, scope, arguments)
 

@@ -109,6 +109,9 @@ class ADKRunResult(_Record):
     estimated_cost_usd: float | None = None
     """From the runner's `cost_calculator`, else from list prices. None if a model has no price."""
     warnings: list[str] = Field(default_factory=list)
+    error_code: str | None = None
+    """With the status "failed": what the model gave in place of an answer, such as "MALFORMED_FUNCTION_CALL"."""
+    error_message: str | None = None
 
     @property
     def final_text(self) -> str:

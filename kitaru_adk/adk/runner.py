@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Mapping
-from typing import Any, Final, Literal
+from typing import TYPE_CHECKING, Any, Final, Literal
 
 from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.events.event import Event
@@ -29,6 +29,10 @@ from kitaru_adk.settings import checked_name
 
 _OPTIONS_OF_CALLS: Final = ("cache", "version", "on_interrupt", "read_only")
 """Under `calls` a turn is never reused or in doubt as a whole, so these options of its config go to the calls in it."""
+
+
+class _NotARunner(KitaruUsageError, AttributeError):
+    """A `KitaruADKRunner` was asked for something that only ADK's `Runner` has."""
 
 
 class KitaruADKRunner:
@@ -102,6 +106,21 @@ class KitaruADKRunner:
                 yield item
         if scope is not None:
             yield relay.result
+
+    if not TYPE_CHECKING:  # or a type checker would accept any attribute
+
+        def __getattr__(self, name):
+            runner = None if name.startswith("_") else vars(self).get("runner")
+            if runner is None or not hasattr(runner, name):
+                raise AttributeError(f"'KitaruADKRunner' object has no attribute {name!r}")
+            request = "ADKRunRequest(user_id=..., session_id=..., message=...)"
+            instead = (
+                f"To run a turn and record it, write `result = await runner.run({request})`, or for its events as "
+                f"they come, `async for item in runner.run_stream({request})`."
+                if name in ("run_async", "run_debug")
+                else f"The one that it wraps has, and records nothing of it: write `runner.runner.{name}`."
+            )
+            raise _NotARunner(f"KitaruADKRunner is no ADK Runner, and has no {name}. {instead}")
 
     async def _pass_through(self, request: ADKRunRequest) -> AsyncGenerator[Event | ADKRunResult]:
         """Outside a flow the runner is called as it is, and nothing is stored."""

@@ -18,8 +18,12 @@ class ModelSite:
 
     request: Any
     context: Any
-    is_handled: bool = False
+    recorded_calls: int = 0
+    """Callbacks may show the request to other models."""
+    is_sending: bool = False
+    """A call that is not recorded is under way."""
     is_recorded: bool = False
+    """Whether the latest call was."""
     usage: Count | None = None
     is_metered: bool = False
     """Its tokens are on the record of its turn."""
@@ -38,6 +42,8 @@ class TurnContext:
     warnings: dict[str, None] = field(default_factory=dict)
     untracked: list[dict[str, Any]] = field(default_factory=list)
     unrecorded_sites: list[ModelSite] = field(default_factory=list)
+    error_response: Exception | None = None
+    """What failed the latest model call that gave only an error code."""
 
     def rules(self, wrapping: "Wrapping | None" = None) -> Rules:
         policies = (wrapping.policy if wrapping else None, self.policy)

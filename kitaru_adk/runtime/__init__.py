@@ -10,7 +10,7 @@ from kitaru_adk.runtime.api.flow import MAX_ID_LENGTH, Flow, flow, recover
 from kitaru_adk.runtime.api.handle import FlowHandle, handle_or_raise
 from kitaru_adk.runtime.api.terminal import ask_on_terminal, has_terminal
 from kitaru_adk.runtime.api.wait import ask_all, flow_body, make_question, sleep, wait
-from kitaru_adk.runtime.engine.call import Adopted, Call, Given
+from kitaru_adk.runtime.engine.call import Adopted, Call, Given, PoorResult
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.input_diff import GROUPS, changed_names, contrast, describe_changes
 from kitaru_adk.runtime.engine.journal import Journal
@@ -50,7 +50,7 @@ from kitaru_adk.runtime.execution.views import (
     status_of,
 )
 from kitaru_adk.runtime.failures import describe_error, message_of
-from kitaru_adk.runtime.host import Host, wake
+from kitaru_adk.runtime.host import Host, before_each_attempt, wake
 from kitaru_adk.runtime.interruptions import Cancelled, Interruption
 from kitaru_adk.runtime.options import CheckpointConfig, checked_config
 from kitaru_adk.runtime.sync_async import (
@@ -97,11 +97,13 @@ __all__ = [
     "Options",
     "Overtaken",
     "PendingWait",
+    "PoorResult",
     "Question",
     "Scope",
     "Usage",
     "ask_all",
     "ask_on_terminal",
+    "before_each_attempt",
     "blocked_loops",
     "calls_run_again",
     "changed_names",

@@ -13,6 +13,9 @@ from kitaru_adk.store.records import ExecutionRecord
 
 logger = logging.getLogger("kitaru_adk")
 
+before_each_attempt: list[Callable[[], None]] = []
+"""What the layers above must do before a flow's body runs, whether or not that body ever calls them."""
+
 
 @dataclass
 class Host:

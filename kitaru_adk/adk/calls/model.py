@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from google.adk.models.base_llm import BaseLlm
@@ -15,13 +15,15 @@ from pydantic import ValidationError
 from kitaru_adk import values
 from kitaru_adk.adk import internals, usage
 from kitaru_adk.adk.attempt_state import adk_state
+from kitaru_adk.adk.calls.error_responses import ErrorResponse, is_only_an_error
 from kitaru_adk.adk.gates import gated_calls
 from kitaru_adk.adk.gates.base import GatedCheckpoint, Step, active_gates
 from kitaru_adk.adk.relay import Relay
 from kitaru_adk.adk.serialization import frozen_arguments, json_form, without_ids
 from kitaru_adk.adk.sessions.events import Lane
 from kitaru_adk.adk.sessions.recording_service import transcript_of
-from kitaru_adk.adk.turn_context import ModelSite, TurnContext, Wrapping, model_site, recording_place
+from kitaru_adk.adk.turn_context import ModelSite, TurnContext, Wrapping, enclosing_turn, model_site, recording_place
+from kitaru_adk.adk.usage import Count
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime import ASYNC, Scope, describe_changes, perform
 from kitaru_adk.values import Packed, Sealer
@@ -44,15 +46,14 @@ def generate_responses(
     if place is None or isinstance(place[0].call, ModelCall):  # else it is a model's super(), delegate or fallback
         return send()
     scope, turn_context = place
-    if site is not None and site.is_handled:
+    if site is not None and site.is_sending:
         return send()
-    if site is not None:
-        site.is_handled = True
     keyed_name = wrapping.name if wrapping else model_name
     name = called if keyed_name == model_name else keyed_name
     if (config := turn_context.config_for("model", name, wrapping)) is None:
-        return send()
+        return send() if site is None else _unrecorded(site, send)
     call = ModelCall(
+        model=model,
         name=name,
         keyed_name=keyed_name,
         config=config,
@@ -64,13 +65,28 @@ def generate_responses(
         send=send,
         step=step,
     )
-    return call.streamed() if stream else call.responses()
+    return call.responses(stream)
+
+
+async def _unrecorded(site: ModelSite, send: Callable[[], Responses]) -> Responses:
+    """The responses of a call that is not to be recorded, and so neither is its model's super() or delegate."""
+    site.is_recorded = False
+    site.is_sending = True
+    try:
+        async with contextlib.aclosing(send()) as responses:
+            async for response in responses:
+                site.is_sending = False  # a callback may now show the request to another model
+                yield response
+                site.is_sending = True
+    finally:
+        site.is_sending = False
 
 
 @dataclass(kw_only=True, eq=False)
 class ModelCall(GatedCheckpoint):
     kind = "model"
 
+    model: BaseLlm
     keyed_name: str
     """The model object's name, which differs from `name` if the request was routed to another model."""
     scope: Scope
@@ -79,29 +95,52 @@ class ModelCall(GatedCheckpoint):
     site: ModelSite | None
     send: Callable[[], Responses]
     partials: Relay[LlmResponse] | None = None
+    streamed: list[LlmResponse] = field(default_factory=list)
+    """The partial responses that this try has passed on as they came."""
+    held: list[LlmResponse] = field(default_factory=list)
+    """Its other responses, which ADK gets once they are committed."""
+    has_answered: bool = False
+    wasted: list[Count] = field(default_factory=list)
+    """The tokens of the tries that failed."""
 
     def __post_init__(self) -> None:
         if self.site is not None:
             self.site.is_recorded = True
-            self.branch = self.task = f"{Lane.of_context(self.site.context)}|{self.site.context.agent_name}"
+            self.site.recorded_calls += 1
+            # A screening or a spare model shares the request. Each call after the first has a branch of its own.
+            number = f"|{self.site.recorded_calls}" if self.site.recorded_calls > 1 else ""
+            self.branch = self.task = f"{Lane.of_context(self.site.context)}|{self.site.context.agent_name}{number}"
             return
         # A summariser's call, or one under a plain runner: only its contents tell it from others that run beside it.
         self.branch = ((self.request.config and self.request.config.labels) or {}).get(internals.AGENT_LABEL, "")
         history = self._inputs()["history"]
         self.arguments = frozen_arguments({"contents": history.value}, self.scope.journal.sealer, self.label)
 
-    async def responses(self) -> Responses:
+    async def responses(self, stream: bool) -> Responses:
+        """What the model yielded, and then its error if it raised one."""
+        failure = None
+        try:
+            if stream:
+                self.partials = relay = Relay[LlmResponse]()
+                async with contextlib.aclosing(relay.stream(lambda: perform(self.scope, self, ASYNC))) as partials:
+                    async for partial in partials:
+                        yield partial
+                responses = relay.result
+            else:
+                responses = await perform(self.scope, self, ASYNC)
+        except ErrorResponse as error:
+            responses = self.held
+            self.turn_context.error_response = error
+            if enclosing_turn(self.scope) is None:  # a turn's result has a warning of its own
+                self.turn_context.warn(f"The {self.label} gave no answer, only the error {error}")
+        except Exception as error:
+            responses = self.held
+            failure = error
         # ADK runs the tools while this generator is suspended, and never resumes it after a transfer: commit first.
-        for response in await perform(self.scope, self, ASYNC):
+        for response in responses:
             yield response
-
-    async def streamed(self) -> Responses:
-        self.partials = relay = Relay[LlmResponse]()
-        async with contextlib.aclosing(relay.stream(lambda: perform(self.scope, self, ASYNC))) as partials:
-            async for partial in partials:
-                yield partial
-        for response in relay.result:
-            yield response
+        if failure is not None:
+            raise failure
 
     def signature(self) -> str:
         # Not the model's name: a deploy that changes it must still find what the last one answered.
@@ -121,21 +160,54 @@ class ModelCall(GatedCheckpoint):
             return adk_state(scope).model_inputs.inputs(self.request, asker, keeps_contents=self.keeps_inputs)
 
     async def run(self) -> list[LlmResponse]:
-        held: list[LlmResponse] = []
-        async with contextlib.aclosing(self.send()) as responses:
-            async for response in responses:
-                if response.partial and self.partials is not None and not held:
-                    self.partials.send(response)
-                else:
-                    held.append(response)
-        return held
+        self.streamed = []
+        self.held = []
+        self.has_answered = False
+        try:
+            async with contextlib.aclosing(self.send()) as responses:
+                async for response in responses:
+                    self._take(response)
+            whole = [response for response in self.held if not response.partial]
+            if whole and is_only_an_error(whole[-1]) and not any(r.content and r.content.parts for r in whole):
+                raise ErrorResponse(whole[-1])
+        except Exception:
+            self._note_failure()
+            raise
+        self.has_answered = True
+        return self.held
+
+    def _take(self, response: LlmResponse) -> None:
+        if response.partial and self.partials is not None and not self.held:
+            self.streamed.append(response.model_copy(deep=True))  # callbacks go on to edit it
+            self.partials.send(response)
+        else:
+            self.held.append(response)
+
+    def _note_failure(self) -> None:
+        assert self.record is not None
+        values.note_credentials([self.model, self.request.config and self.request.config.http_options])
+        if count := usage.of_responses(self.streamed + self.held, self.request.model):
+            self.wasted.append(count)
+            self.record.usage = self.scope.journal.pack(self.usage([]))
+
+    def effects(self) -> Any:
+        effects = super().effects()
+        if self.has_answered or not (yielded := self.streamed + self.held):
+            return effects
+        packed, _ = self.pack(yielded, self.scope.journal.sealer)
+        return (effects or {}) | {"yielded": packed}
+
+    async def apply(self, effects: Any) -> None:
+        for response in (effects or {}).get("yielded", ()):
+            self._take(response)
 
     def pack(self, result: Any, sealer: Sealer) -> tuple[Packed, Any]:
         return values.pack(result, sealer, f"The response of {self.label}", fallback=json_form), result
 
     def usage(self, result: Any) -> dict[str, Any] | None:
-        count = usage.of_responses(result, self.request.model)
-        return count and usage.with_cost(count, self.turn_context.cost_calculator)
+        last = usage.of_responses(result, self.request.model)
+        counts = [*self.wasted, last] if last else self.wasted
+        return usage.with_cost(usage.total(counts), self.turn_context.cost_calculator) if counts else None
 
     def check_substitute(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -2,13 +2,13 @@
 
 import contextvars
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Final
 
 from kitaru_adk import values
 from kitaru_adk.adk import internals
-from kitaru_adk.adk.calls import acting
+from kitaru_adk.adk.calls import acting, after_tool, live_state
 from kitaru_adk.adk.calls.effects import Watch, apply_effects
 from kitaru_adk.adk.gates import gated_calls
 from kitaru_adk.adk.gates.base import GatedCheckpoint, active_gates
@@ -74,6 +74,8 @@ class ToolCall(GatedCheckpoint):
     """What people have told it, which makes it another call than the one that asked them."""
     warning: str | None = field(default=None, init=False)
     """About its result, and so given again whenever that is reused."""
+    was_called_back: bool = field(default=False, init=False)
+    """Its result is what the after-tool callbacks made of one that could not be stored."""
 
     @classmethod
     def make(
@@ -124,7 +126,20 @@ class ToolCall(GatedCheckpoint):
 
     @property
     def starting_state(self) -> Frozen:
-        return {key: value for key, value in self.batch.state.items() if key not in self.ignored_keys}
+        state = self.batch.state.items()
+        return {key: value for key, value in state if key not in self.ignored_keys and value.exact_digest is None}
+
+    @property
+    def unkeyed(self) -> dict[str, str]:
+        """The fingerprints of inputs, such as a `defaultdict` or a NumPy value, to which a key of format 1 is blind."""
+        state = {key: value for key, value in self.batch.state.items() if key not in self.ignored_keys}
+        groups = (("argument", self.arguments), ("state key", state))
+        return {
+            f"{noun} {name!r}": packed.exact_digest
+            for noun, group in groups
+            for name, packed in group.items()
+            if packed.exact_digest
+        }
 
     async def perform(self) -> Any:
         try:
@@ -144,7 +159,19 @@ class ToolCall(GatedCheckpoint):
         if self.transcript is not None:
             self.transcript.show_newer_state(self.context.session.state)
         with self.watch.collecting():
-            return await self.invoke()
+            try:
+                result = await self.invoke()
+            except Exception:
+                values.note_credentials(vars(self.tool))  # its error may quote one
+                raise
+            callbacks = after_tool.callbacks_of(self.tool, self.context)
+            if callbacks is None or not callbacks.exist(self.context) or is_storable(result):
+                return result
+            result = await callbacks.run(self.context, result)
+        self.was_called_back = True
+        if callbacks.error is not None:
+            self.give_up("its result cannot be stored, and an after-tool callback failed on it")
+        return result
 
     def pack(self, result: Any, sealer: Sealer) -> tuple[Packed, Any]:
         try:
@@ -159,8 +186,8 @@ class ToolCall(GatedCheckpoint):
 
     def effects(self) -> Any:
         found = self.watch.effects()
-        written = found.get("state", {})
-        if loose_keys := [key for key, value in written.items() if not is_storable(value)]:
+        written, changed = found.get("state", {}), found.get("in_place", {})
+        if loose_keys := [key for key, value in (written | changed).items() if not is_storable(value)]:
             self.give_up(f"it writes the state key {loose_keys[0]!r}, whose value cannot be stored")
             found = {}
         elif not is_storable([found.get(name) for name in ("actions", "requests", "node", "events")]):
@@ -168,6 +195,11 @@ class ToolCall(GatedCheckpoint):
             found = {}
         elif written:
             found["overwrote"] = self._held([*written, *self.watch.pending, *self.batch.temporary])
+        self._note_changes(changed, is_recorded=False)
+        found |= {name: live_state.sealed(found[name]) for name in ("state", "in_place") if name in found}
+        read = {key: digest for key, digest in self.watch.live.found(changed).items() if key not in self.ignored_keys}
+        notes = {"read": read, "unkeyed": self.unkeyed, "called_back": self.was_called_back}
+        found |= {name: note for name, note in notes.items() if note}
         if self.batch.finished:
             found["after"] = list(self.batch.finished)
         if self.warning:
@@ -179,11 +211,16 @@ class ToolCall(GatedCheckpoint):
         """What it did cannot be done again from a record, so every attempt runs it."""
         assert self.record is not None
         self.repeatable, self.record.reason = False, reason
+        self.record.rerun = True  # also if it has failed
         self.turn_context.warn(f"The {self.label} is untracked, and runs again after a crash: {reason}.")
 
     async def apply(self, effects: Any) -> None:
         if effects:
+            live_state.stop_if_needed(effects.get("state", {}) | effects.get("in_place", {}), self.scope)
             await apply_effects(effects, self.context)
+            self._note_changes(effects.get("in_place", {}), is_recorded=True)
+            if "called_back" in effects and (callbacks := after_tool.callbacks_of(self.tool, self.context)):
+                callbacks.are_done = True
             self._finish(effects.get("state", {}))
             if "warning" in effects:
                 self.turn_context.warn(effects["warning"])
@@ -206,7 +243,7 @@ class ToolCall(GatedCheckpoint):
         changed = [key for key in changed_names(before, now) if key not in self.ignored_keys]
         if not changed:
             return
-        if not (effects or {}).get("state"):
+        if {"state", "in_place"}.isdisjoint(effects or {}):
             self.turn_context.warn(
                 f"The recorded result of {self.label} was used, although state key {changed[0]!r} differs."
             )
@@ -220,6 +257,8 @@ class ToolCall(GatedCheckpoint):
         )
 
     def reuse_blocker(self, effects: Any) -> str | None:
+        if differing_input := next(self._differing_inputs(effects or {}), None):
+            return f"{differing_input} differs"
         overwrote = (effects or {}).get("overwrote", {})
         held = self._held([*overwrote, *self.watch.pending] if overwrote else ())
         differing = (f"state key {key!r} differs" for key in held if held[key] != overwrote.get(key))
@@ -245,11 +284,23 @@ class ToolCall(GatedCheckpoint):
             return None
         return Given(dict(internals.REJECTION), "running it again was denied")
 
+    def _differing_inputs(self, effects: dict[str, Any]) -> Iterator[str]:
+        """Those that the key does not cover."""
+        now, live = self.unkeyed, self.context.session.state
+        yield from (name for name, digest in effects.get("unkeyed", {}).items() if now.get(name) != digest)
+        for key, digest in effects.get("read", {}).items():
+            if key not in self.ignored_keys and live_state.digest_of(key, live) != digest:
+                yield f"state key {key!r}"
+
     def _held(self, keys: Any) -> dict[str, str | None]:
         """What these keys hold, counting its callbacks and the siblings that have finished."""
         start, later = self.batch.state, self.batch.temporary | self.batch.written | self.watch.pending
         watched = (key for key in keys if key not in self.ignored_keys)
         return {key: later.get(key) or (start[key].digest if key in start else None) for key in watched}
+
+    def _note_changes(self, in_place: dict[str, Any], *, is_recorded: bool) -> None:
+        if in_place and self.transcript is not None:
+            self.transcript.note_writes(in_place, is_recorded=is_recorded)
 
     def _finish(self, written: dict[str, Any], *, is_recorded: bool = True) -> None:
         if self.transcript is not None:

@@ -11,42 +11,15 @@ from google.adk.tools.function_tool import FunctionTool
 from google.adk.workflow import FunctionNode
 
 from kitaru_adk import values
-from kitaru_adk.adk import internals
+from kitaru_adk.adk import internals, members
 from kitaru_adk.adk.serialization import chosen_settings, keyed_form
 from kitaru_adk.values import Digest
-
-
-def members(root: Any) -> list[Any]:
-    """Every agent and node under a root, also those behind tools."""
-    found = {id(root): root}
-    waiting = [root]
-    for member in waiting:
-        for child in _children(member):
-            if id(child) not in found:
-                found[id(child)] = child
-                waiting.append(child)
-    return waiting
-
-
-def _children(member: Any) -> Iterator[Any]:
-    fields = vars(member)
-    yield from fields.get("sub_agents") or ()
-    yield from getattr(fields.get("graph"), "nodes", ())
-    yield from internals.inner_nodes(member)
-    for tool in _tools(member):
-        if isinstance(tool, BaseTool) and (inner := getattr(tool, "agent", None) or getattr(tool, "node", None)):
-            yield inner
-
-
-def _tools(member: Any) -> list[Any]:
-    fields = vars(member)
-    return [*(fields.get("tools") or ()), *([fields["tool"]] if "tool" in fields else ())]
 
 
 def actors(tree: list[Any]) -> Iterator[Any]:
     """All through which a turn on this tree may reach the world: tools, executors, function nodes, remote agents."""
     for member in tree:
-        yield from (tool for tool in _tools(member) if not isinstance(tool, internals.STEERING_TOOLS))
+        yield from (tool for tool in members.tools_of(member) if not isinstance(tool, internals.STEERING_TOOLS))
         if executor := vars(member).get("code_executor"):
             yield executor
         if isinstance(member, FunctionNode) or _is_a(member, "RemoteA2aAgent"):
@@ -57,10 +30,10 @@ def description(tree: list[Any]) -> dict[str, Digest]:
     """What a whole turn's key covers of the agents."""
     agents = [member for member in tree if isinstance(member, LlmAgent)]
     parts = {
-        "agent tree": [[m.name, m.description, [child.name for child in _children(m)]] for m in tree],
+        "agent tree": [[m.name, m.description, [child.name for child in members.children(m)]] for m in tree],
         "instruction": [[a.instruction, a.global_instruction, _static_instruction(a)] for a in agents],
         "model": [getattr(agent.model, "model", agent.model) for agent in agents],
-        "tools": [[_declared(tool) for tool in _tools(member)] for member in tree],
+        "tools": [[_declared(tool) for tool in members.tools_of(member)] for member in tree],
         "generation settings": list(map(_settings, agents)),
     }
     return {name: Digest(values.fingerprint(keyed_form(part))) for name, part in parts.items()}
@@ -93,7 +66,7 @@ def blind_spots(tree: list[Any], run_config: Any) -> Iterator[str]:
     for member in tree:
         if _is_a(member, "RemoteA2aAgent"):
             yield f"The remote agent {member.name!r} does its own, unrecorded I/O: it runs again after a crash."
-        if any(_is_a(tool, "McpToolset") or _is_a(tool, "McpTool") for tool in _tools(member)):
+        if any(_is_a(tool, "McpToolset") or _is_a(tool, "McpTool") for tool in members.tools_of(member)):
             yield (
                 f"State inside the MCP server of {member.name!r} is not recorded: "
                 "a call that is reused after a crash does not reach the server."
@@ -102,7 +75,7 @@ def blind_spots(tree: list[Any], run_config: Any) -> Iterator[str]:
 
 def misspelt_tools(tree: list[Any], names: Collection[str]) -> Iterator[str]:
     """Toolsets and ADK itself add tools later, so only a name that is nearly a known one can be called wrong."""
-    tools = [tool for member in tree for tool in _tools(member)] if names else ()
+    tools = [tool for member in tree for tool in members.tools_of(member)] if names else ()
     known = [getattr(tool, "name", None) or getattr(tool, "__name__", "") for tool in tools]
     has_toolset = any(isinstance(tool, BaseToolset) for tool in tools)
     for name in set(names).difference(known, (member.name for member in tree)):

@@ -16,7 +16,8 @@ from google.adk.sessions.session import Session
 from google.genai import types
 
 from kitaru_adk import values
-from kitaru_adk.adk import patches
+from kitaru_adk.adk import members, patches
+from kitaru_adk.adk.calls import error_responses
 from kitaru_adk.adk.gates import tracekit
 from kitaru_adk.adk.handoffs import reapproval
 from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult
@@ -43,7 +44,7 @@ from kitaru_adk.adk.turn import agent_tree, whole
 from kitaru_adk.adk.turn.report import note_unrecorded
 from kitaru_adk.adk.turn_context import EnclosingTurn
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime import ASYNC, Adopted, Given, Scope, current_scope, log
+from kitaru_adk.runtime import ASYNC, Adopted, Given, PoorResult, Scope, current_scope, log
 from kitaru_adk.store.records import CheckpointRecord, Value
 from kitaru_adk.values import Digest
 
@@ -88,7 +89,7 @@ class Turn(EnclosingTurn):
 
     @functools.cached_property
     def tree(self) -> list[Any]:
-        return agent_tree.members(self.runner.agent)
+        return members.under(self.runner.agent)
 
     @property
     def calls_model(self) -> bool:
@@ -209,7 +210,12 @@ class Turn(EnclosingTurn):
             raise
         finally:
             note_unrecorded(self.scope, self.record, self.turn_context)
-        return self._outcome(transcript)
+        outcome = self._outcome(transcript)
+        shown = (stored.event for stored in transcript.events if stored.is_shown)
+        if self.config.get("retries") and (failure := error_responses.failure_of(shown)):
+            # With that cause, the next try calls that model again, and reuses the other calls.
+            raise PoorResult(error_responses.described(failure), outcome) from self.turn_context.error_response
+        return outcome
 
     def _withdraw_abort(self, transcript: Transcript) -> None:
         """ADK answers the open calls of a cancelled run with errors. A retry would give them a second answer."""

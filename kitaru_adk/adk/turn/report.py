@@ -1,6 +1,7 @@
 """From a turn's events to its `ADKRunResult`, and from its model calls to the tokens on its record."""
 
 import copy
+import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +9,7 @@ import orjson
 from google.adk.events.event import Event
 
 from kitaru_adk.adk import usage
+from kitaru_adk.adk.calls import error_responses
 from kitaru_adk.adk.results import ADKCallRecord, ADKRunResult, ADKUsageSummary
 from kitaru_adk.adk.serialization import json_form
 from kitaru_adk.adk.sessions.pending import Pending
@@ -15,6 +17,8 @@ from kitaru_adk.adk.turn_context import TurnContext
 from kitaru_adk.adk.usage import CostCalculator, Count
 from kitaru_adk.runtime import Scope
 from kitaru_adk.store.records import CheckpointRecord
+
+logger = logging.getLogger("kitaru_adk")
 
 
 def build_report(
@@ -33,8 +37,15 @@ def build_report(
     dicts = list(map(json_form, events))
     unanswered = pending.after(answered, list(dicts))
     finals = (event.content for event in reversed(events) if event.is_final_response())
+    failure = None if unanswered else error_responses.failure_of(events)
+    # A node's exception is an event with a code too. It has no finish reason, and the node was tried again.
+    errors = [_error(e) for e in events if e is failure or (e.finish_reason and error_responses.is_only_an_error(e))]
+    for error in errors:
+        logger.warning("%s", error)
     return ADKRunResult.model_construct(
-        status="requires_action" if unanswered else "completed",
+        status="requires_action" if unanswered else "failed" if failure else "completed",
+        error_code=failure and error_responses.code_of(failure),
+        error_message=failure and failure.error_message,
         final_output=next((output for output in finals if output is not None), None),
         session_id=session_id,
         events=dicts,
@@ -44,8 +55,12 @@ def build_report(
         usage=ADKUsageSummary(**usage.total(counts)),
         model_calls=[] if cost_calculator else [ADKUsageSummary(**usage.total([count])) for count in counts],
         estimated_cost_usd=usage.cost(counts, cost_calculator),
-        warnings=[*warnings, *dict.fromkeys(_denial(call) for call in calls if call.status == "denied")],
+        warnings=[*warnings, *errors, *dict.fromkeys(_denial(call) for call in calls if call.status == "denied")],
     )
+
+
+def _error(event: Event) -> str:
+    return f"The model of agent {event.author!r} gave no answer, only the error {error_responses.described(event)}"
 
 
 def _denial(call: ADKCallRecord) -> str:

@@ -32,17 +32,14 @@ async def run_turn(turn: Turn) -> ADKRunResult:
                 outcome = await perform(scope, turn, ASYNC)
             except (Exception, Cancelled, asyncio.CancelledError):
                 if scope.interruption is None or isinstance(scope.interruption, Cancelled):
-                    await _publish(turn, None)
+                    _tell_again(turn, await _publish(turn, None))
                 raise
             stored = await _publish(turn, outcome)
     finally:
         scope.pending.discard(locks)
-    shown = [item.event for item in stored if item.is_shown]
-    if turn.transcript is None and turn.listener is not None:
-        for event in shown:
-            turn.listener(event)
+    _tell_again(turn, stored)
     return build_report(
-        shown,
+        [item.event for item in stored if item.is_shown],
         session_id=turn.publisher.id,
         pending=turn.publisher.pending,
         answered=turn.answered_ids,
@@ -52,6 +49,14 @@ async def run_turn(turn: Turn) -> ADKRunResult:
         calls=_calls(turn, outcome),
         warnings=dict.fromkeys([*outcome["warnings"], *turn.turn_context.warnings]),
     )
+
+
+def _tell_again(turn: Turn, stored: list[StoredEvent]) -> None:
+    """A stream's reader gets the events of a turn that did not run, also before the error of one that failed."""
+    if turn.transcript is None and turn.listener is not None:
+        for item in stored:
+            if item.is_shown:
+                turn.listener(item.event)
 
 
 async def _publish(turn: Turn, outcome: dict[str, Any] | None) -> list[StoredEvent]:

@@ -1,9 +1,11 @@
 """`@checkpoint`."""
 
+import asyncio
 import functools
 import inspect
+import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, overload
 
 from kitaru_adk.runtime.engine.call import Call
@@ -11,13 +13,16 @@ from kitaru_adk.runtime.engine.ordering import FinishOrder
 from kitaru_adk.runtime.engine.resolve import perform
 from kitaru_adk.runtime.engine.scope import Scope, current_scope
 from kitaru_adk.runtime.execution.signature import Signature
+from kitaru_adk.runtime.failures import is_storable
 from kitaru_adk.runtime.options import Cache, Retries, checked_config
 from kitaru_adk.runtime.sync_async import ASYNC, BLOCKING, complete
 from kitaru_adk.settings import checked_name
-from kitaru_adk.values import Packed
+from kitaru_adk.values import Packed, in_place
 from kitaru_adk.values.classes import module_name
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+logger = logging.getLogger("kitaru_adk")
 
 
 @overload
@@ -71,13 +76,15 @@ def checkpoint(
 
         def describe(scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
             sealer = scope.journal.sealer
-            passed = signature.freeze(signature.bind(args, kwargs), sealer)
+            given = signature.bind(args, kwargs)
+            passed = signature.freeze(given, sealer)
             return _FunctionCall(
                 name=call_name,
                 config=config,
                 arguments=passed,  # without defaults, so that gaining an optional parameter orphans no record
                 cache_scope=origin,
                 bound=signature.with_defaults(passed, sealer),
+                mutable={name: value for name, value in (given | kwargs).items() if in_place.is_mutable(value)},
                 invoke=functools.partial(function, *args, **kwargs),
                 is_async=is_async,
                 function_signature=signature,
@@ -111,6 +118,9 @@ class _FunctionCall(Call):
     is_async: bool
     function_signature: Signature
     finish_order: FinishOrder
+    mutable: dict[str, Any]
+    """The arguments that it could change in place, where its caller would see it."""
+    checksums: dict[str, int] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
@@ -120,7 +130,31 @@ class _FunctionCall(Call):
         return {"arguments": self.bound}
 
     async def run(self) -> Any:
+        self.checksums = self.checksums or {name: in_place.checksum(value) for name, value in self.mutable.items()}
         return await self.invoke() if self.is_async else self.invoke()
+
+    def effects(self) -> Any:
+        changed = {}
+        for name, before in self.checksums.items():
+            if in_place.checksum(value := self.mutable[name]) == before:
+                continue
+            if is_storable(value):
+                changed[name] = value
+            else:
+                logger.warning(
+                    "%s put something that cannot be stored into its argument %r, so a resume will not change that "
+                    "argument. Return plain data instead.",
+                    self.label,
+                    name,
+                )
+        return {"in_place": changed} if changed else None
+
+    async def apply(self, effects: Any) -> None:
+        changed = (effects or {}).get("in_place", {})
+        if changed and self.is_async:
+            await asyncio.sleep(0)  # the calls that started beside it took their arguments before it changed them
+        for name, value in changed.items():
+            in_place.refill(self.mutable.get(name), value)
 
     async def wait_for_order(self, effects: Any, *, recorded: bool) -> None:
         if recorded and self.record is not None:

@@ -37,6 +37,14 @@ class Adopted:
         return "a person chose the source's result" + (f", without its writes to state: {keys}" if keys else "")
 
 
+class PoorResult(Exception):
+    """`Call.run` raises it for a result that `retries` is to treat as an error. After the last try it stands."""
+
+    def __init__(self, reason: str, result: Any) -> None:
+        super().__init__(reason)
+        self.result = result
+
+
 @dataclass(kw_only=True, eq=False)
 class Call(abc.ABC):
     """One call that the engine may record. A subclass says what the call is; `resolve.perform` decides what happens.

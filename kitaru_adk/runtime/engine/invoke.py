@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from kitaru_adk import probes
 from kitaru_adk.errors import KitaruTimeoutError
 from kitaru_adk.runtime.engine.attempt import Attempt
-from kitaru_adk.runtime.engine.call import Call, Given
+from kitaru_adk.runtime.engine.call import Call, Given, PoorResult
 from kitaru_adk.runtime.engine.retries import with_retries
 from kitaru_adk.runtime.engine.scope import Scope
 from kitaru_adk.runtime.failures import describe_error
@@ -52,6 +52,8 @@ class CallRun:
         try:
             try:
                 result = await with_retries(self._try, self.call.config.get("retries", 0), self.io, self._may_repeat)
+            except PoorResult as last:
+                result = last.result
             except Exception as error:
                 self._refuse_if_interrupted()
                 await self._fail(error, CheckpointStatus.IN_DOUBT if self.scope.timed_out else CheckpointStatus.FAILED)

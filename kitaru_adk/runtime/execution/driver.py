@@ -23,7 +23,7 @@ from kitaru_adk.runtime.execution import heartbeat
 from kitaru_adk.runtime.execution.registry import Definition, Options
 from kitaru_adk.runtime.execution.views import PendingWait, moment, pending_waits
 from kitaru_adk.runtime.failures import describe_error, message_of
-from kitaru_adk.runtime.host import Host
+from kitaru_adk.runtime.host import Host, before_each_attempt
 from kitaru_adk.runtime.interruptions import Abandoned, Cancelled, DryRunOver, Interruption, Parked, Refused
 from kitaru_adk.runtime.sync_async import POLL_SECONDS, IOMode, current_task, on_new_loop
 from kitaru_adk.store import Store
@@ -130,6 +130,8 @@ class Driver:
 
     async def _make_attempt(self) -> Any:
         io, store = self._io, self._store
+        for prepare in before_each_attempt:
+            prepare()
         if last := self._attempt:
             await last.journal.commit(io)
             last.lifecycle.close()
