@@ -233,6 +233,16 @@ def is_governed(runner: Any) -> bool:
     return bool(_gates.get()) or any(isinstance(plugin, GatePlugin) for plugin in runner.plugin_manager.plugins)
 
 
+def without_results(message: types.Content) -> types.Content | None:
+    """A message with a note in place of each tool result, which the gates have yet to check. None if it has none."""
+    message = message.model_copy(deep=True)
+    responses = [part.function_response for part in message.parts or () if part.function_response]
+    results = [response for response in responses if not (response.name or "").startswith(internals.REQUEST_PREFIX)]
+    for result in results:
+        result.response = {"note": "The turn's first event holds this result, as the gate let it through."}
+    return message if results else None
+
+
 def new_gates(runner: Any) -> tuple[Gate, ...]:
     """The gates that a runner's plugins add to those of the run around it."""
     known = [gate.source for gate in _gates.get()]

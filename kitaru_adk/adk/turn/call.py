@@ -19,6 +19,7 @@ from kitaru_adk import values
 from kitaru_adk.adk import members, patches
 from kitaru_adk.adk.calls import error_responses
 from kitaru_adk.adk.gates import tracekit
+from kitaru_adk.adk.gates.base import is_governed, without_results
 from kitaru_adk.adk.handoffs import reapproval
 from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult
 from kitaru_adk.adk.serialization import (
@@ -124,6 +125,13 @@ class Turn(EnclosingTurn):
             "state": {key: value for key, value in self._frozen(session).items() if key not in ignored},
             **agent_tree.description(self.tree),
         }
+
+    async def keyed_inputs(self) -> tuple[str, dict[str, Any]]:
+        key, inputs = await super().keyed_inputs()
+        if self.message and is_governed(self.runner) and (stored := without_results(self.message)):
+            message = frozen_arguments({"message": without_drawn_ids(stored)}, self.scope.journal.sealer, self.label)
+            inputs["arguments"] = self.arguments | message
+        return key, inputs
 
     async def _open(self) -> Session:
         """The session to run on: as the turn first found it, on whichever attempt that was."""

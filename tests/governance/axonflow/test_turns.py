@@ -7,6 +7,7 @@ import signal
 from unittest.mock import ANY
 
 import pytest
+from google.adk.sessions import InMemorySessionService
 
 from kitaru_adk import flow
 from tests.governance.axonflow.calls import RESULT, desk, seen, turn
@@ -151,6 +152,17 @@ def test_each_call_reads_the_token_that_the_session_now_holds(platform, axonflow
     turn(runner)
     turn(runner, run_kwargs={"state_delta": {"axonflow_user_token": TOKEN}})
     assert [body["user_token"] for body in platform.bodies(INPUT)] == ["fallback", TOKEN]
+
+
+def test_reading_the_token_asks_for_no_events(platform, axonflow, monkeypatch):
+    async def get_session(self, *, config=None, **place):
+        asked.append(config and config.num_recent_events)
+        return await real(self, config=config, **place)
+
+    asked, real = [], InMemorySessionService.get_session
+    monkeypatch.setattr(InMemorySessionService, "get_session", get_session)
+    turn(desk(axonflow()))
+    assert set(asked) - {None} == {0}
 
 
 def test_a_flow_killed_while_it_polls_takes_up_the_same_row(platform, axonflow, ledger):

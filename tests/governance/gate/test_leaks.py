@@ -304,3 +304,40 @@ def test_a_question_about_a_call_in_doubt_shows_masked_arguments():
     assert in_child(turn.run) == KILLED
     turn.run()
     assert_asks_with_the_mask()
+
+
+def test_a_result_that_a_person_supplies_is_masked_for_the_model():
+    def build():
+        return governed(looking(named(lambda: dies_once("look"))), settings={"pii": {"results": "mask"}})
+
+    turn = desk(build, **for_tools(on_interrupt="ask"))
+    assert in_child(turn.run) == KILLED
+    turn.run()
+    KitaruClient().executions.input("x", wait="look", value={"action": "use", "result": returns()})
+    assert turn.run().get() == "{'card': '[CARD]'}"
+
+
+def test_a_replays_question_shows_the_arguments_of_both_calls_masked():
+    def charge(card: str, tip: int): ...
+
+    def turn(tip):
+        clerk = agent("clerk", [call("charge", card=CARD, tip=tip), echo], tools=[charge], instruction=f"Tip {tip}.")
+        return desk(lambda: governed(clerk, settings={"pii": {"arguments": "mask"}}))
+
+    turn(1).run()
+    assert_asks_with_the_mask(turn(2).with_options(exec_id="y").replay("x").exec_id)
+
+
+def test_a_result_that_comes_in_a_later_message_is_in_nothing_that_is_written():
+    runner = make_runner(governed(long_running(lambda: None), settings={"pii": {"results": "mask"}}), "sqlite")
+
+    @flow
+    def turns():
+        durable = KitaruADKRunner(runner)
+        asked = durable.run_sync(ADKRunRequest(message="go", **WHO)).events[0]["content"]["parts"][0]["functionCall"]
+        late = types.FunctionResponse(id=asked["id"], name="look", response=returns())
+        message = types.Content(role="user", parts=[types.Part(function_response=late)])
+        return durable.run_sync(ADKRunRequest(message=message, **WHO)).final_text
+
+    assert leaks(turns.with_options(exec_id="x")) == []
+    assert "x.kitaru" in places_holding("[CARD]")
