@@ -42,7 +42,7 @@ def record(shape, strategy):
 
 def check(shape, strategy):
     def replay():
-        replayed = as_flow(shape, "sqlite", strategy).replay(EXEC_ID)
+        replayed = as_flow(shape, "sqlite", strategy).replay(EXEC_ID, live=True)
         calls = KitaruClient().executions.get(replayed.exec_id).checkpoints
         return [f"{call.name}: {call.reason}" for call in calls if call.reason and not call.reused]
 

@@ -42,6 +42,9 @@ class Expected:
     was_asked: bool = False
     answer: bool | None = None
     source: str | None = None
+    taken_over_by: str | None = None
+    taker: "Expected | None" = None
+    """That replay itself, whose id may have passed to another."""
 
     @property
     def is_pending(self):
@@ -82,6 +85,8 @@ class Lifecycle(RuleBasedStateMachine):
             # Once a replay has tried a call itself, its source no longer answers for it.
             if name not in expected.done | (source.done - expected.tried):
                 expected.tried.add(name)
+                if source.status != "completed" and source.taker is None:
+                    source.status, source.taken_over_by, source.taker = "cancelled", exec_id, expected
                 self.expected_calls[exec_id, name] += 1
                 if trouble := self.troubles.get(name.split()[0]):
                     expected.status = trouble
@@ -114,7 +119,13 @@ class Lifecycle(RuleBasedStateMachine):
         expected = self.model.setdefault(exec_id, Expected(source=source))
         if expected.source != source:
             return KitaruStateError
-        return None if expected.status in ("completed", "cancelled") else self.attempt(exec_id)
+        exec_id = self.last_to_take_over(exec_id)
+        return None if self.status(exec_id) in ("completed", "cancelled") else self.attempt(exec_id)
+
+    def last_to_take_over(self, exec_id):
+        expected = self.model[exec_id]
+        is_taken = expected.taker is not None and self.model.get(expected.taken_over_by) is expected.taker
+        return self.last_to_take_over(expected.taken_over_by) if is_taken else exec_id
 
     @initialize(troubles=TROUBLES, answer=st.sampled_from([True, False, None]))
     def begin(self, troubles, answer):
@@ -131,8 +142,9 @@ class Lifecycle(RuleBasedStateMachine):
     @rule(exec_id=IDS)
     def submit(self, exec_id):
         expected = self.model.setdefault(exec_id, Expected())
-        if expected.status == "failed" and not expected.source:
-            expected.status = "queued"
+        current = self.model[self.last_to_take_over(exec_id)]
+        if current.status == "failed" and not expected.source:
+            current.status = "queued"
         with self.outcome("submit", expected.source and KitaruStateError):
             self.job.with_options(exec_id=exec_id).submit()
 
@@ -140,7 +152,7 @@ class Lifecycle(RuleBasedStateMachine):
     def replay(self, exec_id, source, troubles):
         self.troubles = troubles
         with self.outcome("replay", self.start(exec_id, source) if source in self.model else KitaruStateError):
-            self.job.with_options(exec_id=exec_id).replay(source)
+            self.job.with_options(exec_id=exec_id).replay(source, live=True)
 
     @rule(exec_id=IDS, value=st.booleans())
     def answer(self, exec_id, value):
@@ -215,6 +227,7 @@ class Lifecycle(RuleBasedStateMachine):
         for found in listed:
             expected = self.model[found.exec_id]
             assert (found.status, found.original_exec_id) == (expected.status, expected.source)
+            assert found.taken_over_by == expected.taken_over_by
             assert found.crashed == (expected.status == "running")
             assert (found.ended_at is not None) == (expected.status in FINISHED)
             assert (found.pending_wait is not None) == expected.is_pending
