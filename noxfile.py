@@ -51,6 +51,7 @@ def crashes(session: nox.Session) -> None:
     session.install("-e", ".[test]")
     # No xdist: the harness keeps every core busy by itself.
     session.run("pytest", "tests/adk/shapes", "--all-crashes", "-k", "survives_being_killed", *session.posargs)
+    session.run("pytest", "tests/runtime/engine/test_generated_flows.py", "--generated-flows=500")
 
 
 @nox.session(default=False)

@@ -13,6 +13,7 @@ from tests.support.postgres import Postgres
 
 def pytest_addoption(parser):
     parser.addoption("--all-stores", action="store_true", help="run every case of `both_stores` tests on PostgreSQL")
+    parser.addoption("--generated-flows", type=int, default=12, help="how many generated flows to kill and resume")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -24,7 +24,15 @@ from kitaru_adk.adk.turn.run import run_turn
 from kitaru_adk.adk.turn_context import TurnContext
 from kitaru_adk.adk.usage import CostCalculator
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime import CheckpointConfig, Scope, checked_config, current_scope, name_tasks_on, on_new_loop
+from kitaru_adk.runtime import (
+    CheckpointConfig,
+    Scope,
+    checked_config,
+    current_scope,
+    name_tasks_on,
+    on_new_loop,
+    refuse_in_child_process,
+)
 from kitaru_adk.settings import checked_name
 
 _OPTIONS_OF_CALLS: Final = ("cache", "version", "on_interrupt", "read_only")
@@ -124,6 +132,7 @@ class KitaruADKRunner:
 
     async def _pass_through(self, request: ADKRunRequest) -> AsyncGenerator[Event | ADKRunResult]:
         """Outside a flow the runner is called as it is, and nothing is stored."""
+        refuse_in_child_process(f"turn {self.name!r}")
         runner, message = self.runner, as_message(request.message)
         ids: Any = {"user_id": request.user_id, "session_id": request.session_id}
         if await runner.session_service.get_session(app_name=runner.app_name, **ids) is None:

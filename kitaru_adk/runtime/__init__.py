@@ -10,7 +10,11 @@ from kitaru_adk.runtime.api.flow import MAX_ID_LENGTH, Flow, flow, recover
 from kitaru_adk.runtime.api.handle import FlowHandle, handle_or_raise
 from kitaru_adk.runtime.api.terminal import ask_on_terminal, has_terminal
 from kitaru_adk.runtime.api.wait import ask_all, flow_body, make_question, sleep, wait
+from kitaru_adk.runtime.engine import ordering
 from kitaru_adk.runtime.engine.call import Adopted, Call, Given, PoorResult
+from kitaru_adk.runtime.engine.concurrency.processes import refuse_in_child_process
+from kitaru_adk.runtime.engine.concurrency.timeouts import timeouts_paused
+from kitaru_adk.runtime.engine.delivery import Delivery
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.input_diff import GROUPS, changed_names, contrast, describe_changes
 from kitaru_adk.runtime.engine.journal import Journal
@@ -18,7 +22,7 @@ from kitaru_adk.runtime.engine.lifecycle import Overtaken
 from kitaru_adk.runtime.engine.permission import permit_unrecorded
 from kitaru_adk.runtime.engine.questions import choices_in, without_answers
 from kitaru_adk.runtime.engine.replay import Live, Mode
-from kitaru_adk.runtime.engine.resolve import perform
+from kitaru_adk.runtime.engine.resolve import perform, resolve
 from kitaru_adk.runtime.engine.retries import with_retries
 from kitaru_adk.runtime.engine.scope import Scope, current_scope
 from kitaru_adk.runtime.engine.task_names import name_tasks_on
@@ -80,6 +84,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointConfig",
     "Definition",
+    "Delivery",
     "Execution",
     "FailureInfo",
     "Flow",
@@ -139,6 +144,7 @@ __all__ = [
     "name_tasks_on",
     "on_new_loop",
     "only_importing",
+    "ordering",
     "pending_waits",
     "perform",
     "permit_unrecorded",
@@ -146,10 +152,13 @@ __all__ = [
     "queue_replay",
     "read_question",
     "recover",
+    "refuse_in_child_process",
+    "resolve",
     "resume_all",
     "running_loop",
     "sleep",
     "status_of",
+    "timeouts_paused",
     "usage_in_words",
     "wait",
     "wake",

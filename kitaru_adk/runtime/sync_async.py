@@ -6,6 +6,7 @@ so `complete` can run them without an event loop.
 
 import asyncio
 import contextvars
+import functools
 import threading
 import time
 from collections.abc import Callable, Coroutine
@@ -57,7 +58,8 @@ class IOMode:
             finally:
                 this_thread.must_not_wait = False
             if database.threads is not None:
-                running = database.threads.submit(contextvars.copy_context().run, lambda: operation(*arguments))
+                work = functools.partial(contextvars.copy_context().run, operation, *arguments)
+                running = contextvars.Context().run(database.threads.submit, work)  # it is no work of the flow's
                 return await _to_its_end(asyncio.wrap_future(running))
             await asyncio.sleep(pause)
         raise database.locked_error()
@@ -107,7 +109,7 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=(work,), name="kitaru-adk-work", daemon=True).start()
     return outcome
 
 

@@ -7,7 +7,7 @@ default, which the rows of older stores and exports get.
 import enum
 import json
 from dataclasses import dataclass, field
-from typing import Annotated, Final, TypeAlias
+from typing import Annotated, Any, Final, TypeAlias
 
 from kitaru_adk.values import hash_of
 
@@ -140,6 +140,10 @@ class CheckpointRecord:
     """With the two before it, the session that a turn was asked to run in. They are `searchable`."""
     started_at: float
     ended_at: float | None = None
+    sequence: int | None = None
+    """Its outcome's place among those of its scope, in commit order. 0 if it has none, and None in format 1."""
+    cancellation: str | None = None
+    """Set if its caller cancelled it and went on: see `cancellation_terms`."""
     usage: Value | None = None
     metadata: Value | None = None
     inputs: Value | None = None
@@ -157,6 +161,20 @@ class CheckpointRecord:
     def name_session(self, app_name: str, user_id: str, session_id: str) -> None:
         """Let a turn be found by its session."""
         self.app_name, self.user_id, self.session_id = map(searchable, (app_name, user_id, session_id))
+
+    @property
+    def has_outcome(self) -> bool:
+        """Whether a later attempt is given its result or its error, so that it does not run again."""
+        return self.status == CheckpointStatus.COMPLETED or (self.failure is not None and not self.rerun)
+
+    @property
+    def cancellation_terms(self) -> dict[str, Any]:
+        """The seconds "after" which it was cancelled, and the depths of the "timeouts" around it that had run out.
+
+        "went_on" says that it was shielded from them.
+        """
+        terms: dict[str, Any] = json.loads(self.cancellation or '{"after": 0, "timeouts": []}')
+        return terms
 
     def start(self) -> None:
         """Another try begins, so the outcome of the last one is forgotten."""

@@ -52,5 +52,11 @@ def mode(request):
 
 
 @pytest.fixture
+def impatient(monkeypatch):
+    """A resume soon gives up on code that does not do what it did before."""
+    monkeypatch.setattr("kitaru_adk.runtime.ordering.PATIENCE_SECONDS", 0.1)
+
+
+@pytest.fixture
 def executions(client):
     return client.executions

@@ -10,9 +10,10 @@ from google.adk.events.event import Event
 from kitaru_adk.adk.serialization import is_drawn
 from kitaru_adk.adk.sessions import events
 from kitaru_adk.adk.sessions.events import Lane, StoredEvent
-from kitaru_adk.runtime import IOMode
+from kitaru_adk.runtime import IOMode, Mode, Scope, ordering, timeouts_paused
 
-PATIENCE_SECONDS: Final = 1.0
+_GRACE_SECONDS: Final = 1.0
+"""How long an order that may be dropped is kept without progress: that of a replay, or of a turn that runs anew."""
 _POLL_SECONDS: Final = 0.001
 
 
@@ -25,6 +26,7 @@ class ExpectedEvents:
 
     def __init__(
         self,
+        scope: Scope,
         own: list[StoredEvent],
         borrowed: list[StoredEvent],
         *,
@@ -41,6 +43,8 @@ class ExpectedEvents:
         for stored in self.remaining:
             self._lanes[Lane.of_event(stored.event)].append(stored)
         self._history_rules, self._ignored_keys, self._warn = history_rules, ignored_keys, warn
+        self._scope = scope
+        self._is_binding = history_rules and bool(own) and scope.mode is Mode.LIVE
         self._has_parted = False
         self._keeps_order = True
         self._progressed_at = time.monotonic()
@@ -105,15 +109,44 @@ class ExpectedEvents:
         await self.hold_until(lambda: self.is_next(lane), io)
 
     async def hold_until(self, is_due: Callable[[], bool], io: IOMode) -> None:
-        arrived_at = time.monotonic()
-        while self._keeps_order and not is_due():
-            if time.monotonic() - max(arrived_at, self._progressed_at) > PATIENCE_SECONDS:
-                self._keeps_order = False
+        """Hold a call back. A resume diverges if the work that comes before it does not, and a replay goes on."""
+        if not self._keeps_order or is_due():
+            return
+        self._scope.finish_order.held_by_events += 1
+        try:
+            with timeouts_paused():
+                arrived_at = time.monotonic()
+                while self._keeps_order and not is_due():
+                    self._check_patience(time.monotonic() - max(arrived_at, self._progressed_at))
+                    await io.sleep(_POLL_SECONDS)
+        finally:
+            self._scope.finish_order.held_by_events -= 1
+
+    def _check_patience(self, idle: float) -> None:
+        scope = self._scope
+        if self._is_binding and scope.has_running_calls and not scope.is_unwinding:
+            self.note_progress()
+        elif idle > _GRACE_SECONDS and (scope.is_unwinding or not self._is_binding):
+            self._keeps_order = False
+            if not self._is_binding:
                 self._warn(
-                    f"The recorded order of parallel work was dropped after {PATIENCE_SECONDS:g} s without progress, "
+                    f"The recorded order of parallel work was dropped after {_GRACE_SECONDS:g} s without progress, "
                     "so events may now come in another order."
                 )
-            await io.sleep(_POLL_SECONDS)
+        elif self._is_binding and idle > ordering.PATIENCE_SECONDS:
+            raise scope.diverge(
+                f"{self._awaited()} came next last time, and has not come in {ordering.PATIENCE_SECONDS:g} s",
+                "Undo the change to the agents and retry",
+            )
+
+    def _awaited(self) -> str:
+        if (upcoming := next(iter(self.remaining), None)) is None:
+            return "another of the tools that were called together"
+        event = upcoming.event
+        if responses := event.get_function_responses():
+            return f"tool {responses[0].name!r} of agent {event.author!r}"
+        node_path = Lane.of_event(event).node_path
+        return f"the next event of {event.author!r}" + (f" at {node_path!r}" if node_path else "")
 
 
 def _shape(event: Event) -> tuple[Any, ...]:

@@ -45,7 +45,9 @@ class Transcript:
         source_entries = scope.source_history.entries.get(record.origin or "", []) if scope.source_history else []
         own = await scope.journal.ask_store(ASYNC, events.read, scope.journal.store, own_entries)
         borrowed = await scope.journal.ask_store(ASYNC, events.read, scope.journal.store, source_entries)
-        expected = ExpectedEvents(own, borrowed, history_rules=history_rules, ignored_keys=ignored_keys, warn=warn)
+        expected = ExpectedEvents(
+            scope, own, borrowed, history_rules=history_rules, ignored_keys=ignored_keys, warn=warn
+        )
         return cls(scope, expected, CommittedState(start, scope.journal.sealer, warn), history_rules=history_rules)
 
     def adopt(self, event: Event) -> StoredEvent | None:

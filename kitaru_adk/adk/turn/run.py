@@ -17,26 +17,24 @@ from kitaru_adk.adk.sessions.rescue import hold_session
 from kitaru_adk.adk.sessions.snapshot import SessionSnapshot
 from kitaru_adk.adk.turn.call import Turn
 from kitaru_adk.adk.turn.report import build_report
-from kitaru_adk.runtime import ASYNC, Cancelled, perform
+from kitaru_adk.runtime import ASYNC, Cancelled, Delivery, resolve
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
 
 
 async def run_turn(turn: Turn) -> ADKRunResult:
     """The turn's result, once its session holds it."""
-    scope, locks = turn.scope, turn.locks
-    scope.pending.add(locks)  # the attempt waits for the turn to be published, also if its reader has left
-    try:
+    scope = turn.scope
+    # The attempt waits for the turn to be published, also if its reader has left.
+    async with Delivery(scope, turn, ASYNC) as delivery:
         await _restore_skipped(turn)
-        async with locks:
+        async with turn.locks:
             try:
-                outcome = await perform(scope, turn, ASYNC)
+                outcome = await resolve(scope, turn, ASYNC, delivery)
             except (Exception, Cancelled, asyncio.CancelledError):
                 if scope.interruption is None or isinstance(scope.interruption, Cancelled):
                     _tell_again(turn, await _publish(turn, None))
                 raise
             stored = await _publish(turn, outcome)
-    finally:
-        scope.pending.discard(locks)
     _tell_again(turn, stored)
     return build_report(
         [item.event for item in stored if item.is_shown],

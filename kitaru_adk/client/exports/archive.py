@@ -50,7 +50,7 @@ _LEFT_OUT: Final = {
         "reference",
         "options",
     },
-    "checkpoint": {"position", "influence", "cache_key"},
+    "checkpoint": {"position", "influence", "cache_key", "sequence", "cancellation"},
     "entry": {"position"},
     "wait": {"position", "announced"},
 }

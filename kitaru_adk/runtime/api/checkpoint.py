@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, overload
 
 from kitaru_adk.runtime.engine.call import Call
-from kitaru_adk.runtime.engine.ordering import FinishOrder
+from kitaru_adk.runtime.engine.concurrency.processes import refuse_in_child_process
 from kitaru_adk.runtime.engine.resolve import perform
 from kitaru_adk.runtime.engine.scope import Scope, current_scope
 from kitaru_adk.runtime.execution.signature import Signature
@@ -88,18 +88,19 @@ def checkpoint(
                 invoke=functools.partial(function, *args, **kwargs),
                 is_async=is_async,
                 function_signature=signature,
-                finish_order=scope.finish_order,
             )
 
         @functools.wraps(function)
         def blocking(*args: Any, **kwargs: Any) -> Any:
             if (scope := current_scope()) is None:
+                refuse_in_child_process(f"checkpoint {call_name}()")
                 return function(*args, **kwargs)
             return complete(perform(scope, describe(scope, args, kwargs), BLOCKING))
 
         @functools.wraps(function)
         async def awaited(*args: Any, **kwargs: Any) -> Any:
             if (scope := current_scope()) is None:
+                refuse_in_child_process(f"checkpoint {call_name}()")
                 return await function(*args, **kwargs)
             return await perform(scope, describe(scope, args, kwargs), ASYNC)
 
@@ -117,7 +118,6 @@ class _FunctionCall(Call):
     invoke: Callable[[], Any]
     is_async: bool
     function_signature: Signature
-    finish_order: FinishOrder
     mutable: dict[str, Any]
     """The arguments that it could change in place, where its caller would see it."""
     checksums: dict[str, int] = field(default_factory=dict)
@@ -155,12 +155,6 @@ class _FunctionCall(Call):
             await asyncio.sleep(0)  # the calls that started beside it took their arguments before it changed them
         for name, value in changed.items():
             in_place.refill(self.mutable.get(name), value)
-
-    async def wait_for_order(self, effects: Any, *, recorded: bool) -> None:
-        if recorded and self.record is not None:
-            if self.is_async:  # a sync call that waited could block the very loop that it waits for
-                await self.finish_order.await_turn(self.record)
-            self.finish_order.note_returned(self.record)
 
     def check_substitute(self, value: Any) -> Any:
         return self.function_signature.typed("return", value)

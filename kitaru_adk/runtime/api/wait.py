@@ -3,17 +3,21 @@
 import json
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, TypeVar, overload
+from typing import Any, Final, TypeVar, overload
 
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruContextError, KitaruTimeoutError, KitaruUsageError
 from kitaru_adk.runtime.engine.scope import Scope, current_scope
 from kitaru_adk.runtime.engine.waits import Answer, Question
 from kitaru_adk.runtime.interruptions import Parked
+from kitaru_adk.runtime.sync_async import running_loop
 from kitaru_adk.settings import UNSET, checked_name, checked_seconds
 
 T = TypeVar("T")
 D = TypeVar("D")
+
+_SHORT_SLEEP_SECONDS: Final = 1.0
+"""Parking runs the body again from the top, which costs more than holding a thread for this long."""
 
 
 @overload
@@ -75,13 +79,24 @@ def wait(
 
 
 def sleep(seconds: float | timedelta) -> None:
-    """Park the execution until this long after it first came here."""
+    """Go on this long after the execution first came here.
+
+    If that time has passed, it returns at once. Sync code waits out a sleep of up to a second. Any other sleep parks
+    the execution, so none blocks an event loop.
+    """
     scope = flow_body("sleep")
     duration = _seconds(seconds, "sleep(): seconds")
     if duration is None:
         raise KitaruUsageError("sleep() needs a number of seconds; got None.")
     # The duration is no part of its identity, and zero skips no recorded sleep, so sleep(max(0, end - now)) works.
-    ask_all(scope, [Question(name="sleep", about="sleep", timer=True, expires_in=duration)])
+    timer = Question(name="sleep", about="sleep", timer=True, expires_in=duration)
+    _check_may_ask(scope)
+    scope.cancellations.note_step()
+    may_block = running_loop() is None and not scope.mode.is_dry_run and scope.admits_calls
+    with scope.journal.guarded():
+        has_passed = scope.waits.outwait(timer, _SHORT_SLEEP_SECONDS if may_block else 0.0)
+    if not has_passed:
+        raise scope.end_dry_run("wait 'sleep' would be asked") if scope.mode.is_dry_run else scope.park()
 
 
 def flow_body(function: str) -> Scope:
@@ -120,15 +135,19 @@ def make_question(
 def ask_all(scope: Scope, questions: Sequence[Question]) -> list[Answer]:
     """Open every question, and park unless all are settled."""
     attempt = scope.attempt
-    attempt.lifecycle.check()
-    if attempt.lifecycle.over:
-        raise Parked
+    _check_may_ask(scope)
     answers = [scope.ask(question) for question in questions]
     if None in answers:
         if attempt.mode.is_dry_run:
             raise scope.end_dry_run(f"wait {questions[answers.index(None)].name!r} would be asked")
         raise scope.park()
     return [answer for answer in answers if answer is not None]
+
+
+def _check_may_ask(scope: Scope) -> None:
+    scope.attempt.lifecycle.check()
+    if scope.attempt.lifecycle.over:
+        raise Parked
 
 
 def _seconds(value: float | timedelta | None, name: str) -> float | None:

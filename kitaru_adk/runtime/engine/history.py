@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kitaru_adk.store import Store
@@ -54,6 +54,12 @@ class History:
         return checkpoint.idempotency_key or self.execution.call_key(checkpoint.slot)
 
 
+def _may_have_acted(record: CheckpointRecord) -> bool:
+    if record.status in (CheckpointStatus.RUNNING, CheckpointStatus.IN_DOUBT):
+        return record.attempts > 0
+    return record.status in (CheckpointStatus.COMPLETED, CheckpointStatus.UNTRACKED)
+
+
 @dataclass(slots=True)
 class _EqualCalls:
     unclaimed: collections.deque[CheckpointRecord] = field(default_factory=collections.deque)
@@ -64,17 +70,17 @@ class _EqualCalls:
 class Claims:
     """The records directly under one scope. Each answers one call."""
 
-    def __init__(self, parent: str | None, records: Iterable[CheckpointRecord]) -> None:
+    def __init__(self, parent: str | None, history: History) -> None:
         self._parent = parent
+        self._history = history
         self._lock = threading.Lock()
         self._groups: dict[tuple[str, str], _EqualCalls] = collections.defaultdict(_EqualCalls)
-        self._finished: dict[tuple[str, str], dict[str, CheckpointRecord]] = collections.defaultdict(dict)
-        for record in records:
+        self._unclaimed: dict[tuple[str, str], dict[str, CheckpointRecord]] = collections.defaultdict(dict)
+        for record in history.children.get(parent, ()):
             group = self._groups[record.branch, record.signature]
             group.unclaimed.append(record)
             group.slots.add(record.slot)
-            if record.status == CheckpointStatus.COMPLETED:
-                self._finished[record.task, record.name][record.slot] = record
+            self._unclaimed[record.task, record.name][record.slot] = record
 
     def contested(self, branch: str, signature: str, task: str) -> bool:
         """Whether a task that has had its own records would now take one that another task may still come for."""
@@ -93,13 +99,18 @@ class Claims:
             del group.unclaimed[index]
             if record.task == task:
                 group.claimants.add(task)
-            self._finished[record.task, record.name].pop(record.slot, None)
+            self._unclaimed[record.task, record.name].pop(record.slot, None)
             return record
 
-    def passed_over(self, name: str, task: str) -> CheckpointRecord | None:
-        """A finished call of this name, made by this task, that nothing has claimed."""
+    def passed_over(self, name: str, task: str, *, is_container: bool) -> CheckpointRecord | None:
+        """An unclaimed call of this name, made by this task, that has had or may have had an effect."""
         with self._lock:
-            return next(iter(self._finished.get((task, name), {}).values()), None)
+            for record in self._unclaimed.get((task, name), {}).values():
+                if record.status == CheckpointStatus.COMPLETED or (_may_have_acted(record) and not is_container):
+                    return record
+                if any(map(_may_have_acted, self._history.descendants(record.slot))):
+                    return record
+            return None
 
     def new_slot(self, branch: str, signature: str) -> str:
         with self._lock:

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import logging
 from typing import Any, NoReturn
 
@@ -9,6 +10,7 @@ from kitaru_adk import probes
 from kitaru_adk.errors import KitaruTimeoutError
 from kitaru_adk.runtime.engine.attempt import Attempt
 from kitaru_adk.runtime.engine.call import Call, Given, PoorResult
+from kitaru_adk.runtime.engine.concurrency.timeouts import times_out_before
 from kitaru_adk.runtime.engine.retries import with_retries
 from kitaru_adk.runtime.engine.scope import Scope
 from kitaru_adk.runtime.failures import describe_error
@@ -92,6 +94,13 @@ class CallRun:
                 await self.scope.drain(self.io)  # or the next try would run them a second time
             self.scope.fail(error)
             raise
+        except asyncio.CancelledError as cancellation:
+            self.scope.failures.has_failed = True
+            self.scope.withdraw_cancellations(cancellation)
+            if self.record.attempts == self._last_try:
+                with contextlib.suppress(UnstorableError):
+                    self._note_effects()  # if its caller goes on, a later attempt finds what it had done
+            raise
 
     async def _start(self) -> None:
         attempt, record = self.attempt, self.record
@@ -169,6 +178,8 @@ class CallRun:
             self.record.effects = None if effects is None else self.attempt.journal.pack(effects)
 
     async def _commit(self) -> None:
+        if self.outer.orders(self.record):
+            self.outer.finish_order.number(self.record)
         await self.attempt.journal.commit(self.io, ending=self.record)
 
 
@@ -177,7 +188,10 @@ async def _shielded(task: "_CallTask") -> Any:
     try:
         return await asyncio.shield(task)
     except asyncio.CancelledError:
-        if not task.attempt.lifecycle.unwinding:
+        lifecycle = task.attempt.lifecycle
+        if lifecycle.unwinding and (caller := asyncio.current_task()) and await times_out_before(task):
+            lifecycle.cancelled_by_flow.add(caller)
+        if not lifecycle.unwinding or asyncio.current_task() in lifecycle.cancelled_by_flow:
             task.cancel()
             await asyncio.wait([task])
         task.add_done_callback(lambda _: task.cancelled() or task.exception())  # it is recorded, so do not log it

@@ -1,8 +1,5 @@
 """An attempt's one way to the store."""
 
-import asyncio
-import collections
-import contextlib
 import dataclasses
 import threading
 import time
@@ -12,7 +9,7 @@ from typing import Any, TypeVar
 from kitaru_adk import values
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.lifecycle import Lifecycle
-from kitaru_adk.runtime.interruptions import Parked
+from kitaru_adk.runtime.interruptions import Cancelled, Parked
 from kitaru_adk.runtime.sync_async import IOMode
 from kitaru_adk.store import Store
 from kitaru_adk.store.database import Busy, this_thread
@@ -23,6 +20,7 @@ from kitaru_adk.store.records import (
     Ending,
     EntryRecord,
     ExecutionRecord,
+    ExecutionStatus,
     Lease,
     Value,
     WaitRecord,
@@ -48,7 +46,6 @@ class Journal:
         self._history = history
         self._lifecycle = lifecycle
         self._unflushed = 0
-        self._queues: dict[asyncio.AbstractEventLoop, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
         self._batch = Batch()
         self._stored: set[str] = set()
         """The blobs that it need not write again: the execution holds them."""
@@ -157,17 +154,17 @@ class Journal:
             if not io.blocking:
                 self.store.database.start_flush()  # the disk works while ADK prepares the next call
 
+    async def check_in(self, io: IOMode) -> None:
+        """Commit, and stop the attempt if the execution has been cancelled, as the start of a call would."""
+        await self.commit(io, durable=False)
+        execution = await self.ask_store(io, self.store.executions.get, self.lease.exec_id)
+        if execution is not None and execution.status == ExecutionStatus.CANCELLED:
+            raise self._lifecycle.interrupt(Cancelled())
+
     async def flush(self, io: IOMode) -> None:
         if self.store.database.flushed < self._unflushed:
             with self.guarded():
                 await io.flush(self.store.database, self._unflushed)
-
-    async def flush_in_order(self, io: IOMode) -> None:
-        """`flush`, for a call that has ended. One that finds the disk synced must not overtake those that wait."""
-        commits = self._unflushed
-        async with contextlib.nullcontext() if io.blocking else self._queues[asyncio.get_running_loop()]:
-            with self.guarded():
-                await io.flush(self.store.database, commits)
 
     def flush_before_acting(self) -> None:
         """A killed owner may have left commits unsynced. Sync before acting on them."""

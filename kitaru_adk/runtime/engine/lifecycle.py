@@ -1,9 +1,11 @@
 """How far an attempt has come, and what has stopped it."""
 
+import asyncio
 from dataclasses import dataclass
 
 from kitaru_adk.errors import KitaruBackendError, KitaruError, KitaruStateError
 from kitaru_adk.runtime.interruptions import Abandoned, Cancelled, Interruption, Parked, Refused
+from kitaru_adk.runtime.sync_async import running_loop
 from kitaru_adk.store.attempts import Superseded, WasCancelled
 from kitaru_adk.store.database import MissingKey
 
@@ -24,6 +26,10 @@ class Lifecycle:
         """The body has returned or raised. Calls in flight may finish, and no other may start."""
         self.closed = False
         """Its last commit has been made."""
+        self.was_aborted = False
+        """Its host has cancelled it, so the calls in flight are cancelled too, and left as after a crash."""
+        self.cancelled_by_flow: set[asyncio.Task[object]] = set()
+        """While it unwinds: the tasks that had been cancelled before it began to, and those that have timed out."""
 
     @property
     def parking(self) -> bool:
@@ -41,6 +47,9 @@ class Lifecycle:
     def hand_back(self) -> None:
         self.was_handed_back = True
 
+    def abort(self) -> None:
+        self.was_aborted = True
+
     def end_body(self) -> None:
         self.over = True
 
@@ -49,6 +58,8 @@ class Lifecycle:
 
     def interrupt(self, interruption: Interruption) -> Interruption:
         """Remember an interruption, and return the one to raise. Any other outranks parking."""
+        if self.interruption is None and (loop := running_loop()) is not None:
+            self.cancelled_by_flow = {task for task in asyncio.all_tasks(loop) if task.cancelling()}
         if self.interruption is None or self.parking:
             self.interruption = interruption
         return self.interruption

@@ -1,7 +1,7 @@
 """The decision at every call: answer it from its own record, from a replay's source or from the cache, or run it."""
 
-import asyncio
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -11,6 +11,7 @@ from kitaru_adk import values
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime.engine import tracing
 from kitaru_adk.runtime.engine.call import Call, Given
+from kitaru_adk.runtime.engine.delivery import Delivery
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.input_diff import as_digests, changed_names, contrast, describe_changes
 from kitaru_adk.runtime.engine.invoke import CallRun
@@ -28,32 +29,31 @@ _GRACE_SECONDS: Final = 1.0
 
 async def perform(scope: Scope, call: Call, io: IOMode) -> Any:
     """The call's result, or its error."""
+    async with Delivery(scope, call, io) as delivery:
+        return await resolve(scope, call, io, delivery)
+
+
+async def resolve(scope: Scope, call: Call, io: IOMode, delivery: Delivery) -> Any:
+    """`perform`, for a call that has more to do inside its `Delivery` before its caller gets the outcome."""
     attempt = scope.attempt
-    scope.pending.add(call)
+    attempt.lifecycle.check()
     try:
-        try:
-            attempt.lifecycle.check()
-            with tracing.of_call(attempt, call):
-                call.record = await _find_record(scope, call, io)
-                scope.failures.note_call(call.record)
-                return await _Decision(scope, call, call.record, io).result()
-        finally:
-            if scope.parent is None and not attempt.lifecycle.abandoned:
-                await attempt.journal.flush_in_order(io)  # the flow body may act on what it gets
-    except Interruption:
-        scope.was_interrupted |= attempt.lifecycle.interruption is not None
-        raise
-    except asyncio.CancelledError:
-        if call.record is not None and call.record.failure is not None and call.record.slot in attempt.ran:
-            call.record.rerun = True  # its caller never saw the error, so cannot have handled it
-            attempt.journal.put(call.record)
-        raise
+        with tracing.of_call(attempt, call):
+            call.record = record = await _find_record(scope, call, io)
+            scope.failures.note_call(record)
+            delivery.begin(record)
+            decision = _Decision(scope, call, record, io)
+            if record.cancellation is not None:
+                if not (delivery.is_in_thread or record.cancellation_terms.get("went_on")):
+                    await decision.restore_effects()
+                await delivery.repeat_cancellation(record)
+            if record.has_outcome and record.kind == "function":
+                await delivery.await_turn()  # what it changed in its arguments is applied in order too
+            return await decision.result()
     except Exception as error:
         if call.record is not None and call.record.failure is not None:
             scope.failures.note_error(error, call.record)
         raise
-    finally:
-        scope.pending.discard(call)
 
 
 async def _find_record(scope: Scope, call: Call, io: IOMode) -> CheckpointRecord:
@@ -63,9 +63,10 @@ async def _find_record(scope: Scope, call: Call, io: IOMode) -> CheckpointRecord
     await _grace(io, lambda: claims.contested(call.branch, signature, task))
     if record := claims.claim(call.branch, signature, task):
         return record
-    await _grace(io, lambda: claims.passed_over(call.name, task) is not None)
-    if passed_over := claims.passed_over(call.name, task):
-        raise await _divergence(scope, call, passed_over, io)
+    passed_over = functools.partial(claims.passed_over, call.name, task, is_container=call.is_container)
+    await _grace(io, lambda: passed_over() is not None)
+    if record := passed_over():
+        raise await _divergence(scope, call, record, io)
     return CheckpointRecord(
         position=scope.journal.next_position(),
         slot=claims.new_slot(call.branch, signature),
@@ -76,6 +77,7 @@ async def _find_record(scope: Scope, call: Call, io: IOMode) -> CheckpointRecord
         branch=call.branch,
         task=task,
         started_at=time.time(),
+        sequence=0,
     )
 
 
@@ -91,10 +93,11 @@ async def _divergence(scope: Scope, call: Call, record: CheckpointRecord, io: IO
     old = (await attempt.journal.load(io, record.inputs)).get("arguments", {})
     changed = changed_names(old, call.arguments)
     changed = [name for name in changed if name in call.arguments] or changed  # the rest may be defaults
-    what = f"{call.label} finished in another branch or with other arguments"
+    past = "finished" if record.status == CheckpointStatus.COMPLETED else "started"
+    what = f"{call.label} {past} in another branch or with other arguments"
     if changed:
         before, now = contrast(attempt.journal.store, record.inputs, "arguments", call.arguments, changed[0])
-        what = f"{call.label} finished with {changed[0]}={before} and is now called with {changed[0]}={now}"
+        what = f"{call.label} {past} with {changed[0]}={before} and is now called with {changed[0]}={now}"
     return scope.diverge(what, "Compute changing values inside a @checkpoint and retry")
 
 
@@ -106,7 +109,7 @@ class _Decision:
 
     async def result(self) -> Any:
         record, call, source = self.record, self.call, self.attempt.source
-        if record.status == CheckpointStatus.COMPLETED or (record.failure is not None and not record.rerun):
+        if record.has_outcome:
             return await self.restore()
         is_new = record.slot not in self.attempt.history.checkpoints
         await self.take_inputs()
@@ -143,6 +146,13 @@ class _Decision:
         if record.failure is not None:
             raise rebuild_error(await attempt.journal.load(self.io, record.failure))
         return await attempt.journal.load(self.io, record.result)
+
+    async def restore_effects(self) -> None:
+        """For a call that was cancelled: what it had done by then."""
+        effects = await self.attempt.journal.load(self.io, self.record.effects)
+        await self.call.wait_for_order(effects, recorded=True)
+        await self.call.apply(effects)
+        self.attempt.note_reuse(self.record)
 
     async def replay(self, source: Source) -> Any:
         """Content rules: the call runs only if something that it depends on has changed."""
@@ -217,6 +227,8 @@ class _Decision:
         record.result, record.effects, record.usage = original.result, original.effects, original.usage
         record.metadata, record.failure, record.ended_at = original.metadata, original.failure, time.time()
         record.asks = record.asks or bool(original.asks)
+        if self.scope.orders(record):
+            self.scope.finish_order.number(record)
         attempt.journal.put_copy(history, original, record)
         await attempt.journal.commit(self.io)
         await self.call.apply(effects)

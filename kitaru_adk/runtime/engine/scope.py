@@ -10,6 +10,7 @@ from typing import Any, Final, Protocol
 from kitaru_adk import hints
 from kitaru_adk.errors import KitaruDivergenceError, KitaruError
 from kitaru_adk.runtime.engine.attempt import Attempt
+from kitaru_adk.runtime.engine.cancellations import CancellationTracker
 from kitaru_adk.runtime.engine.failure_tracking import CLEANUP, FailureTracker
 from kitaru_adk.runtime.engine.history import Claims, History
 from kitaru_adk.runtime.engine.ordering import FinishOrder
@@ -78,10 +79,11 @@ class Scope:
         self.adk_state: Any = None
         """On the `root`: what the ADK layer keeps for as long as the attempt lives."""
         recorded = attempt.history.children.get(self.slot, ())
-        self.claims = Claims(self.slot, recorded)
+        self.claims = Claims(self.slot, attempt.history)
         self.cleanups = [call for call in recorded if call.task.endswith(CLEANUP)]
         """The calls that finished here while the error of an earlier try was on its way out."""
-        self.finish_order = FinishOrder(recorded)
+        self.finish_order = FinishOrder(list(filter(self.orders, recorded)), self.journal.put)
+        self.cancellations = CancellationTracker()
         self.failures = FailureTracker()
         self.metadata: dict[str, Any] = attempt.metadata if record is None else {}
         self.was_entered = False
@@ -111,6 +113,21 @@ class Scope:
         """What has stopped the attempt."""
         return self.attempt.lifecycle.interruption
 
+    @property
+    def is_unwinding(self) -> bool:
+        """Whether its code has ended or is being stopped, so that a call that it has not made may never come."""
+        lifecycle = self.attempt.lifecycle
+        if lifecycle.was_aborted or self.failures.has_failed or self.is_left_behind:
+            return True
+        if self.parent is None:
+            return lifecycle.over or lifecycle.interruption is not None
+        return self in self.in_flight.stalled or (lifecycle.interruption is not None and not lifecycle.parking)
+
+    @property
+    def has_running_calls(self) -> bool:
+        """Whether a call directly inside it is really running."""
+        return any(scope.parent is self for scope in list(self.in_flight.running))
+
     def has_run(self, slot: str) -> bool:
         """Whether the call in this slot has really run in this attempt."""
         return slot in self.attempt.ran
@@ -124,6 +141,7 @@ class Scope:
 
     def ask(self, question: Question) -> Answer | None:
         """The answer, or None if there is none yet. The wait is then open, and the caller is to park."""
+        self.cancellations.note_step()
         with self.journal.guarded():
             return self.waits.ask(question)
 
@@ -217,6 +235,15 @@ class Scope:
             return not (lifecycle.parking or lifecycle.over)
         return not (self in self.in_flight.stalled or self.failures.has_failed or self.is_left_behind)
 
+    def orders(self, record: CheckpointRecord) -> bool:
+        """Whether this call has a place in `finish_order`. A turn's model and tool calls follow its events instead."""
+        return self.record is None or self.record.kind != "turn" or record.kind in ("function", "turn")
+
+    def is_cancelled_by_own_code(self) -> bool:
+        """Whether the running task's cancellation comes from this scope's code, and not the runtime or the host."""
+        lifecycle = self.attempt.lifecycle
+        return not self.is_unwinding or (not lifecycle.was_aborted and current_task() in lifecycle.cancelled_by_flow)
+
     async def drain(self, io: IOMode) -> None:
         """Its own code has ended. Wait until the calls on its other branches have too."""
         while self.pending and not self.attempt.lifecycle.abandoned:
@@ -228,7 +255,20 @@ class Scope:
         """This scope ends with an error. Mark the calls that caused it, so that trying again runs them again."""
         for record in self.failures.assign(error):
             self.journal.put(record)
+        self.withdraw_cancellations(error)
+
+    def withdraw_cancellations(self, error: BaseException) -> None:
+        """This scope ends with an error, or is itself cancelled. The calls that it took with it are tried again."""
+        if not isinstance(error, Interruption):
+            for record in self.cancellations.withdraw(error):
+                self.journal.put(record)
 
 
 _scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("kitaru_adk.scope", default=None)
 current_scope = _scope.get
+
+
+def leave_all_scopes() -> None:
+    """From here on, the running context belongs to no flow."""
+    _scope.set(None)
+    current_name.set(None)

@@ -1,12 +1,14 @@
 """Matching an attempt's questions with the waits that the execution has recorded.
 
-Nothing here touches the database: new waits are written when the attempt ends, and expiry was settled when it began.
+New waits are written with the attempt's next commit. Expiry was settled when the attempt began, and only a sleep can
+end while it runs.
 """
 
 import collections
 import json
 import logging
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +19,7 @@ from kitaru_adk.runtime.engine.journal import Journal
 from kitaru_adk.runtime.engine.replay import Source
 from kitaru_adk.runtime.engine.task_names import task_name
 from kitaru_adk.runtime.failures import cause_chain
+from kitaru_adk.runtime.sync_async import BLOCKING, complete
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import WaitRecord, WaitStatus
 
@@ -73,6 +76,9 @@ class Waits:
 
     def ask(self, question: Question) -> Answer | None:
         """The answer, or None if there is none yet."""
+        return self._settle(self._claim(question), question)
+
+    def _claim(self, question: Question) -> WaitRecord:
         content = {"question": question.text, "schema": question.json_schema, "metadata": question.metadata}
         what = f"The question or metadata of wait {question.name!r}"
         key = values.fingerprint([question.name, question.about or content], what)
@@ -82,6 +88,11 @@ class Waits:
         if wait.status == WaitStatus.WITHDRAWN:
             wait.expires_at = None if question.expires_in is None else self._store.database.now() + question.expires_in
             self._reopen(wait)
+        return wait
+
+    def _settle(self, wait: WaitRecord, question: Question) -> Answer | None:
+        if wait.timer and wait.status == WaitStatus.PENDING and self._seconds_left(wait) <= 0:
+            self._expire(wait)
         answer = self._answer(wait, question) if wait.status in _SETTLED else None
         if answer is None:
             self.open[wait.wait_id] = wait
@@ -89,6 +100,19 @@ class Waits:
         else:
             self.any_carried |= answer.carried and not wait.timer
         return answer
+
+    def outwait(self, question: Question, limit: float) -> bool:
+        """Ask a timer, and block until its time if that is at most `limit` seconds away. True if its time has come."""
+        wait = self._claim(question)
+        if self._settle(wait, question) is not None:
+            return True
+        if (seconds := self._seconds_left(wait)) > limit:
+            return False
+        time.sleep(max(seconds, 0))
+        self._expire(wait)
+        self.note_settled(wait.wait_id)
+        complete(self._journal.check_in(BLOCKING))  # a loop that only sleeps must notice a cancellation too
+        return True
 
     def keep_open(self, waits: list[WaitRecord], *, recheck_in: float) -> None:
         """For waits that this attempt cannot ask again, and that it must not withdraw."""
@@ -146,6 +170,15 @@ class Waits:
             wait.answer = self._journal.pack({"rejection": str(error), "refused": refused})
             self._reopen(wait)
             return None
+
+    def _seconds_left(self, wait: WaitRecord) -> float:
+        assert wait.expires_at is not None
+        return wait.expires_at - self._store.database.now()
+
+    def _expire(self, wait: WaitRecord) -> None:
+        wait.status = WaitStatus.EXPIRED
+        wait.settled_at = self._store.database.now()
+        self._journal.put_wait(wait)
 
     def _reopen(self, wait: WaitRecord) -> None:
         wait.status, wait.settled_at, wait.carried, wait.announced = WaitStatus.PENDING, None, False, False

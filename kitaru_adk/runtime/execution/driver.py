@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import logging
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +13,13 @@ from kitaru_adk.errors import KitaruBackendError, KitaruExecutionError, KitaruSt
 from kitaru_adk.runtime.engine import tracing
 from kitaru_adk.runtime.engine.attempt import Attempt
 from kitaru_adk.runtime.engine.history import History
-from kitaru_adk.runtime.engine.lifecycle import superseded
+from kitaru_adk.runtime.engine.lifecycle import Lifecycle, superseded
 from kitaru_adk.runtime.engine.replay import Plan, Source
 from kitaru_adk.runtime.engine.retries import with_retries
 from kitaru_adk.runtime.engine.scope import Scope
 from kitaru_adk.runtime.engine.task_names import name_tasks_on
 from kitaru_adk.runtime.engine.waits import read_question
-from kitaru_adk.runtime.execution import heartbeat
+from kitaru_adk.runtime.execution import heartbeat, patches
 from kitaru_adk.runtime.execution.registry import Definition, Options
 from kitaru_adk.runtime.execution.views import PendingWait, moment, pending_waits
 from kitaru_adk.runtime.failures import describe_error, message_of
@@ -62,6 +62,7 @@ class Driver:
         self._plan: Plan | None = None
 
     async def drive(self) -> AttemptResult:
+        patches.install()
         if not self._io.blocking:
             name_tasks_on(asyncio.get_running_loop())
         with heartbeat.renewed(self._store, self._lease), tracing.of_attempt(self._execution) as span:
@@ -141,15 +142,22 @@ class Driver:
         args, kwargs = self._definition.signature.unbind(inputs)
         self._attempt, scope = attempt, Scope(attempt)
         await attempt.journal.flush(io)
-        try:
+
+        async def body() -> Any:
             with scope.entered(), self._exit_as_failure():
                 result = self._definition.function(*args, **kwargs)
-                if not io.blocking:
-                    result = await result
+                return result if io.blocking else await result
+
+        try:
+            result = await (body() if io.blocking else _in_own_task(body, attempt.lifecycle))
         except (Exception, Interruption, BaseExceptionGroup) as error:
             scope.failures.has_failed = attempt.lifecycle.interruption is None
             await self._drain(scope)
             scope.fail(error)
+            raise
+        except BaseException as stop:  # Ctrl-C, or the host's cancellation
+            attempt.lifecycle.abort()
+            scope.withdraw_cancellations(stop)
             raise
         await self._drain(scope)
         return result
@@ -242,6 +250,29 @@ class Driver:
                 f"To run those: {replay}"
             )
         return advice
+
+
+async def _in_own_task(body: Callable[[], Awaitable[Any]], lifecycle: Lifecycle) -> Any:
+    """The host cancels the calling task, and the flow's timeouts cancel this one, so the two can be told apart."""
+
+    async def outcome() -> tuple[Any, BaseException | None]:
+        try:
+            return await body(), None
+        except BaseException as error:  # a task that ends with `SystemExit` would stop the loop
+            return None, error
+
+    task = asyncio.create_task(outcome())
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            lifecycle.abort()
+            if not task.cancel():
+                raise
+    result, error = task.result()
+    if error is not None:
+        raise error
+    return result
 
 
 async def _announce(attempt: Attempt, io: IOMode) -> None:

@@ -8,12 +8,12 @@ import pytest
 from google.adk.agents import ParallelAgent, SequentialAgent
 from google.adk.tools.agent_tool import AgentTool
 
-from kitaru_adk import ADKCallCheckpointPolicy, KitaruContextError, idempotency_key
+from kitaru_adk import ADKCallCheckpointPolicy, KitaruContextError, KitaruDivergenceError, idempotency_key
 from kitaru_adk.testing import call
 from tests.adk.shapes.conversations import EXEC_ID
 from tests.adk.shapes.parts import agent, effect, reserve
 from tests.adk.shapes.tools import RESERVE, compaction, echo, stdio_toolset
-from tests.adk.shapes.turns import dies_once, responses, statuses, talk, text_of, until_finished
+from tests.adk.shapes.turns import dies_once, responses, statuses, talk, text_of, turns_flow, until_finished
 from tests.support.ledger import Ledger
 from tests.support.processes import KILLED, die, wait_until
 
@@ -110,21 +110,30 @@ def test_two_branches_that_write_one_key_keep_their_winner_and_their_order(ledge
     assert result.warnings == []
 
 
-def test_a_recorded_order_that_cannot_be_kept_is_dropped_with_a_warning(ledger):
+def with_a_late_hare():
     async def dawdle(callback_context):
         await asyncio.sleep(1.5)
 
-    def with_a_late_hare():
-        root = race()
-        root.find_agent("hare").before_agent_callback = dawdle
-        return root
+    root = race()
+    root.find_agent("hare").before_agent_callback = dawdle
+    return root
 
+
+def test_a_branch_that_is_slow_on_resume_keeps_its_place(ledger):
     assert talk(race) == KILLED
     result, session = talk(with_a_late_hare)
 
-    assert [event.author for event in session.events] == ["user", "tortoise", "hare", "judge"]
-    assert any("order of parallel work was dropped after 1 s" in warning for warning in result.warnings)
+    assert [event.author for event in session.events] == ["user", "hare", "tortoise", "judge"]
+    assert result.warnings == []
     assert ledger.counts == {"hare": 1, "tortoise": 1, "judge": 2}
+
+
+def test_a_branch_that_does_not_come_in_time_is_a_divergence_that_names_it(ledger, monkeypatch):
+    assert talk(race) == KILLED
+    monkeypatch.setattr("kitaru_adk.runtime.ordering.PATIENCE_SECONDS", 0.1)
+    with pytest.raises(KitaruDivergenceError, match="the next event of 'hare'"):
+        turns_flow(with_a_late_hare)[0].run()
+    assert ledger.counts == {"hare": 1, "tortoise": 1, "judge": 1}
 
 
 def test_fifty_mcp_calls_share_one_server_and_reused_ones_never_reach_it(ledger):

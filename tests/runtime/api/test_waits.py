@@ -223,7 +223,9 @@ def test_a_malformed_wait_names_its_option(options):
     assert next(iter(options)) in str(cause)
 
 
-def test_sleep_parks_until_its_time(mode, executions):
+def test_sleep_parks_until_its_time(mode, executions, monkeypatch):
+    monkeypatch.setattr("kitaru_adk.runtime.api.wait._SHORT_SLEEP_SECONDS", 0.1)
+
     @mode.flow
     async def job(seconds):
         sleep(seconds)
@@ -246,6 +248,55 @@ def test_sleeping_for_no_time_goes_straight_on_and_logs_nothing(mode, ledger, ca
             sleep(0)
 
     assert (job.run().status, ledger.counts["poll"], caplog.text) == ("completed", 3, "")
+
+
+def test_a_sleep_whose_time_has_passed_costs_no_attempt(mode, ledger):
+    @mode.flow
+    async def job():
+        ledger.note("attempt")
+        for _ in range(20):
+            sleep(0)
+
+    assert (job.run().status, ledger.calls) == ("completed", ["attempt"])
+
+
+def test_sync_code_waits_out_a_short_sleep_once(executions, ledger, monkeypatch):
+    @flow
+    def job():
+        ledger.note("attempt")
+        began = time.time()
+        sleep(0.05)
+        slept.append(time.time() - began)
+        wait()
+
+    slept = []
+    exec_id = job.run().exec_id
+    assert slept[0] >= 0.049
+    monkeypatch.setattr(time, "sleep", lambda seconds: ledger.note("slept again"))
+    assert answer(executions, exec_id, None).status == "completed"
+    assert ledger.calls == ["attempt", "attempt"]
+
+
+def test_a_short_sleep_on_an_event_loop_parks(monkeypatch):
+    monkeypatch.setattr("kitaru_adk.runtime.api.wait._SHORT_SLEEP_SECONDS", 3600)
+
+    @flow
+    async def job():
+        sleep(600)
+
+    assert job.run().status == "waiting"
+
+
+def test_a_loop_that_only_sleeps_can_be_cancelled(executions):
+    @flow
+    def job():
+        executions.cancel("job")
+        for _ in range(3):
+            sleep(0.05)
+        went_on.append(True)
+
+    went_on = []
+    assert (job.with_options(exec_id="job").run().status, went_on) == ("cancelled", [])
 
 
 def test_a_handle_continues_its_execution_when_another_process_answers(mode):

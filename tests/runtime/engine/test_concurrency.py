@@ -90,10 +90,19 @@ def test_one_retry_is_enough_when_the_calls_fail_in_threads(lag, executions, led
     assert executions.retry(failure_of(both.run).exec_id).result == ["a", "b"]
 
 
-def test_one_retry_is_enough_when_the_calls_fail_inside_a_checkpoint(together, flaky, executions):
+def test_one_retry_is_enough_when_the_calls_fail_inside_a_checkpoint(together, executions, ledger):
+    @checkpoint
+    async def flaky(name, seconds):
+        if ledger.note(name) > 1:
+            return name
+        while len(ledger.calls) < 2:  # a TaskGroup would cancel one that has not begun, which would fail on the retry
+            await asyncio.sleep(0.001)
+        await asyncio.sleep(seconds)
+        raise ConnectionError(name)
+
     @checkpoint
     async def outer():
-        return await together(flaky("a"), flaky("b", 0.03))
+        return await together(flaky("a", 0), flaky("b", 0.03))
 
     @flow
     async def both():
@@ -158,7 +167,7 @@ def test_branches_may_arrive_in_the_opposite_order_on_resume(together, slow, exe
     assert set(ledger.counts.values()) == {1}
 
 
-def test_recorded_calls_return_in_the_order_they_finished(slow, executions, ledger, caplog):
+def test_recorded_calls_return_in_the_order_they_finished(slow, executions, ledger):
     @flow
     async def race():
         tasks = [asyncio.create_task(slow(name, seconds)) for name, seconds in [("a", 0.15), ("b", 0), ("c", 0.07)]]
@@ -167,7 +176,6 @@ def test_recorded_calls_return_in_the_order_they_finished(slow, executions, ledg
 
     assert answer(executions, race.run().exec_id, True).result == ("bca", True)
     assert ledger.calls == ["a", "b", "c", "bca"]
-    assert "has not been made again" not in caplog.text
 
 
 def test_a_list_that_many_branches_append_to_is_the_same_on_resume(slow, executions):
@@ -188,19 +196,6 @@ def test_a_list_that_many_branches_append_to_is_the_same_on_resume(slow, executi
 
     answer(executions, many.run().exec_id, True)
     assert seen[0] == seen[1]
-
-
-def test_the_recorded_order_is_dropped_with_a_warning_if_a_branch_is_gone(slow, executions, caplog):
-    branches = {"kept": 0.05, "removed": 0}
-
-    @flow
-    async def some():
-        return await asyncio.gather(*(slow(name, seconds) for name, seconds in branches.items())), await approval()
-
-    handle = some.run()
-    del branches["removed"]
-    assert answer(executions, handle.exec_id, True).result == (["kept"], True)
-    assert "finished before slow() has not been made again" in caplog.text
 
 
 def test_equal_calls_on_two_branches_keep_their_own_results(executions, ledger):

@@ -2,6 +2,7 @@ import pytest
 
 from kitaru_adk import KitaruDivergenceError, KitaruUsageError, checkpoint, flow, wait
 from tests.runtime.steps import answer, failure_of, tries
+from tests.support.processes import KILLED, die, in_child
 
 pytestmark = pytest.mark.both_stores
 
@@ -59,6 +60,31 @@ def test_a_finished_call_never_runs_again_whatever_became_of_its_code(mode, exec
 
     assert answer(executions, exec_id, "yes").result == (1, 1, "yes")
     assert ledger.calls == ["old", "added"]
+
+
+def test_a_call_in_doubt_is_not_passed_over(mode, executions, ledger):
+    @mode.checkpoint
+    async def charge(reference):
+        ledger.note("charge")
+        die()
+
+    @mode.flow
+    async def job():
+        return await charge(len(ledger.calls))
+
+    assert in_child(job.with_options(exec_id="job").run) == KILLED
+    with pytest.raises(KitaruDivergenceError, match="started with reference=0 and is now called with reference=1"):
+        executions.resume("job")
+    assert ledger.calls == ["charge"]
+
+
+def test_a_failed_call_with_a_finished_one_inside_is_not_passed_over(executions, ledger):
+    refund = checkpoint(name="refund")(lambda: ledger.note("refund"))
+    handle = checkpoint(name="handle")(lambda note: refund() / 0)
+    exec_id = failure_of(flow(name="job")(lambda: handle(len(ledger.calls))).run).exec_id
+    with pytest.raises(KitaruDivergenceError, match="started with note=0"):
+        executions.retry(exec_id)
+    assert ledger.calls == ["refund"]
 
 
 def test_a_failed_call_may_be_retried_with_other_arguments(executions):
