@@ -17,7 +17,7 @@ from typing import Any, Final
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.settings import checked_seconds
 from kitaru_adk.testing import ledger, outcomes
-from kitaru_adk.testing.process import Ending, Process, Scenario
+from kitaru_adk.testing.process import Actors, Ending, Process, Scenario
 
 _DIFFERENCES_SHOWN: Final = 5
 _POINTS_TO_RECOVER: Final = 4
@@ -52,6 +52,7 @@ def crash_test(
     seed: int = 0,
     timeout: float = 60,
     folder: str | os.PathLike[str] | None = None,
+    meanwhile: Scenario | None = None,
 ) -> CrashReport:
     """Show that a flow survives `kill -9` anywhere, or raise an `AssertionError` that says where it does not.
 
@@ -64,10 +65,16 @@ def crash_test(
     only those that were in doubt. `sample` tries only that many points, spread over the whole run. `repeated` adds
     trials with two to four kills in a row. Both are drawn from `seed`.
 
+    `meanwhile(folder)`, sync or async, is a second actor, such as a user who sends another message. It is called after
+    each kill, before the scenario goes on, and is itself neither killed nor counted. It may return a function, which
+    is called when the scenario has ended, to assert that what the second actor was told still holds.
+
     `timeout` is the seconds that one process may take. Under `folder`, if given, a failed trial's files are kept.
     """
     if not callable(scenario):
         raise KitaruUsageError(f"crash_test() needs a function of a folder; got {scenario!r}. Pass it uncalled.")
+    if not (meanwhile is None or callable(meanwhile)):
+        raise KitaruUsageError(f"meanwhile must be a function of a folder; got {meanwhile!r}. Pass it uncalled.")
     if sample is not None and (type(sample) is not int or sample < 1):
         raise KitaruUsageError(f"sample must be a count of crash points, one or more, or None for all; got {sample!r}.")
     if type(repeated) is not int or repeated < 0:
@@ -85,7 +92,7 @@ def crash_test(
         chance = random.Random(seed)
         several = [_Trial(root / f"repeated-{number}", _draw_kills(chance, count)) for number in range(repeated)]
         single = [_Trial(root / f"point-{point}", [point]) for point in _draw_points(chance, count, sample or count)]
-        _TrialRunner(scenario, timeout, folder is not None, reference).run([control, *single, *several])
+        _TrialRunner(scenario, timeout, folder is not None, reference, meanwhile).run([control, *single, *several])
     return CrashReport(
         outcome=reference.ending.outcome,
         calls=dict(ledger.counts(reference.calls)),
@@ -154,6 +161,7 @@ class _TrialRunner:
     timeout: float
     keeps_files: bool
     reference: _Trial | None = None
+    meanwhile: Scenario | None = None
 
     def run(self, trials: list[_Trial]) -> None:
         queue, running, failures = collections.deque(trials), dict[Process, _Trial](), dict[_Trial, str]()
@@ -181,9 +189,8 @@ class _TrialRunner:
     def _start(self, trial: _Trial) -> Process:
         trial.folder.mkdir(exist_ok=True)
         kill_at = next(iter(trial.kills[len(trial.deaths) :]), None)
-        return Process(
-            self.scenario, trial.folder, trial.call_ledger, kill_at, self.timeout, is_first=not self.reference
-        )
+        actors = Actors(self.scenario, self.meanwhile if trial.deaths else None)
+        return Process(actors, trial.folder, trial.call_ledger, kill_at, self.timeout, is_first=not self.reference)
 
     def _judge(self, trial: _Trial) -> str | None:
         trial.calls = trial.call_ledger.entries()

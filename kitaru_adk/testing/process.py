@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Final, NoReturn, TypeAlias
+from typing import Any, Final, NamedTuple, NoReturn, TypeAlias
 
 from kitaru_adk import settings
 from kitaru_adk.testing.ledger import Ledger
@@ -26,6 +26,13 @@ Scenario: TypeAlias = Callable[[Path], Any]
 _GRACE_SECONDS: Final = 2.0
 _OUTPUT_SHOWN: Final = 4000
 _FRAMES_SHOWN: Final = 20
+
+
+class Actors(NamedTuple):
+    """What one process runs: the second actor, if there is one, and then the scenario."""
+
+    scenario: Scenario
+    meanwhile: Scenario | None
 
 
 @dataclass
@@ -43,7 +50,7 @@ class Process:
     """A fork that runs the scenario at once. Call `collect` or `stop`, once. A test's first reports its `Preload`."""
 
     def __init__(
-        self, scenario: Scenario, folder: Path, ledger: Ledger, kill_at: int | None, timeout: float, *, is_first: bool
+        self, actors: Actors, folder: Path, ledger: Ledger, kill_at: int | None, timeout: float, *, is_first: bool
     ) -> None:
         self._folder, self._timeout, self._is_first = folder, timeout, is_first
         self._ending, self._output = folder / "ending.pickle", folder / "output.txt"
@@ -56,7 +63,7 @@ class Process:
         if self._pid == 0:
             try:
                 os.setsid()
-                self._run_in_child(scenario, ledger, kill_at)
+                self._run_in_child(actors, ledger, kill_at)
             finally:
                 os._exit(1)
         os.close(held)
@@ -84,15 +91,16 @@ class Process:
         frames = [line for stack in _text(self._stacks).split("\n\n") for line in stack.splitlines()[:_FRAMES_SHOWN]]
         return Ending(failure="\n".join([what, *frames, _text(self._output)[-_OUTPUT_SHOWN:]]).strip())
 
-    def _run_in_child(self, scenario: Scenario, ledger: Ledger, kill_at: int | None) -> NoReturn:
+    def _run_in_child(self, actors: Actors, ledger: Ledger, kill_at: int | None) -> NoReturn:
         watcher = Watcher(ledger, kill_at, die=lambda: self._end(Ending(watcher.points, killed=True)))
         try:
             work = self._isolate()
             ledger.settle()
+            check = actors.meanwhile and _completed(actors.meanwhile(work))
             watcher.install()
-            outcome = scenario(work)
-            if inspect.iscoroutine(outcome):
-                outcome = asyncio.run(outcome)
+            outcome = _completed(actors.scenario(work))
+            if callable(check):
+                _completed(check())
             ending = Ending(
                 watcher.points, outcome=outcome, preload=Preload.of_this_process() if self._is_first else None
             )
@@ -130,6 +138,10 @@ class Process:
         draft.replace(self._ending)
         os.killpg(0, signal.SIGKILL)
         raise AssertionError("SIGKILL was survived")
+
+
+def _completed(outcome: Any) -> Any:
+    return asyncio.run(outcome) if inspect.iscoroutine(outcome) else outcome
 
 
 def _text(path: Path) -> str:

@@ -238,3 +238,27 @@ def test_the_harness_does_not_load_adk():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "kitaru_adk.testing.harness" in loaded
     assert not [name for name in loaded if name.startswith(("google.adk", "google.genai"))]
+
+
+def test_a_second_actor_comes_after_each_kill_and_its_lost_write_is_reported(ledger):
+    def stamped():
+        Path("owner").write_text("first")  # plain code, so each attempt sets it back
+        return charge(1)
+
+    def meanwhile(folder):
+        ledger.note("second actor")
+        charge_too = flow(two_charges).run().get()
+        return lambda: ledger.note(f"checked {charge_too}")
+
+    report = crash_test(running(stamped), sample=2, meanwhile=meanwhile)
+    assert ledger.counts == {"second actor": report.kills, "checked 3": report.kills}
+
+    def suspicious(folder):
+        Path("owner").write_text("second")
+
+        def check():
+            assert Path("owner").read_text() == "second", "the write was lost"
+
+        return check
+
+    assert "the write was lost" in failure_of(running(stamped), sample=2, meanwhile=suspicious)
