@@ -114,8 +114,8 @@ class ReplayedSession(SessionPublisher):
         self._goes_on = False
         """The replay has made something that the session lacks."""
         self._is_ready = False
-        self._last: tuple[SessionSnapshot, set[str]] | None = None
-        """The latest turn of this replay: its start, and the ids that its events may have in the session."""
+        self._last: tuple[SessionSnapshot, dict[str, Event]] | None = None
+        """The latest turn of this replay: its start, and its events by the ids that they may have in the session."""
         self._turn_count = 0
         self._has_opened = False
         """Whether the current turn was opened in this attempt."""
@@ -219,12 +219,13 @@ class ReplayedSession(SessionPublisher):
             state |= {key: real.state[key] for key in found.loose_keys if key in real.state}
         return self._private_session(await self.history(found), state)
 
-    async def _continued(self, start: SessionSnapshot, stored_ids: set[str]) -> Session:
+    async def _continued(self, start: SessionSnapshot, made: dict[str, Event]) -> Session:
         """The latest turn's session with that turn in it, and whatever the flow has appended since."""
         seen, real = set(self._held or ()), await self._fetch()
-        before = {event.id for event in await self.history(start)}
-        mine = before | stored_ids
+        before = {event.id: event for event in await self.history(start)}
+        mine = before | made
         history = [event for event in real.events if event.id in mine or event.id not in seen] if real else []
+        history = [self._with_shared_writes(event, mine.get(event.id, event)) for event in history]
         if all(event.id in mine for event in history):  # else the flow has made its own additions anew
             history = await self._with_interlude(history)
         state = copy.deepcopy(start.state)
@@ -234,6 +235,13 @@ class ReplayedSession(SessionPublisher):
         if real is not None:
             state |= {key: real.state[key] for key in start.loose_keys if key in real.state}
         return self._private_session(history, state)
+
+    def _with_shared_writes(self, stored: Event, made: Event) -> Event:
+        """An event of the session, with the `user:` and `app:` writes that were kept out of it."""
+        delta = made.actions.state_delta
+        if not (withheld := set(filter(is_shared, delta)) - stored.actions.state_delta.keys()):
+            return stored
+        return self.as_published(stored, stored.actions.state_delta | {k: self._as_kept(delta[k]) for k in withheld})
 
     async def _with_interlude(self, history: list[Event]) -> list[Event]:
         """Add what others, or a checkpoint that is now reused, appended before the source's next turn."""
@@ -292,7 +300,7 @@ class ReplayedSession(SessionPublisher):
         recorded = ({entry.event_id for entry in each.entries if entry.event_id} for each in self._source.turns)
         ends_early = is_whole and any(not theirs.isdisjoint(ids) and not theirs <= ids for theirs in recorded)
         await turn.look()
-        self._last = (turn.start, turn.stored_ids())
+        self._last = (turn.start, turn.by_stored_id())
         if self._is_fork or not ends_early or not turn.holds_others():
             return False
         await self._fork()

@@ -39,7 +39,7 @@ class _Ticket:
     locks: "TurnLocks"
     queue: Queue
     turn: QueuedTurn
-    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    loop: asyncio.AbstractEventLoop
     woken: asyncio.Event = field(default_factory=asyncio.Event)
     is_held: bool = False
 
@@ -143,21 +143,29 @@ class TurnLocks:
             if queue.unfinished is None:
                 leave = journal.store.turn_queue.remove if is_finished else journal.store.turn_queue.leave_unfinished
                 with contextlib.suppress(Interruption):  # the lock ends with the attempt in any case
-                    await journal.ask_store(ASYNC, leave, queue.name, ticket.turn)
+                    try:
+                        await journal.ask_store(ASYNC, leave, queue.name, ticket.turn)
+                    except asyncio.CancelledError:  # while the store was busy; the flow may go on for long
+                        await journal.ask_store(ASYNC, leave, queue.name, ticket.turn)
+                        raise
             elif not is_finished:
                 queue.unfinished.append(ticket.turn)
         finally:
             _lines.get().leave(ticket)
 
     async def _join(self, queue: Queue, slot: str) -> _Ticket:
-        journal, lines = self.scope.journal, _lines.get()
-        if queue.unfinished is None:
-            turn = await journal.ask_store(ASYNC, journal.store.turn_queue.join, queue.name, journal.lease, slot)
-        else:
-            turn = QueuedTurn(next(lines.numbers), journal.lease.number, journal.lease.epoch, slot)
-        ticket = self._tickets[queue] = _Ticket(self, queue, turn)
-        lines.join(ticket)
-        return ticket
+        journal, lines, loop = self.scope.journal, _lines.get(), asyncio.get_running_loop()
+
+        def join() -> _Ticket:  # all in one step, so that a cancellation leaves no row without its ticket
+            if queue.unfinished is None:
+                turn = journal.store.turn_queue.join(queue.name, journal.lease, slot)
+            else:
+                turn = QueuedTurn(next(lines.numbers), journal.lease.number, journal.lease.epoch, slot)
+            ticket = self._tickets[queue] = _Ticket(self, queue, turn, loop)
+            lines.join(ticket)
+            return ticket
+
+        return await journal.ask_store(ASYNC, join) if queue.unfinished is None else join()
 
     async def _wait(self, ticket: _Ticket) -> list[QueuedTurn] | None:
         journal, queue = self.scope.journal, ticket.queue

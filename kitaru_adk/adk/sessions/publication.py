@@ -99,9 +99,10 @@ class Publication:
         made = self._positions.keys() | (self._earlier.keys() if is_on_course else set())
         return any(self._own_ids.get(event.id) not in made for event in self._later)
 
-    def stored_ids(self) -> set[str]:
-        """The ids of the turn's events, and those under which the session holds them."""
-        return self._positions.keys() | {real for real, own in self._own_ids.items() if own in self._positions}
+    def by_stored_id(self) -> dict[str, Event]:
+        """The turn's events, by their own ids and by those under which the session holds them."""
+        made = {event.id: event for event in self.events}
+        return made | {real: made[own] for real, own in self._own_ids.items() if own in made}
 
     async def look(self) -> None:
         """Compare the turn with the session, if that was read anew or is known to have changed."""
@@ -236,15 +237,14 @@ class Publication:
         if not ready:
             return
         is_late = self._positions[ready[0].id] < self._furthest
-        outgoing = [publisher.as_published(event, self._delta_of_history(event)) for event in self._lost_history]
         withheld: list[str] = []
-        for event in ready:
-            outgoing.append(publisher.as_published(event, self._allowed_delta(event, withheld)))
-        for event in outgoing[len(self._lost_history) :]:
-            # Reused or held-back events may be older than those they follow, and SQL services sort by time.
-            if event.timestamp < self._not_before - _TICK_SECONDS / 2:
-                event.timestamp = self._not_before = max(time.time(), self._not_before + _TICK_SECONDS)
-        await publisher.append(outgoing)
+        history = [publisher.as_published(event, self._delta_of_history(event)) for event in self._lost_history]
+        own = [publisher.as_published(event, self._allowed_delta(event, withheld)) for event in ready]
+        if history:
+            latest = max((event.timestamp for event in (self._seen or {}).values()), default=0.0)
+            self._not_before = max(self._not_before, _stamp_after(latest, history))
+        self._not_before = _stamp_after(self._not_before, own)
+        await publisher.append(history + own)
         self._lost_history = []
         for event in ready:
             self._note_published(event)
@@ -279,6 +279,14 @@ class Publication:
         delta, keys = self.newer.allowed(delta)
         withheld.extend(keys)
         return delta
+
+
+def _stamp_after(moment: float, events: list[Event]) -> float:
+    """Give a new timestamp to each event that is older than what it follows, since SQL services sort by time."""
+    for event in events:
+        if event.timestamp < moment - _TICK_SECONDS / 2:
+            event.timestamp = moment = max(time.time(), moment + _TICK_SECONDS)
+    return moment
 
 
 async def publication_of(

@@ -31,6 +31,8 @@ class RecordingSessionService(BaseSessionService):
         self.real = real
         self.transcript = transcript
         self._publication = publication
+        if transcript.newer is None and (inside := collector.get()) and inside[0] is not None:
+            transcript.newer = inside[0].newer  # an `AgentTool` passes the writes of its run on to the turn
         self._hides_caches = publication is not None and not publication.publisher.may_delete_caches
         if self._hides_caches:
             without_cache = {"cache_metadata": None}

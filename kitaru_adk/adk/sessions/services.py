@@ -186,7 +186,7 @@ class _Artifacts(_StandIn, BaseArtifactService):
             version=version,
             canonical_uri=f"memory://{place['filename']}/versions/{version}",
             custom_metadata=custom_metadata or {},
-            mime_type=part.inline_data and part.inline_data.mime_type,
+            mime_type=part.inline_data.mime_type if part.inline_data else None,
         )
         self._kept.setdefault(key, _File()).versions[version] = (part, described)
         return version

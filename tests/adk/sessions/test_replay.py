@@ -191,7 +191,10 @@ def test_a_replay_with_a_random_session_id_makes_no_call(ledger, service, strate
 
     source = anonymous.run()
     ledger.clear()
-    assert shop.comparable(anonymous.replay(source.exec_id).get()) == shop.comparable(source.get())
+    expected = shop.comparable(source.get())
+    if service != "memory":  # `user:` and `app:` state is the live user's
+        del expected["events"][2]["actions"]
+    assert shop.comparable(anonymous.replay(source.exec_id).get()) == expected
     assert ledger.calls == []
 
 
