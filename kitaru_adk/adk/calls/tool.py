@@ -280,7 +280,8 @@ class ToolCall(GatedCheckpoint):
         call_id = self.context.function_call_id
         if self.task == self.branch:  # a node's own call id is random
             call_id = internals.NODE_CONFIRMATION_PREFIX + self.lane.node_path
-        if await reapproval.still_stands(self.scope, call_id, self.name, json_form(self.args)):
+        shown = await self.shown_arguments(json_form(self.args), ASYNC)
+        if await reapproval.still_stands(self.scope, call_id, self.name, shown):
             return None
         return Given(dict(internals.REJECTION), "running it again was denied")
 

@@ -297,6 +297,7 @@ def test_a_confirmation_shows_masked_arguments_and_its_tool_gets_them():
     assert_asks_with_the_mask()
     KitaruClient().executions.input("x", wait="confirm_charge", value=True)
     assert confirmed.with_options(exec_id="x").run().get() == "{'charged': '[CARD]'}"
+    assert_asks_with_the_mask(confirmed.replay("x", at="charge", live=True).exec_id)
 
 
 def test_a_question_about_a_call_in_doubt_shows_masked_arguments():
