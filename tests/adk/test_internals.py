@@ -31,6 +31,14 @@ def calls_in(events):
     return [asked for event in events for asked in event.get_function_calls()]
 
 
+async def test_tool_callbacks_run_until_one_answers():
+    async def answers(tool_response):
+        return {}
+
+    callbacks = [lambda tool_response: None, answers, lambda tool_response: {"late": True}]
+    assert await internals.run_tool_callbacks(callbacks, tool_response=1) == {}
+
+
 def test_arguments_are_converted_for_a_function_and_for_an_agent():
     class Order(BaseModel):
         rush: bool
