@@ -67,8 +67,8 @@ class TurnContext:
 
     def _note_untracked(self, kind: str, name: str, *, by_choice: bool) -> None:
         reason = "its checkpoint config is False" if by_choice else "it is not wrapped, and auto_wrap is off"
-        if (scope := current_scope()) and scope.mode.is_dry_run:
-            raise scope.end_dry_run(f"{kind} {name!r} would run: {reason}")
+        if scope := current_scope():
+            scope.admit_unrecorded(f"{kind} {name!r}", reason)
         if scope and kind == "model":
             scope.note_unrecorded_model()
         self.untracked.append({"kind": kind, "name": name, "status": "untracked", "reason": reason})

@@ -168,6 +168,11 @@ class Scope:
         if self.attempt.consent is not None:
             self.attempt.consent.is_forked = True
 
+    def admit_unrecorded(self, label: str, reason: str) -> None:
+        """Before a call that has no checkpoint, and so really runs on every attempt. A dry run stops here."""
+        if self.mode.is_dry_run:
+            raise self.end_dry_run(f"{label} would run: {reason}")
+
     def note_unrecorded_model(self) -> None:
         """A model is called here and has no checkpoint. In a replay, what follows it may differ by chance."""
         if self.attempt.consent is not None and self.record is not None:

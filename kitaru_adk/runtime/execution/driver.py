@@ -279,7 +279,7 @@ async def _announce(attempt: Attempt, io: IOMode) -> None:
     """Before the attempt parks, so that after a crash in between the next attempt announces them."""
     hook, store = settings.on_wait(), attempt.journal.store
     new = {wait.wait_id for wait in attempt.waits.open.values() if not (wait.timer or wait.announced)}
-    if hook is None or not new:
+    if hook is None or not new or attempt.mode.is_dry_run:
         return
     await attempt.journal.commit(io)  # whoever is told can then answer at once
     await attempt.journal.flush(io)

@@ -14,7 +14,7 @@ from google.adk.sessions import BaseSessionService, DatabaseSessionService
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.genai import types
 
-from kitaru_adk import KitaruExecutionError, flow
+from kitaru_adk import KitaruExecutionError, configure, flow, wait_for_tool_confirmation
 from tests.adk.sessions.vertex import ENGINE, vertex_service
 from tests.adk.turn.shop import Shop, ask, fail_once, text
 
@@ -142,6 +142,18 @@ def test_a_dry_run_writes_to_no_service(ledger):
     assert asyncio.run(memory.search_memory(app_name="shop", user_id="u", query="tea")).memories == []
     before[0][1].memories.clear()
     assert (hoarder.everything(), hoarder.shop.session_ids()) == before
+
+
+def test_a_dry_run_tells_no_one_of_a_question(ledger):
+    @flow
+    async def refunding():
+        wait_for_tool_confirmation(await shop.durable.run(ask("refund tea")), user_id="u", session_id="s")
+
+    told, shop = [], Shop(ledger, "sqlite")
+    configure(on_wait=told.append)
+    source = refunding.run()
+    assert refunding.replay(source.exec_id, dry_run=True).status == "cancelled"
+    assert [wait.exec_id for wait in told] == [source.exec_id]
 
 
 def test_a_repair_writes_to_the_real_services_and_takes_its_source_over(ledger, client):
