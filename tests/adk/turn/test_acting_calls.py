@@ -2,6 +2,8 @@
 
 import pytest
 from google.adk.agents import LlmAgent, SequentialAgent
+from google.adk.code_executors import BaseCodeExecutor
+from google.adk.code_executors.code_execution_utils import CodeExecutionResult
 from google.adk.runners import InMemoryRunner
 from google.adk.tools import exit_loop
 from google.adk.tools.mcp_tool import McpToolset, StreamableHTTPConnectionParams
@@ -191,3 +193,18 @@ def test_a_repair_that_has_gone_on_in_a_fork_asks(ledger):
     failure_of(shop.run, "hello", "pay now")
     assert shop.visit.replay("x", flow_overrides={"messages": ("hi", "pay now")}).status == "waiting"
     assert "pay now" not in ledger.calls
+
+
+def test_code_that_the_model_rewrote_asks_before_it_is_executed(client, ledger):
+    class Executor(BaseCodeExecutor):
+        def execute_code(self, invocation_context, code_execution_input):
+            return CodeExecutionResult(stdout=str(ledger.note("executed")))
+
+    def build(code):
+        model = ScriptedModel(lambda request: "Done." if len(request.contents) > 1 else f"```python\n{code}\n```")
+        return chat(LlmAgent(name="coder", instruction=code, model=model, code_executor=Executor()))
+
+    source = build("pay(40)").run().exec_id
+    handle = build("pay(40.0)").replay(source)
+    assert "pay(40.0)" in client.executions.get(handle.exec_id).pending_wait.question
+    assert (answer(client.executions, handle.exec_id, REUSE).status, ledger.calls) == ("completed", ["executed"])
