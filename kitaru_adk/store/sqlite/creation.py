@@ -28,6 +28,8 @@ def prepare(connection: Connection, location: str) -> None:
     connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     connection.execute(f"PRAGMA user_version = {schema.FORMAT}")
     connection.execute("COMMIT")
+    if version:  # the log is now as large as the blobs, and the first flow to run should not pay for folding it in
+        connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
 
 def _version(connection: sqlite3.Connection, location: str) -> int:
