@@ -109,7 +109,7 @@ class FinishOrder:
         while True:
             with self._lock:
                 awaited = self._awaited(place)
-                if awaited is None and (is_unwinding() or not self._is_early(place.record, arrived_at)):
+                if awaited is None and (not self._is_early(place.record, arrived_at) or is_unwinding()):
                     break
                 idle = time.monotonic() - max(arrived_at, self._progressed_at)
                 if awaited is not None and idle > _GRACE_SECONDS:
