@@ -117,20 +117,23 @@ def _is_still_part(remains: _Remains, held: dict[str, Event]) -> bool:
 def _missing_events(remains: _Remains, held: dict[str, Event]) -> Iterator[Event]:
     """The events that ADK was about to make of the finished calls."""
     answered = {response.id for event in remains.events for response in event.get_function_responses()}
-    finished = {call.record.task: call for call in remains.calls if "requests" not in call.effects}
-    # A call that a person has approved was asked for in an earlier turn.
-    for asking in ({**held, **{event.id: event for event in remains.events}}).values():
-        calls = [call for call in asking.get_function_calls() if call.id not in answered]
-        if done := [finished.pop(call.id) for call in calls if call.id in finished]:
-            is_own = any(asking.id == event.id for event in remains.events)
-            results = {call.record.task: _response(remains.start, call.result) for call in done}
+    finished: dict[str | None, _FinishedCall] = {
+        call.record.task: call for call in remains.calls if "requests" not in call.effects
+    }
+    own = {event.id: event for event in remains.events}
+    for asking in (held | own).values():  # a call that a person has approved was asked for in an earlier turn
+        calls = asking.get_function_calls()
+        done = {call.id: finished.pop(call.id) for call in calls if call.id in finished}
+        # Its unfinished siblings need an answer too, or the event that asks for them all would stay held back.
+        waiting = [call for call in calls if call.id not in answered and (call.id in done or asking.id in own)]
+        if done and waiting:
+            results = {call_id: _response(remains.start, call.result) for call_id, call in done.items()}
             responses = [
-                types.FunctionResponse(id=call.id, name=call.name, response=results.get(call.id or "", _UNFINISHED))
-                for call in calls
-                if is_own or call.id in results
+                types.FunctionResponse(id=call.id, name=call.name, response=results.get(call.id, _UNFINISHED))
+                for call in waiting
             ]
             content = types.Content(role="user", parts=[types.Part(function_response=each) for each in responses])
-            yield _event_after(asking, content, done)
+            yield _event_after(asking, content, [done[call.id] for call in waiting if call.id in done])
     for task, call in finished.items():  # a workflow's node, which no event asks for
         lane = [event for event in remains.events if str(Lane.of_event(event)) == task]
         is_node = task == call.record.branch and "state" in call.effects
