@@ -4,7 +4,7 @@ import re
 from typing import Any, Final
 
 from kitaru_adk.values.decoding import View, decode
-from kitaru_adk.values.encoding import pack
+from kitaru_adk.values.packing import pack
 from kitaru_adk.values.sealing import Sealer
 
 _COULD_BE_JSON: Final = re.compile(r"""["[{]|(true|false|null|None|True|False|[-+\d.eE]*)$""")

@@ -18,7 +18,7 @@ from kitaru_adk.values.markers import Digest, Link, Packed, Private, Secret, Sen
 
 _BLOB_BYTES: Final = 1024
 _REMEMBERED_BYTES: Final = 256
-_REF_BYTES: Final = 76
+REF_BYTES: Final = 76
 _TAGGED_BYTES: Final = 32
 _DIGEST_BYTES: Final = 64
 _MARKERS: Final = (Packed, Digest, Link, Secret, Private, Sensitive, Withheld)
@@ -42,70 +42,7 @@ class _Refusal(Exception):
         self.steps: list[str] = []  # innermost first
 
 
-def pack(
-    value: Any,
-    sealer: sealing.Sealer,
-    what: str = "A value",
-    *,
-    envelope: bool = False,
-    fallback: Fallback | None = None,
-) -> Packed:
-    """Encode a value for the store. `what` names it in the error if that cannot be done."""
-    return _pack(value, sealer, what, envelope, fallback)[0]
-
-
-def _pack(
-    value: Any, sealer: sealing.Sealer, what: str, envelope: bool, fallback: Fallback | None
-) -> tuple[Packed, bool]:
-    """The packed value, and whether it holds one of the `natives`."""
-    if _is_small_scalar(value) and not known_secrets.quotes_declared(data := orjson.dumps(value)):
-        return Packed(data.decode(), {}), False
-    encoder = _Encoder(sealer, fallback, envelope=envelope)
-    data = encoder.document(value, what)
-    # Searching each string would be slow, and few values quote a secret: those are written a second time.
-    if any(map(known_secrets.quotes_declared, (data, *encoder.blobs.values(), *encoder.binary))) and sealer.has_key():
-        encoder = _Encoder(sealer, fallback and encoder.remembered_fallback, envelope=envelope)
-        encoder.hide = known_secrets.hide_declared
-        data = encoder.document(value, what)
-    return Packed(data.decode(), encoder.blobs), encoder.has_natives
-
-
-def fingerprint(value: Any, what: str = "A value", *, envelope: bool = True, fallback: Fallback | None = None) -> str:
-    """A SHA-256 that is equal for equal values of equal types, in any process."""
-    if type(value) is Digest:
-        return value.value
-    if type(value) in (Packed, Withheld) and value.digest:
-        return str(value.digest)
-    return hashlib.sha256(_Encoder(None, fallback, envelope=envelope).document(value, what)).hexdigest()
-
-
-def exact_fingerprint(value: Any, fallback: Fallback) -> str:
-    """`fingerprint`, in which the `natives` count as what they are. There, a fallback takes them, as in format 1."""
-    encoder = _Encoder(None, fallback, envelope=True)
-    encoder.takes_natives = True
-    return hashlib.sha256(encoder.document(value, "A value")).hexdigest()
-
-
-def freeze(value: Any, sealer: sealing.Sealer, what: str, *, fallback: Fallback | None = None) -> Packed:
-    """Pack a value together with its fingerprint."""
-    if _is_small_scalar(value) and not known_secrets.quotes_declared(data := orjson.dumps(value)):
-        return Packed(data.decode(), {}, hashlib.sha256(data).hexdigest())
-    packed, has_natives = _pack(value, sealer, what, False, fallback)
-    packed.digest = fingerprint(value, what, fallback=fallback)
-    if has_natives:
-        packed.exact_digest = exact_fingerprint(value, fallback) if fallback else packed.digest
-    return packed
-
-
-def shared(packed: Packed) -> Packed:
-    """For a value that many records hold: a blob of it, although it is small."""
-    if len(data := packed.text.encode()) < 2 * _REF_BYTES:
-        return packed
-    address = hashlib.sha256(data).hexdigest()
-    return Packed(f'["$ref","{address}"]', packed.blobs | {address: data}, packed.digest, packed.exact_digest)
-
-
-def _is_small_scalar(value: Any) -> bool:
+def is_small_scalar(value: Any) -> bool:
     """Whether plain JSON is both its stored and its fingerprinted form."""
     kind = type(value)
     if kind is str:
@@ -117,12 +54,7 @@ def _is_small_scalar(value: Any) -> bool:
     return value is None or kind is bool
 
 
-def hash_of(*parts: str | int | None) -> str:
-    """A SHA-256 of a few names and numbers."""
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()
-
-
-class _Encoder:
+class Encoder:
     """One pass over one value. Without a sealer it writes the form that is fingerprinted."""
 
     def __init__(self, sealer: sealing.Sealer | None, fallback: Fallback | None, *, envelope: bool) -> None:
@@ -170,7 +102,7 @@ class _Encoder:
                 self.size += len(value) + 3
                 return value
         elif kind in _JSON_SCALARS:
-            if _is_small_scalar(value):
+            if is_small_scalar(value):
                 self.size += NUMBER_BYTES
                 return value
             if kind is float and math.isfinite(value):
@@ -228,8 +160,8 @@ class _Encoder:
         address = hashlib.sha256(data).hexdigest()
         if not self.for_key:
             self.blobs[address] = data
-        self.cut_size += self.size - start - _REF_BYTES
-        self.size = start + _REF_BYTES
+        self.cut_size += self.size - start - REF_BYTES
+        self.size = start + REF_BYTES
         return ["$ref", address]
 
     def check_size(self, more: int) -> None:
@@ -388,7 +320,7 @@ class _Encoder:
         if self.sealer is None:
             return self.tree(marked.value, depth)
         whole = self.sealed(marked.value, depth) if self.sealer.has_key() else sealing.HIDDEN
-        for_key = _Encoder(None, self.fallback and self.remembered_fallback, envelope=True)
+        for_key = Encoder(None, self.fallback and self.remembered_fallback, envelope=True)
         for_key.takes_natives = True
         return ["$private", hashlib.sha256(for_key.dump(for_key.tree(marked.value, 0))).hexdigest(), whole]
 

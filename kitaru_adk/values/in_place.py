@@ -7,7 +7,8 @@ from typing import Any, Final
 import orjson
 
 from kitaru_adk.values import natives, objects, scalars
-from kitaru_adk.values.encoding import UnstorableError, exact_fingerprint
+from kitaru_adk.values.encoding import UnstorableError
+from kitaru_adk.values.packing import exact_fingerprint
 
 _OPTIONS: Final = orjson.OPT_NON_STR_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME
 
@@ -76,7 +77,7 @@ def _fields(value: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(type(value)):
         return objects.dataclass_fields(value)
     slots = ("__pydantic_extra__", "__pydantic_private__", "__pydantic_fields_set__")
-    return vars(value) | {name: held for name in slots if (held := getattr(value, name, None))}
+    return dict(vars(value)) | {name: held for name in slots if (held := getattr(value, name, None))}
 
 
 def _visible_part(value: Any) -> Any:

@@ -39,7 +39,7 @@ def called_model(model: BaseLlm, request: LlmRequest) -> str:
     """The name of the model that a request will reach. A callback may have routed it by setting `request.model`."""
     classes = {cls.__name__ for cls in model.__class__.__mro__}
     own = getattr(model, "model", "")
-    if not request.model or classes & _READS_ITSELF:
+    if not getattr(request, "model", None) or classes & _READS_ITSELF:
         return own
     # A router that hands its request on unchanged has not named its delegate there.
     callers = {step.name: name for step, name in _sending.copy().items() if step.request is request}

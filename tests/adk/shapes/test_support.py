@@ -9,6 +9,7 @@ from google.adk.memory import InMemoryMemoryService
 
 from kitaru_adk import ADKRunRequest, KitaruADKRunner, checkpoint, flow
 from kitaru_adk.testing import call
+from tests.adk.calls import test_outcomes
 from tests.adk.shapes import test_tool_values
 from tests.adk.shapes.conversations import WHO, in_process, make_runner
 from tests.adk.shapes.parts import agent, effect
@@ -36,7 +37,7 @@ def test_the_page_lists_every_shape_and_claims_nothing_without_one():
 def test_each_limit_on_the_page_has_a_test():
     rows = evidence("Not recorded")
     assert all(rows)
-    assert {name for row in rows for name in row} <= {*globals(), *vars(test_tool_values)}
+    assert {name for row in rows for name in row} <= {*globals(), *vars(test_tool_values), *vars(test_outcomes)}
 
 
 class Silent(BaseAgent):
