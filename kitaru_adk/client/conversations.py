@@ -13,7 +13,7 @@ from pydantic.alias_generators import to_snake
 from kitaru_adk.settings import UNSET
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import CheckpointRecord, ExecutionRecord
-from kitaru_adk.values import View
+from kitaru_adk.values import View, hash_of
 
 _UNSAID: Final = ("thought", "thought_signature", "part_metadata")
 _ADKS_OWN_CALLS: Final = "adk_request_"
@@ -32,6 +32,11 @@ class Attachment:
     def data(self) -> bytes:
         """The file's bytes."""
         return base64.urlsafe_b64decode(self.encoded)  # which takes both alphabets
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Tells it from the other files of a conversation."""
+        return hash_of(self.mime_type, self.encoded)[:32]
 
     @property
     def size(self) -> int:

@@ -3,14 +3,15 @@
 from typing import Any, Final
 
 from kitaru_adk.dashboard import calls
-from kitaru_adk.dashboard.calls import Section
 from kitaru_adk.dashboard.timeline import Timeline
 from kitaru_adk.governance.approvals import Approvals
+from kitaru_adk.runtime import calls_run_again
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import CheckpointRecord, ExecutionRecord, WaitRecord, WaitStatus
 from kitaru_adk.values import View, hash_of
 
 _MOST_LISTED: Final = 20
+_MOST_IN_FULL: Final = 200
 
 
 def version(execution: ExecutionRecord, timeline: Timeline, waits: list[WaitRecord], slot: str | None) -> str:
@@ -28,24 +29,25 @@ def of_call(
 ) -> dict[str, Any]:
     verdicts = timeline.verdicts.of(record)[-_MOST_LISTED:]
     asked = {verdict.approval_id for verdict in verdicts if verdict.approval_id}
-    metadata = store.load(record.metadata, View.JSON)
+    acting = [] if timeline.is_live else calls_run_again(store, execution, record.slot)
+    later = [each for each in timeline.records.values() if each.position >= record.position]
     return {
         "call": timeline.calls.view(record),
         "verdicts": verdicts,
         "approvals": {approval_id: Approvals(store).get(approval_id) for approval_id in asked},
-        "sections": [
-            *calls.sections(store, execution, record, whole=whole),
-            *([Section("Metadata", metadata)] if metadata else []),
-        ],
+        "sections": calls.sections(store, execution, record, most=_MOST_IN_FULL if whole else _MOST_LISTED),
+        "acting": [(each, timeline.preview(each)) for each in acting[:_MOST_IN_FULL]],
+        "more_acting": len(acting[_MOST_IN_FULL:]),
+        "model_calls": sum(each.kind == "model" for each in later),
+        "reading_calls": sum(each.kind != "model" and bool(each.read_only) for each in later),
     }
 
 
 def of_flow(store: Store, execution: ExecutionRecord, waits: list[WaitRecord]) -> dict[str, Any]:
-    stored = {"Inputs": execution.inputs, "Result": execution.result, "Metadata": execution.metadata}
     settled = [wait for wait in waits if wait.status != WaitStatus.PENDING and not wait.timer]
     return {
         "call": None,
-        "sections": [Section(title, store.load(value, View.JSON)) for title, value in stored.items() if value],
+        "sections": calls.of_flow(store, execution),
         "answers": [(wait, store.load(wait.answer, View.JSON) or {}) for wait in settled[-_MOST_LISTED:]],
         "earlier_answers": max(len(settled) - _MOST_LISTED, 0),
     }

@@ -1,18 +1,22 @@
 """An execution's checkpoints as the rows of a tree, a page at a time."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Final
 
+from kitaru_adk.client import conversations
+from kitaru_adk.dashboard import excerpts
 from kitaru_adk.dashboard.paging import Page, page_of
 from kitaru_adk.dashboard.verdicts import Verdicts
 from kitaru_adk.runtime import Calls, Usage, status_of
 from kitaru_adk.store import Store
-from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus, ExecutionRecord, ExecutionStatus
+from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus, ExecutionRecord, ExecutionStatus, Value
+from kitaru_adk.values import View, members
 
-STATES: Final = ("ran", "reused", "failed", "in_doubt", "running", "paused", "untracked", "would_run")
+STATES: Final = ("ran", "reused", "failed", "denied", "in_doubt", "running", "paused", "untracked", "would_run")
 _NARROWEST_BAR: Final = 1.5
 
 
@@ -21,6 +25,7 @@ class Row:
     record: CheckpointRecord
     depth: int
     state: str
+    preview: str
     remark: str | None
     tokens: int
     bar: tuple[float, float]
@@ -32,28 +37,60 @@ class Timeline:
 
     def __init__(self, store: Store, execution: ExecutionRecord) -> None:
         self._store, self._execution = store, execution
-        self.is_live = store.executions.has_live_owner(execution)
-        self.records = {record.slot: record for record in store.executions.checkpoints(execution.number)}
+        self.calls = Calls(store, execution)
+        self.is_live = self.calls.is_live
+        self.records = {record.slot: record for record in self.calls.records}
         self._children: dict[str | None, list[CheckpointRecord]] = collections.defaultdict(list)
         for record in self.records.values():
             self._children[record.parent if record.parent in self.records else None].append(record)
         self.states = {slot: self._state(record) for slot, record in self.records.items()}
         self.counts = collections.Counter(self.states.values())
-        self.calls = Calls(store, execution, list(self.records.values()))
-        self.usage = self.calls.meter.total()
         self.verdicts = Verdicts(store, execution)
 
-    def page(self, number: int | None, *, only: str | None, showing: str | None) -> Page[Row]:
+    @functools.cached_property
+    def cause(self) -> CheckpointRecord | None:
+        """The innermost call whose error failed the execution. None if the flow's own code raised."""
+        if self._execution.status != ExecutionStatus.FAILED:
+            return None
+        unhandled = [record for record in self.records.values() if record.failure and record.rerun]
+        holders = {record.parent for record in unhandled}
+        innermost = [record for record in unhandled if record.slot not in holders]
+        message = functools.partial(_message, self._store)
+        alike = (record for record in innermost if message(record.failure) == message(self._execution.failure))
+        return next(itertools.chain(alike, innermost), None)
+
+    @property
+    def focus(self) -> CheckpointRecord | None:
+        """The call that a reader has most likely come for: the one that failed it, or the last that is unfinished."""
+        unfinished = (slot for slot in reversed(self.states) if self.states[slot] in ("running", "in_doubt", "paused"))
+        return self.cause or self.records.get(next(unfinished, ""))
+
+    @property
+    def sessions(self) -> list[CheckpointRecord]:
+        """A turn for each session that the execution has spoken in."""
+        turns = (record for record in self.records.values() if record.session_id is not None)
+        return list({(turn.app_name, turn.user_id, turn.session_id): turn for turn in turns}.values())
+
+    def preview(self, record: CheckpointRecord) -> str:
+        """A model call's agent, a turn's message, or any other call's arguments."""
+        if record.kind == "model":
+            return excerpts.line(record.branch.rpartition("|")[2])
+        return _preview(self._store, record.kind, record.inputs) if record.inputs else ""
+
+    def page(self, number: int | None, *, only: str | None, containing: str, showing: str | None) -> Page[Row]:
         """The page of this number, else the one that holds the slot `showing`. `only` is a state."""
         listed = [(record, depth) for record, depth in self._walk() if only in (None, self.states[record.slot])]
+        if wanted := containing.strip().casefold():
+            listed = [(record, depth) for record, depth in listed if wanted in self._words(record).casefold()]
         index = next((index for index, (record, _) in enumerate(listed) if record.slot == showing), 0)
         shown = page_of(listed, number, holding=index)
         bars = self._bars([record for record, _ in shown.rows])
         rows = [
             Row(
                 record=record,
-                depth=0 if only else depth,
+                depth=0 if only or wanted else depth,
                 state=self.states[record.slot],
+                preview=self.preview(record),
                 remark=self.verdicts.remark_on(record),
                 tokens=(self.calls.meter.of(record) or Usage()).total_tokens,
                 bar=bars[record.slot],
@@ -61,6 +98,11 @@ class Timeline:
             for record, depth in shown.rows
         ]
         return Page(rows, shown.number, shown.count)
+
+    def _words(self, record: CheckpointRecord) -> str:
+        return (
+            f"{record.slot} {record.kind} {record.name} {self.preview(record)} {_message(self._store, record.failure)}"
+        )
 
     def _walk(self) -> Iterator[tuple[CheckpointRecord, int]]:
         waiting = [(record, 0) for record in reversed(self._children[None])]
@@ -70,9 +112,8 @@ class Timeline:
             waiting += ((child, depth + 1) for child in reversed(self._children.get(record.slot, ())))
 
     def _state(self, record: CheckpointRecord) -> str:
-        is_parked = self._execution.status in (ExecutionStatus.WAITING, ExecutionStatus.QUEUED)
-        if record.status == CheckpointStatus.RUNNING and is_parked and self._holds_calls(record):
-            return "paused"  # a call inside it has parked the execution
+        if self.calls.is_paused(record):
+            return "paused"
         status = status_of(record, self.is_live)
         return ("reused" if record.reused else "ran") if status is CheckpointStatus.COMPLETED else str(status)
 
@@ -101,3 +142,22 @@ class Timeline:
             slot: (places[start] * scale, max(places[end] - places[start], 0) * scale + _NARROWEST_BAR)
             for slot, (start, end) in spans.items()
         }
+
+
+def _message(store: Store, failure: Value | None) -> str:
+    return "{type}: {message}".format_map(store.load(failure, View.JSON)) if failure else ""
+
+
+@functools.lru_cache(maxsize=20_000)  # a page is fetched again each second, and arguments can be large
+def _preview(store: Store, kind: str, inputs: Value) -> str:
+    stored = members(inputs, store.blob).get("arguments")
+    arguments = store.load(stored.decode(), View.JSON) if stored else {}
+    if kind != "turn":
+        return excerpts.arguments_line(arguments)
+    said = conversations.of_content(arguments.get("message"))
+    others = (
+        "an answer" if part.kind == "result" else f"an {part.kind}"
+        for part in said.parts
+        if part.kind in ("result", "attachment")
+    )
+    return excerpts.line(said.text or next(others, ""))

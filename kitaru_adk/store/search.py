@@ -16,10 +16,11 @@ from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.store import executions
 from kitaru_adk.store.database import Database, Transaction
 from kitaru_adk.store.records import CheckpointRecord, ExecutionRecord, ExecutionStatus, Value, searchable
-from kitaru_adk.store.schema import CHECKPOINTS, POSITIONS
+from kitaru_adk.store.schema import CHECKPOINTS, POSITIONS, id_range
 
 _LAST_LETTER: Final = "\U0010ffff"
 _ENTRIES_AT_ONCE: Final = 500
+_FIRST_FEW: Final = 8
 
 Condition = tuple[Any, ...]
 """SQL, and the values for its marks."""
@@ -144,6 +145,30 @@ def turns_of_session(
         return [(row[0], owner, CHECKPOINTS.record(row)) for row in rows for owner in owners(row[0] // POSITIONS)]
 
     return database.read(find)
+
+
+def first_turns(database: Database, listed: Sequence[ExecutionRecord]) -> dict[str, tuple[str, str, str]]:
+    """By execution id, the app, user and session of its first turn, if that is among its first few calls."""
+    ids = {execution.number: execution.exec_id for execution in listed}
+    near = " OR ".join(f"id BETWEEN {number * POSITIONS} AND {number * POSITIONS + _FIRST_FEW}" for number in ids)
+    query = f"SELECT id, app_name, user_id, session_id FROM checkpoints WHERE {near or 'FALSE'}"
+    rows = sorted(database.read(lambda db: db.execute(query).fetchall()), key=lambda row: -row[0])
+    return {ids[row[0] // POSITIONS]: (row[1], row[2], row[3]) for row in rows if row[3] is not None}
+
+
+def numbered(database: Database, numbers: Sequence[int]) -> list[ExecutionRecord]:
+    """The executions with these numbers, newest first."""
+    clause = f"WHERE number IN ({', '.join(map(str, numbers)) or 'NULL'}) ORDER BY number DESC"
+    return database.read(lambda db: executions.select(db, clause))
+
+
+def metered(database: Database, number: int) -> list[CheckpointRecord]:
+    """An execution's checkpoints without their values, which is enough to count their tokens."""
+    names = ("slot", "parent", "kind", "reused", "started_at", "usage")
+    query = f"SELECT {', '.join(names)} FROM checkpoints WHERE id BETWEEN ? AND ?"
+    blank: dict[str, Any] = {"position": 0, "name": "", "signature": "", "branch": "", "task": ""}
+    rows = database.read(lambda db: db.execute(query, id_range(number)).fetchall())
+    return [CheckpointRecord(**blank, **dict(zip(names, row, strict=True))) for row in rows]
 
 
 @dataclass(frozen=True, slots=True)

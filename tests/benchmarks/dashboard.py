@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import sqlite3
 
 from kitaru_adk import configure
+from kitaru_adk.store.schema import POSITIONS
 from tests.benchmarks.checkpoints import many_checkpoints
 from tests.benchmarks.figures import Figure, medians, ms
 from tests.benchmarks.listing import SIZES, fill
@@ -23,6 +25,16 @@ def serving(store):
         site.stop()
 
 
+def spread(store, size):
+    """500 executions a day, which ten users have started in sessions of five."""
+    with contextlib.closing(sqlite3.connect(store)) as db, db:
+        age = f"({size} - number) * 86400.0 / 500"
+        db.execute(f"UPDATE executions SET started_at = started_at - {age}, ended_at = ended_at - {age}")
+        session = f"id / {POSITIONS} / 5"
+        names = f"app_name = 'shop', user_id = 'u' || ({session} % 10), session_id = 's' || ({session})"
+        db.execute(f"UPDATE checkpoints SET {names}")
+
+
 async def figure(measure, small, large):
     few, many = (await medians({"small": small, "large": large}, rounds=15)).values()
     return Figure(f"Dashboard: {measure}", many / few, f"{ms(many)} against {ms(few)}")
@@ -31,12 +43,17 @@ async def figure(measure, small, large):
 async def measure():
     for size in SIZES:
         fill(f"{size}.db", size)
+        spread(f"{size}.db", size)
     for length in LENGTHS:
         many_checkpoints.with_options(exec_id=f"long-{length}", store=f"{SIZES[1]}.db").run(length)
     with serving(f"{SIZES[0]}.db") as small, serving(f"{SIZES[1]}.db") as large:
         for name, path in (
             ("the list", "/"),
             ("a filtered list", "/?flow=order&status=failed"),
+            ("a user's last week", "/?user=u3&since=7d"),
+            ("the last hour", "/?flow=order&since=1h"),
+            ("a search by id", "/?q=copy-"),
+            ("the overview of a day", "/overview?flow=order"),
             ("the inbox", "/inbox"),
         ):
             pages = (functools.partial(get, path) for get in (small, large))

@@ -1,5 +1,6 @@
 import contextlib
 import shutil
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -18,21 +19,39 @@ def warm(tmp_path_factory):
 
     def first_turn():
         flows.support.with_options(store="store.db").run(governed=True)
+        assert flows.turn([flows.thoughtful("Hello")]).estimated_cost_usd
         return Preload.of_this_process()
 
     with contextlib.chdir(tmp_path_factory.mktemp("warm-up")):
         in_child(first_turn).apply()
 
 
-@pytest.fixture
-def site(store):
-    served = Site()
-    yield served
+@pytest.fixture(scope="package")
+def shared_site(warm, tmp_path_factory):
+    """One server for all the tests on SQLite. Its store is a link, which each of them points at its own."""
+    link = tmp_path_factory.mktemp("site") / "store.db"
+    served = Site(store=link)
+    yield served, link
     assert served.stop() == 0
 
 
-@pytest.fixture(scope="module")
-def browser():
+@pytest.fixture
+def site(store, shared_site):
+    if isinstance(store, Path):
+        served, link = shared_site
+        link.unlink(missing_ok=True)
+        link.symlink_to(store)
+        served.http.cookies.clear()
+        yield served
+    else:
+        served = Site()
+        yield served
+        assert served.stop() == 0
+
+
+@pytest.fixture(scope="package")
+def browser(shared_site):
+    """After the shared server, whose fork would otherwise hold the browser's pipes open."""
     chromium = require(shutil.which("chromium"), "Chromium", "install Debian's package `chromium`")
     expect.set_options(timeout=20_000)
     with sync_playwright() as playwright:

@@ -1,6 +1,8 @@
 """The executions that the pages are tried on."""
 
+import base64
 import enum
+from datetime import date
 from decimal import Decimal
 from pathlib import Path
 
@@ -8,9 +10,11 @@ from fastapi.openapi.models import HTTPBearer
 from google.adk.agents import LlmAgent
 from google.adk.apps import App
 from google.adk.auth import AuthConfig
+from google.adk.models.llm_response import LlmResponse
 from google.adk.runners import InMemoryRunner
 from google.adk.tools import FunctionTool, ToolContext
-from pydantic import BaseModel, Field
+from google.genai import types
+from pydantic import BaseModel, Field, field_validator
 
 from kitaru_adk import (
     ADKRunRequest,
@@ -92,6 +96,77 @@ def shipping():
     return wait(schema=Delivery, name="delivery", question="How should it ship?").model_dump(mode="json")
 
 
+class Address(BaseModel):
+    street: str
+    floor: int | None = None
+
+
+class Invoice(BaseModel):
+    number: str
+    total: Decimal
+    due: date
+    address: Address
+    forward_to: Address | None = None
+    lines: list[Decimal] = []
+
+    @field_validator("number")
+    @classmethod
+    def _is_ours(cls, number):
+        if not number.startswith("INV"):
+            raise ValueError("it must begin with INV")
+        return number
+
+
+@flow
+def invoicing():
+    return wait(schema=Invoice, name="invoice", question="What do we bill?").model_dump(mode="json")
+
+
+@flow
+def noting():
+    return wait(question="Any remark?")
+
+
+PIXEL = base64.b64decode("R0lGODlhAQABAIAAAAAAAP///ywAAAAAAQABAAACAUwAOw==")
+
+
+def thoughtful(text, finish_reason="STOP"):
+    """A reply that takes 1,000 tokens in, 100 out and 50 of reasoning."""
+    counts = {"prompt_token_count": 1000, "candidates_token_count": 100, "thoughts_token_count": 50}
+    return LlmResponse(
+        content=types.Content(role="model", parts=[types.Part(text=text) if isinstance(text, str) else text]),
+        usage_metadata=types.GenerateContentResponseUsageMetadata(**counts, total_token_count=1150),
+        finish_reason=finish_reason,
+    )
+
+
+def turn(script, message="Hello", *, user="u1", session="chat", tools=(), strategy="calls", instruction="Be brief."):
+    """One turn of a model that has a list price."""
+    model = ScriptedModel(script, model="gemini-2.5-flash")
+    agent = LlmAgent(name="clerk", model=model, instruction=instruction, tools=list(tools))
+    runner = KitaruADKRunner(InMemoryRunner(agent=agent, app_name="shop"), checkpoint_strategy=strategy)
+    return runner.run_sync(ADKRunRequest(user_id=user, session_id=session, message=message))
+
+
+@flow
+def chatting(text, reply, *, user="u1", session="chat", with_photo=False, finish_reason="STOP"):
+    photo = [types.Part.from_bytes(data=PIXEL, mime_type="image/gif")] if with_photo else []
+    message = types.Content(role="user", parts=[types.Part(text=text), *photo])
+    return turn([thoughtful(reply, finish_reason)], message, user=user, session=session).final_text
+
+
+def ask_expert() -> str:
+    return turn([thoughtful("It is broken.")], session="expert", strategy="runner_call").final_text
+
+
+@flow
+def consulting(*, fails=False):
+    """A whole turn with two model calls, and a third in the runner of its tool."""
+    script = [thoughtful(call("ask_expert")), ConnectionError("The model is away") if fails else thoughtful("Sorry.")]
+    instruction = Path("instruction").read_text() if Path("instruction").exists() else "Be brief."
+    return turn(script, tools=[ask_expert], strategy="runner_call", instruction=instruction).final_text
+
+
 def balance(tool_context: ToolContext) -> dict:
     if (credential := tool_context.get_auth_response(BANK)) is None:
         tool_context.request_credential(BANK)
@@ -153,6 +228,17 @@ def same(value):
 @flow
 def counting(count=1):
     return sum(map(same, range(count)))
+
+
+@flow
+def returning(value):
+    return same(value)
+
+
+@flow
+def mailing(count):
+    """Its last call fails in an outage."""
+    return send_receipt(str(sum(map(same, range(count)))))
 
 
 @flow

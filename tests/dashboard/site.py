@@ -8,19 +8,19 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from kitaru_adk import KitaruExecutionError
+from kitaru_adk import KitaruClient, KitaruExecutionError
 from kitaru_adk.cli import main
 from tests.support.processes import Child, in_child
 
 
 class Site:
-    def __init__(self):
+    def __init__(self, port=0, store=None):
         reader, writer = os.pipe()
 
         def serve():
             sys.stdout = os.fdopen(writer, "w")
             try:
-                main(["dashboard", "--port", "0"])
+                main(["dashboard", "--port", str(port), *(["--store", str(store)] if store else [])])
             except SystemExit as stop:
                 return stop.code
 
@@ -49,3 +49,21 @@ def run(flow, exec_id, *args, tags=None, **kwargs):
             flow.with_options(exec_id=exec_id, tags=tags).run(*args, **kwargs)
 
     in_child(child)
+
+
+def resume(exec_id):
+    return in_child(lambda: KitaruClient().executions.resume(exec_id).result)
+
+
+def press(within, name):
+    within.get_by_role("button", name=name, exact=True).click()
+
+
+def call_row(page, name):
+    return page.locator(".call", has=page.locator("b", has_text=name))
+
+
+def update(page):
+    """Have the page fetch itself now, as it does when its tab is shown again, and not at its next turn."""
+    with page.expect_response(lambda response: response.url == page.url.partition("#")[0]):
+        page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")

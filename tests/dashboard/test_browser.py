@@ -6,25 +6,12 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from kitaru_adk import KitaruClient
 from tests.dashboard import flows
-from tests.dashboard.site import run
+from tests.dashboard.site import call_row, press, resume, run, update
 from tests.support.processes import in_child
 from tests.workers.fleet import Worker
 
 both_stores = pytest.mark.both_stores
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def resume(exec_id):
-    return in_child(lambda: KitaruClient().executions.resume(exec_id).result)
-
-
-def call_row(page, name):
-    return page.locator(".call", has_text=name)
 
 
 @both_stores
@@ -32,6 +19,7 @@ def test_the_list_filters_and_keeps_itself_fresh(page):
     assert "token" not in page.url
     run(flows.counting, "first", tags=["nightly"])
     run(flows.shipping, "second")
+    update(page)
     listed = page.locator("#executions a.id")
     expect(listed).to_have_text(["second", "first"])
     expect(page.locator("#waiting")).to_have_text("1")
@@ -41,7 +29,7 @@ def test_the_list_filters_and_keeps_itself_fresh(page):
     page.get_by_role("link", name="all", exact=True).click()
     page.get_by_role("link", name="nightly").click()
     expect(listed).to_have_text(["first"])
-    page.get_by_label("Flow").fill("shipping")
+    page.get_by_label("Flow").select_option("shipping")
     press(page, "Filter")
     expect(page.get_by_text("No execution matches.")).to_be_visible()
 
@@ -71,6 +59,9 @@ def test_a_failure_is_read_retried_by_a_worker_and_replayed_from_a_call(page, le
 
         call_row(page, "refund").click()
         press(page, "Replay from here")
+        expect(page.get_by_role("dialog").locator("li b")).to_have_text(["refund", "send_receipt"])
+        expect(page.get_by_role("dialog")).to_contain_text("1 model call")
+        press(page, "Run them again")
         expect(page.get_by_text("Replay of")).to_be_visible()
         expect(page.locator("#status")).to_have_text("completed")
     finally:
@@ -100,15 +91,15 @@ def test_the_inbox_approves_a_policys_ask_and_denies_a_confirmation(page, ledger
     page.goto("/inbox")
     expect(page.locator(".question", has_text="confirmed")).to_contain_text('"B-2"')
     page.locator(".question", has_text="confirmed").get_by_role("button", name="Deny").click()
-    expect(page.get_by_text("Your answer is recorded.")).to_be_visible()
+    expect(page.locator(".settled")).to_contain_text(f"Denied by {getpass.getuser()}")
     resume("confirmed")
     assert ledger.counts["refund"] == 0
 
-    expect(page.locator(".question")).to_contain_text("Refunds over 100 need a person")
+    expect(page.locator(".question").last).to_contain_text("Refunds over 100 need a person")
     page.get_by_label("Comment").fill("Photo checked")
     page.get_by_label("Comment").press("Enter")  # which must not approve
     press(page, "Approve")
-    expect(page.get_by_text("Nothing is waiting for an answer.")).to_be_visible()
+    expect(page.locator(".notice.approved")).to_contain_text("Photo checked")
     resume("governed")
     assert ledger.counts["refund"] == 1
 
@@ -123,7 +114,8 @@ def test_a_form_follows_its_schema_and_keeps_what_was_typed(page):
     page.goto("/inbox")
     page.get_by_label("City").fill("Tromsø")
     run(flows.asking, "later", "Is it urgent?")
-    expect(page.locator(".question")).to_have_count(2)  # the page has refreshed under the form
+    update(page)
+    expect(page.locator(".question")).to_have_count(2)
 
     page.get_by_label("Boxes").fill("0")
     page.get_by_label("Speed").select_option("express")
@@ -132,7 +124,7 @@ def test_a_form_follows_its_schema_and_keeps_what_was_typed(page):
     expect(page.get_by_role("alert")).to_contain_text("boxes")
     page.get_by_label("Boxes").fill("2")
     press(page, "Send answer")
-    expect(page.get_by_text("Your answer is recorded.")).to_be_visible()
+    expect(page.locator(".settled")).to_contain_text("Answered by")
     delivery = {"city": "Tromsø", "boxes": 2, "speed": "express", "fee": "4.10", "insured": False, "note": None}
     assert resume("parcel") == delivery
 
@@ -170,7 +162,7 @@ def test_all_that_comes_from_an_execution_stays_text(page):
     check()
     page.get_by_label("Answer").fill(text)
     press(page, "Send answer")
-    expect(page.get_by_text("Your answer is recorded.")).to_be_visible()
+    expect(page.locator(".settled")).to_contain_text("Answered by")
     run(flows.echoing, text, text, tags=[text])
     page.get_by_role("link", name=text).click()
     expect(page.locator("#status")).to_have_text("failed")

@@ -14,6 +14,7 @@ from tests.dashboard.site import run
 from tests.support.processes import Child, in_child, wait_until
 
 PAGES = ["/", "/executions/order", "/inbox", "/compare?a=order&b=order", "/question?execution=order&id=x"]
+PAGES += ["/overview", "/conversation?execution=order", "/download?execution=order&section=Inputs", "/attachment"]
 
 
 def fields_of(text):
@@ -68,6 +69,10 @@ def test_a_mistake_gets_a_page_that_names_it(site, store):
         (site.http.get("/executions/order?page=0"), 400, "page"),
         (site.http.get("/executions/%00"), 400, "id"),
         (site.http.get("/?status=nope"), 400, "nope"),
+        (site.http.get("/?since=31/03/2026"), 400, "is not a date"),
+        (site.http.get("/?user=%00"), 400, "user"),
+        (site.http.get("/overview?period=nope"), 400, "nope"),
+        (site.http.get("/download?execution=order&section=nope"), 404, "nope"),
         (site.http.get("/compare?a=order&b=nope"), 404, "nope"),
         (site.http.post("/retry", data=form), 409, "not failed"),
         (site.http.post("/replay", data=form | {"at": "nope"}), 400, "nope"),
@@ -99,7 +104,13 @@ def test_a_secret_is_on_no_page(site):
     calls = [site.http.get(f"/executions/order{link}&whole=1").text for link in links(execution, 'id="call-')]
     assert any(f"<dt>token_length</dt><dd>{len(secret)}</dd>" in text for text in calls)
     compared = [site.http.get(f"/compare?a=order&b=other&row={row}").text for row in range(len(calls))]
-    assert not any(secret in text for text in [execution, *calls, *compared])
+    chat = site.http.get("/conversation?execution=order").text
+    turns = links(chat, '<a class="id"')
+    saved = [
+        site.http.get(f"/download?execution=order&section=Conversation&{link.partition('?')[2]}") for link in turns
+    ]
+    assert [response.status_code for response in saved] == [200, 200]
+    assert not any(secret in text for text in [execution, *calls, *compared, chat, *(each.text for each in saved)])
 
 
 def test_the_second_answer_is_refused_and_the_first_stands(site):
@@ -122,7 +133,7 @@ def test_a_call_that_is_held_outside_a_flow_is_answered_in_the_inbox(site, ledge
     assert "<dt>amount</dt><dd>140</dd>" in inbox
     assert (fields_of(inbox)["execution"], ledger.calls) == ("", [])
     form = fields_of(inbox) | {"value": value, "comment": "Checked"}
-    assert "Nothing is waiting" in site.http.post("/answer", data=form, follow_redirects=True).text
+    assert "</b> at <time" in site.http.post("/answer", data=form, follow_redirects=True).text
     assert read in agent.result()
     assert ledger.calls == calls
 
@@ -137,7 +148,7 @@ def test_a_call_in_doubt_is_retried_or_given_its_result_in_the_inbox(site, ledge
     run(flows.charging, "order")
     site.sign_in()
     inbox = site.http.get("/inbox").text
-    assert f">{action}</option>" in inbox
+    assert "Run it</button>" in inbox
     refused = site.http.post("/answer", data=fields_of(inbox) | {"field0": '"use"', "field1": ""})
     assert refused.status_code == 400
     assert "result" in re.search(r'role="alert">(.*)', refused.text)[1]
@@ -184,3 +195,12 @@ def test_paging_reaches_every_execution_question_and_checkpoint_once(site):
     assert collected("/inbox", r'id="question-([^"]+)"') == (3, 55, 55)
     assert collected("/executions/long", r'id="call-(\w+)"') == (2, 230, 230)
     assert collected("/compare?a=long&b=long", r'id="row-(\d+)"') == (2, 230, 230)
+
+
+def test_a_replay_form_that_is_sent_twice_makes_one_execution(site, client):
+    run(flows.counting, "order")
+    site.sign_in()
+    form = fields_of(site.http.get("/executions/order").text)
+    assert len({site.http.post("/replay", data=form).headers["location"] for _ in range(2)}) == 1
+    site.http.post("/replay", data=fields_of(site.http.get("/executions/order").text))
+    assert len(client.executions.list()) == 3

@@ -13,7 +13,7 @@ from google.adk.workflow import FunctionNode
 from kitaru_adk import values
 from kitaru_adk.adk import internals, members
 from kitaru_adk.adk.serialization import chosen_settings, keyed_form
-from kitaru_adk.values import Digest
+from kitaru_adk.values import Packed, Sealer
 
 
 def actors(tree: list[Any]) -> Iterator[Any]:
@@ -26,8 +26,8 @@ def actors(tree: list[Any]) -> Iterator[Any]:
             yield member
 
 
-def description(tree: list[Any]) -> dict[str, Digest]:
-    """What a whole turn's key covers of the agents."""
+def description(tree: list[Any], sealer: Sealer) -> dict[str, Packed]:
+    """What a whole turn's key covers of the agents. It is kept, so that a diff can show what changed."""
     agents = [member for member in tree if isinstance(member, LlmAgent)]
     parts = {
         "agent tree": [[m.name, m.description, [child.name for child in members.children(m)]] for m in tree],
@@ -36,7 +36,10 @@ def description(tree: list[Any]) -> dict[str, Digest]:
         "tools": [[_declared(tool) for tool in members.tools_of(member)] for member in tree],
         "generation settings": list(map(_settings, agents)),
     }
-    return {name: Digest(values.fingerprint(keyed_form(part))) for name, part in parts.items()}
+    return {
+        name: values.shared(values.freeze(keyed_form(part), sealer, f"The agents' {name}"))
+        for name, part in parts.items()
+    }
 
 
 def _static_instruction(agent: LlmAgent) -> list[Any]:

@@ -123,7 +123,7 @@ class Turn(EnclosingTurn):
             "history": self.publisher.snapshots.digest(session.events, ignored),
             "answered calls": Digest(values.fingerprint(keyed_form(answered))),
             "state": {key: value for key, value in self._frozen(session).items() if key not in ignored},
-            **agent_tree.description(self.tree),
+            **agent_tree.description(self.tree, self.scope.journal.sealer),
         }
 
     async def keyed_inputs(self) -> tuple[str, dict[str, Any]]:
