@@ -12,7 +12,7 @@ from kitaru_adk.cli.display import execution_json, layout
 from kitaru_adk.cli.display.layout import joined, styled
 from kitaru_adk.cli.options import Command, pass_output
 from kitaru_adk.cli.output import Output
-from kitaru_adk.client.comparison import Change, Comparison, Match, Parting, Row, Tally
+from kitaru_adk.client.comparison import Change, Comparison, Match, Parting, Piece, Row, Tally
 from kitaru_adk.client.executions import Executions
 from kitaru_adk.runtime import dollars
 from kitaru_adk.settings import UNSET
@@ -116,9 +116,18 @@ def _changes(changes: list[Change]) -> list[TextType]:
     for change in changes[:_MOST_CHANGES]:
         lines.append(change.place)
         for label, side in zip("AB", change.sides(), strict=True):
-            pieces = (styled(piece.text, _STYLES[piece.kind]) for piece in side)
-            lines.append(joined(styled(f"  {label}  ", "dim"), *pieces))
+            lines += _side(label, side)
     return [*lines, styled("… -o json has more", "dim")] if len(changes) > _MOST_CHANGES else lines
+
+
+def _side(label: str, pieces: list[Piece]) -> list[TextType]:
+    """A value keeps its line breaks, and its further lines are indented like the first."""
+    lines: list[list[TextType]] = [[styled(f"  {label}  ", "dim")]]
+    for piece in pieces:
+        first, *rest = (styled(line, _STYLES[piece.kind]) for line in piece.text.replace("\r\n", "\n").split("\n"))
+        lines[-1].append(first)
+        lines += (["     ", line] for line in rest)
+    return [joined(*line) for line in lines]
 
 
 def _rows(rows: list[Row]) -> Iterator[list[TextType]]:

@@ -29,6 +29,7 @@ def serve(port: int, announce: Callable[[str], None]) -> None:
         cause = os.strerror(error.errno or 0)
         raise KitaruUsageError(f"The dashboard cannot listen on port {port}: {cause}. Choose another --port.") from None
     with listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a small page waits 40 ms for an ACK
         port = listener.getsockname()[1]
         guard = Guard(port)
         # No access log, which would hold the token.

@@ -52,6 +52,14 @@ class _Lead:
     """An execution's values for those columns."""
     join: str = ""
     conditions: Sequence[Condition] = ()
+    helpers: Sequence[str] = ()
+    """The columns that have an index in the same order."""
+
+    def column(self, name: str) -> str:
+        """Any other column is put in an expression, or the planner would take its index and sort all matches."""
+        return (
+            name if name in (*self.order, *self.helpers) else f"{name} + 0" if name == "started_at" else f"{name} || ''"
+        )
 
 
 def newest(
@@ -59,7 +67,7 @@ def newest(
 ) -> list[ExecutionRecord]:
     """A page of the matching executions, newest first. Those found by `id_prefix` come by their ids, from the last."""
     lead = _lead(wanted)
-    conditions = [*lead.conditions, *_conditions(wanted)]
+    conditions = [*lead.conditions, *_conditions(wanted, lead)]
     if after is not None:
         conditions.append((f"({', '.join(lead.order)}) < ({', '.join('?' for _ in lead.order)})", *lead.place(after)))
 
@@ -70,7 +78,7 @@ def newest(
 
     if wanted.status is None:
         return page()
-    has_status = ("status = ?", wanted.status)
+    has_status = (f"{lead.column('status')} = ?", wanted.status)
     if not (wanted.crashed_is_failed and wanted.status in (ExecutionStatus.RUNNING, ExecutionStatus.FAILED)):
         return page(has_status)
     if not (numbers := ", ".join(map(str, crashed(database)))):
@@ -101,13 +109,17 @@ def _lead(wanted: Filter) -> _Lead:
         join = "JOIN tags ON execution = number"
         return _Lead(("execution",), lambda found: (found.number,), join, [("tag = ?", wanted.tags[0])])
     if wanted.since is not None or wanted.until is not None:
-        return _Lead(("started_at", "number"), lambda found: (found.started_at, found.number))
-    return _Lead(("number",), lambda found: (found.number,))
+        return _Lead(("started_at", "number"), lambda found: (found.started_at, found.number), helpers=("flow",))
+    is_status_rare = wanted.status not in (None, ExecutionStatus.COMPLETED)
+    rarer = "status" if is_status_rare or wanted.flow is None else "flow"
+    return _Lead(("number",), lambda found: (found.number,), helpers=(rarer,))
 
 
-def _conditions(wanted: Filter) -> list[Condition]:
-    simple = [("flow = ?", wanted.flow), ("started_at >= ?", wanted.since), ("started_at < ?", wanted.until)]
-    conditions: list[Condition] = [(sql, value) for sql, value in simple if value is not None]
+def _conditions(wanted: Filter, lead: _Lead) -> list[Condition]:
+    simple = [("flow", "=", wanted.flow), ("started_at", ">=", wanted.since), ("started_at", "<", wanted.until)]
+    conditions: list[Condition] = [
+        (f"{lead.column(name)} {sign} ?", value) for name, sign, value in simple if value is not None
+    ]
     conditions += [("EXISTS (SELECT 1 FROM tags g WHERE g.tag = ? AND g.execution = number)", t) for t in wanted.tags]
     if wanted.id_prefix is not None:
         conditions.append(("exec_id >= ? AND exec_id <= ?", wanted.id_prefix, wanted.id_prefix + _LAST_LETTER))

@@ -34,3 +34,16 @@ def test_data_that_only_looks_like_an_event_is_compared_whole(client):
         flows.returning.with_options(exec_id=f"e{number}").run(post)
     changes = client.executions.diff("e1", "e2").outcome
     assert [change.path for change in changes] == [".id", ".timestamp", ".function_call.id"]
+
+
+def test_the_commands_tell_text_from_numbers_and_reused_tokens_from_spent():
+    for exec_id, value in (("text", "42"), ("lines", "12\u00a0€\nnext")):
+        flows.returning.with_options(exec_id=exec_id).run(value)
+    assert '"42"' in cli("executions", "get", "text").out
+    assert '"12\u00a0€\n       next"' in cli("executions", "diff", "text", "lines").out
+
+    flows.consulting.with_options(exec_id="whole").run()
+    flows.consulting.with_options(exec_id="again").replay("whole")
+    shown = " ".join(cli("executions", "get", "again").out.split())
+    assert "reused 3,450 tokens (3,000 in, 300 out, 150 reasoning), $0.0020" in shown
+    assert "spent" not in shown

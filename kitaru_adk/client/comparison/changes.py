@@ -45,7 +45,7 @@ class Change:
         return word_diff(_as_json(self.old), _as_json(self.new), context=context)
 
     def sides(self, width: int = 160) -> tuple[list[Piece], list[Piece]]:
-        """The old and the new value, each for one line: its pieces are JSON, and no longer than `width`."""
+        """The old and the new value for a terminal: a string has its quotes, and no piece is longer than `width`."""
         is_text = type(self.old) is str and type(self.new) is str
         pieces = self.words()
         if len(pieces) > _MOST_PIECES:
@@ -53,15 +53,15 @@ class Change:
 
         def shown(piece: Piece) -> Piece:
             text = piece.text if len(piece.text) <= width else f"{piece.text[: width // 2]}…{piece.text[-width // 2 :]}"
-            return Piece(piece.kind, "…" if piece.kind == "folded" else _as_json(text)[1:-1] if is_text else text)
+            return Piece(piece.kind, "…" if piece.kind == "folded" else text)
 
         quote = [Piece("same", '"')] if is_text else []
         line = [*quote, *map(shown, pieces), *quote]
         return [piece for piece in line if piece.kind != "added"], [piece for piece in line if piece.kind != "removed"]
 
     def excerpts(self, width: int = 160) -> tuple[str, str]:
-        """`sides`, as plain text."""
-        old, new = ("".join(piece.text for piece in side) for side in self.sides(width))
+        """`sides`, each as one line of plain text."""
+        old, new = ("".join(piece.text for piece in side).replace("\n", "\\n") for side in self.sides(width))
         return old, new
 
 
