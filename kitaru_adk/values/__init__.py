@@ -15,6 +15,7 @@ from kitaru_adk.values.known_secrets import hide_secrets, note_credentials, note
 from kitaru_adk.values.markers import Digest, Link, Packed, Private, Secret, Sensitive, Withheld
 from kitaru_adk.values.packing import exact_fingerprint, fingerprint, freeze, hash_of, pack, shared
 from kitaru_adk.values.sealing import Sealer, with_secrets_marked, with_temp_state_marked
+from kitaru_adk.values.sections import Sectioned
 
 __all__ = [
     "Digest",
@@ -23,6 +24,7 @@ __all__ = [
     "Private",
     "Sealer",
     "Secret",
+    "Sectioned",
     "Sensitive",
     "UnstorableError",
     "View",

@@ -10,7 +10,7 @@ from typing import Any, Final
 import orjson
 
 from kitaru_adk.errors import KitaruBackendError, KitaruError, KitaruStateError
-from kitaru_adk.values import known_secrets, natives, objects, scalars, sealing
+from kitaru_adk.values import known_secrets, natives, objects, scalars, sealing, sections
 from kitaru_adk.values.classes import find_class
 from kitaru_adk.values.markers import COLLECTION_TAGS, OBJECT_TAGS, Digest, Link, Withheld
 from kitaru_adk.values.sealing import HIDDEN, Sealer
@@ -49,8 +49,10 @@ def members(text: str | bytes, read_blob: Callable[[str], bytes]) -> dict[str, b
     """A stored mapping or model, with its values still in stored form, so that a large one need not be loaded."""
     try:
         tree = orjson.loads(text)
-        while type(tree) is list and tree[0] != "$dict":
+        while type(tree) is list and tree[0] not in ("$dict", sections.TAG):
             tree = orjson.loads(read_blob(tree[1])) if tree[0] == "$ref" else tree[2]
+        if type(tree) is list and tree[0] == sections.TAG:
+            return {name: item for part in tree[1:] for name, item in members(orjson.dumps(part), read_blob).items()}
         pairs = tree.items() if type(tree) is dict else _pairs(tree[1:])
         return {str(key): orjson.dumps(item) for key, item in pairs}
     except KitaruError:
@@ -114,6 +116,8 @@ class _Decoder:
                 name = self.value(key)
                 pairs[name if self.is_key(name) else str(name)] = self.value(item)
             return pairs
+        if tag == sections.TAG:
+            return {name: item for section in fields for name, item in self.value(section).items()}
         if tag == "$sealed":
             known_secrets.note_declared(secret := self.unsealed(fields[0]))
             return secret

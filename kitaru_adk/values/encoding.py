@@ -11,10 +11,11 @@ from typing import Any, Final, TypeAlias
 import orjson
 
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.values import known_secrets, limits, natives, objects, scalars, sealing
+from kitaru_adk.values import known_secrets, limits, natives, objects, scalars, sealing, sections
 from kitaru_adk.values.classes import class_name
 from kitaru_adk.values.limits import CONTAINER_BYTES, MAX_BYTES, MAX_DEPTH, NUMBER_BYTES
 from kitaru_adk.values.markers import Digest, Link, Packed, Private, Secret, Sensitive, Withheld
+from kitaru_adk.values.sections import SECTION_BYTES, Sectioned
 
 _BLOB_BYTES: Final = 1024
 _REMEMBERED_BYTES: Final = 256
@@ -23,6 +24,7 @@ _TAGGED_BYTES: Final = 32
 _DIGEST_BYTES: Final = 64
 _MARKERS: Final = (Packed, Digest, Link, Secret, Private, Sensitive, Withheld)
 _JSON_SCALARS: Final = frozenset({int, float, bool, type(None)})
+_DICTS: Final = (dict, Sectioned)
 _STR: Final = frozenset({str})
 _HOLD_MORE_THAN_FIELDS: Final = (dict, list, set, frozenset, tuple, str, bytes, int, float, BaseException)
 
@@ -127,9 +129,11 @@ class Encoder:
         else:
             self.enclosing.add(identity)
             self.size += CONTAINER_BYTES
-            if kind is dict and _STR.issuperset(map(type, value)) and self.are_plain(names := "".join(value)):
+            if kind in _DICTS and _STR.issuperset(map(type, value)) and self.are_plain(names := "".join(value)):
                 marked = self.with_temp_state_marked(value) if sealing.TEMP_PREFIX in names else value
                 tree = self.mapping(marked, depth + 1, "[{!r}]")
+                if kind is Sectioned and self.size - start > SECTION_BYTES and not (self.for_key or self.in_secret):
+                    tree = sections.split(tree, self.blobs)
             elif kind is list:
                 tree = self.items(value, depth + 1)
                 if tree and _looks_like_a_tag(value[0], tree[0]):
@@ -250,7 +254,7 @@ class Encoder:
         if kind is set or kind is frozenset:
             items = self.items(value, depth)  # filled in its own order, a set is likeliest to print as it did
             return [f"${kind.__name__}", *(sorted(items, key=self.dump) if self.for_key else items)]
-        if kind is dict:
+        if kind in _DICTS:
             return self.pairs(value, depth)
         if kind in _MARKERS:
             return self.marker(value, depth - 1)

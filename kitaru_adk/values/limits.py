@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Final, NamedTuple
 
+from kitaru_adk.values import sections
 from kitaru_adk.values.markers import COLLECTION_TAGS, OBJECT_TAGS
 
 MAX_BYTES: Final = 64 * 2**20
@@ -51,7 +52,7 @@ def extent(tree: Any, blobs: Mapping[str, Extent]) -> Extent:
         return _around(tree, blobs)
     if tree[0] == "$ref":
         return blobs[tree[1]]
-    if tree[0] in COLLECTION_TAGS or tree[0] == "$dict":
+    if tree[0] in COLLECTION_TAGS or tree[0] in ("$dict", sections.TAG):
         return _around(tree[1:], blobs)
     if tree[0] in OBJECT_TAGS:  # what a model holds besides its fields is on a level with them
         extras = tree[3].values() if len(tree) > 3 and type(tree[3]) is dict else tree[3:]

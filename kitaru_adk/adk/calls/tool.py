@@ -153,7 +153,7 @@ class ToolCall(GatedCheckpoint):
     async def inputs(self) -> dict[str, Any]:
         session, agent = self.context.session, _agent_name(self.context)
         caller = {"app": session.app_name, "user": session.user_id, "agent": agent}
-        return {**caller, "arguments": self.arguments, **self.answers, "state": self.starting_state}
+        return {**caller, "arguments": self.arguments, **self.answers, "state": values.Sectioned(self.starting_state)}
 
     async def run(self) -> Any:
         if self.transcript is not None:

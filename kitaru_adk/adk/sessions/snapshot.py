@@ -64,7 +64,7 @@ class Snapshots:
         loose_keys = [key for key, value in session.state.items() if not is_storable(value)]
         with self._scope.journal.guarded():
             what = f"The state of session {session.id!r}"
-            state = values.pack(session.state, store.sealer, what, envelope=True, fallback=json_form)
+            state = values.pack(values.Sectioned(session.state), store.sealer, what, envelope=True, fallback=json_form)
             fields: dict[str, Any] = {
                 "app": session.app_name,
                 "user": session.user_id,

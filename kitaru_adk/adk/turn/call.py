@@ -122,7 +122,7 @@ class Turn(EnclosingTurn):
             "run arguments": Digest(values.fingerprint(run_arguments)),
             "history": self.publisher.snapshots.digest(session.events, ignored),
             "answered calls": Digest(values.fingerprint(keyed_form(answered))),
-            "state": {key: value for key, value in self._frozen(session).items() if key not in ignored},
+            "state": values.Sectioned(item for item in self._frozen(session).items() if item[0] not in ignored),
             **agent_tree.description(self.tree, self.scope.journal.sealer),
         }
 

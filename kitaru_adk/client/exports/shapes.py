@@ -62,6 +62,8 @@ class Matcher:
                 return self.fits(shown, shape)
             case ["$list", *items]:
                 return self._are_fit(items, shape)
+            case ["$sections", *sections]:
+                return shape == {} and all(self.fits(section, shape) for section in sections)
             case [str(tag), *_] if tag.startswith("$"):
                 return bool((tag, shape) in (("$str", str), ("$dict", {})))
             case list():
