@@ -107,6 +107,17 @@ class Attempts:
         if starting is not None:
             lease.last_checkpoint = starting.position
 
+    def hold(self, lease: Lease, address: str) -> bool:
+        """Keep a blob that another execution wrote from being deleted. False if it is too late."""
+
+        def hold(db: Transaction) -> bool:
+            _fence(db, lease)
+            return blobs.hold(db, lease.number, address)
+
+        if address not in lease.held and self._database.write(hold, routine=True):
+            lease.held.add(address)
+        return address in lease.held
+
     def end(self, lease: Lease, batch: Batch, ending: Ending) -> ExecutionRecord:
         """Write the last batch and give the execution up. A cancellation that came first stands."""
 

@@ -53,6 +53,13 @@ def write(
     return new | foreign
 
 
+def hold(db: Transaction, holder: int, address: str) -> bool:
+    """Have an execution hold a stored blob, and so all that it names. False if the store does not have it."""
+    if found := db.execute("SELECT 1 FROM blobs WHERE address = ?", (bytes.fromhex(address),)).fetchall():
+        share(db, [(bytes.fromhex(address), holder)])
+    return bool(found)
+
+
 def share(db: Transaction, shares: Iterable[tuple[bytes, int]]) -> None:
     """Note that each address is needed by the execution of that number."""
     schema.insert(db, "INSERT INTO shares (address, execution)", sorted(shares), "ON CONFLICT DO NOTHING")

@@ -21,6 +21,7 @@ from kitaru_adk.store.schema import CHECKPOINTS, POSITIONS, id_range
 _LAST_LETTER: Final = "\U0010ffff"
 _ENTRIES_AT_ONCE: Final = 500
 _FIRST_FEW: Final = 8
+_LAST_TURNS: Final = 4
 
 Condition = tuple[Any, ...]
 """SQL, and the values for its marks."""
@@ -229,3 +230,19 @@ def _session_in(db: Transaction, start: Value) -> list[str] | None:
         return None
     names = [orjson.loads(fields.get(name, b"null")) for name in ("app", "user", "session_id")]
     return list(map(searchable, names)) if all(isinstance(name, str) for name in names) else None
+
+
+def last_entry_on_session(db: Transaction, place: tuple[str, str, str], kind: str) -> Value | None:
+    """The data of the newest entry of this kind under a session's last few turns, other than replays and imports."""
+    turns = db.execute(
+        f"SELECT id / {POSITIONS}, slot FROM checkpoints WHERE app_name = ? AND user_id = ? AND session_id = ? "
+        f"ORDER BY id DESC LIMIT {_LAST_TURNS}",
+        list(map(searchable, place)),
+    ).fetchall()
+    query = (
+        "SELECT data FROM entries WHERE id BETWEEN ? AND ? AND slot = ? AND kind = ? AND EXISTS "
+        "(SELECT 1 FROM executions WHERE number = ? AND source_id IS NULL AND imported IS NULL) "
+        "ORDER BY id DESC LIMIT 1"
+    )
+    found = (db.execute(query, (*id_range(number), slot, kind, number)).fetchall() for number, slot in turns)
+    return next((rows[0][0] for rows in found if rows), None)

@@ -11,7 +11,7 @@ from kitaru_adk.values.chains import extend_chain, read_chain
 from kitaru_adk.values.decoding import View, decode, members
 from kitaru_adk.values.display import as_json, reads_as_text
 from kitaru_adk.values.encoding import UnstorableError
-from kitaru_adk.values.known_secrets import hide_secrets, note_credentials, note_sensitive
+from kitaru_adk.values.known_secrets import hide_secrets, holds_declared, note_credentials, note_sensitive
 from kitaru_adk.values.markers import Digest, Link, Packed, Private, Secret, Sensitive, Withheld
 from kitaru_adk.values.packing import exact_fingerprint, fingerprint, freeze, hash_of, pack, shared
 from kitaru_adk.values.sealing import Sealer, with_secrets_marked, with_temp_state_marked
@@ -37,6 +37,7 @@ __all__ = [
     "freeze",
     "hash_of",
     "hide_secrets",
+    "holds_declared",
     "members",
     "note_credentials",
     "note_sensitive",

@@ -130,6 +130,11 @@ def quotes_declared(data: bytes) -> bool:
     return bool(known) and any(needle in data for needles in known.copy().values() for needle in needles)
 
 
+def holds_declared(data: bytes) -> bool:
+    """Whether data in which text stands unescaped, such as a pickle, holds a declared secret."""
+    return any(spelling.encode() in data for spelling in _declared.spellings())
+
+
 def hide_declared(text: str) -> str:
     """The text with `HIDDEN` in place of each declared secret."""
     return _without(text, _declared.spellings())
