@@ -44,6 +44,14 @@ class ADKCallCheckpointPolicy:
         object.__setattr__(self, "ignore_state_keys", list(checked_names(self.ignore_state_keys, "ignore_state_keys")))
 
 
+def has_rate_limit(policy: ADKCallCheckpointPolicy) -> bool:
+    """Whether it puts any call under a rate limit."""
+    general = policy.model_checkpoint_config, policy.tool_checkpoint_config
+    return any(
+        config and config.get("rate_limit") for config in (*general, *policy.tool_checkpoint_config_by_name.values())
+    )
+
+
 def checked_policy(policy: Any, argument: str) -> ADKCallCheckpointPolicy | None:
     if not isinstance(policy, ADKCallCheckpointPolicy | None):
         raise KitaruUsageError(f"{argument} must be an ADKCallCheckpointPolicy; got {policy!r}.")

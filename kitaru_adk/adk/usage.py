@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, Final, TypeAlias
 
+from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 
 from kitaru_adk.adk.results import ADKUsageSummary
@@ -27,6 +28,14 @@ def of_responses(responses: Iterable[LlmResponse], model: str | None) -> Count |
         return None
     counts = {ours: getattr(reports[-1].usage_metadata, theirs) or 0 for ours, theirs in _ADK_NAMES.items()}
     return {"model_name": reports[-1].model_version or model, **counts}
+
+
+def estimate(request: LlmRequest) -> int:
+    """Roughly the tokens of a request's text, at four characters each."""
+    parts = [part for content in request.contents for part in content.parts or ()]
+    texts = [part.text or (part.function_response and part.function_response.response) for part in parts]
+    texts.append(request.config and request.config.system_instruction)  # type: ignore[arg-type]
+    return sum(len(str(text)) for text in texts if text) // 4
 
 
 def total(counts: list[Count]) -> Count:

@@ -1,6 +1,7 @@
 """The worker for one machine: it polls the store."""
 
 import asyncio
+import collections
 import contextlib
 import itertools
 import logging
@@ -60,9 +61,12 @@ class _Backlog:
         """For each flow, how far the front of its queue holds only what the worker has set aside."""
         self._rewind_at, self._owner_check_at = math.inf, 0.0
         self._is_out = False
+        self._turns = itertools.count(1)
+        self._last_turn: dict[str, int] = {}
+        """When each flow last had an execution taken."""
 
     async def take(self, count: int, taken: set[int]) -> list[ExecutionRecord]:
-        """Executions whose owner died, then those that have been due the longest."""
+        """Executions whose owner died, then those that are due: from each flow in turn, longest due first."""
         try:
             found = await ASYNC.run(self._database, self._read, count, taken)
         except KitaruBackendError as error:
@@ -73,6 +77,7 @@ class _Backlog:
         if self._is_out:
             logger.info("The store answers again.")
         self._is_out = False
+        self._last_turn.update((execution.flow, next(self._turns)) for execution in found)
         return found
 
     def _read(self, count: int, taken: set[int]) -> list[ExecutionRecord]:
@@ -87,10 +92,16 @@ class _Backlog:
             [found for found in listed if found.number not in taken and self._worker.set_aside_until(found) <= now]
             for listed in (ownerless, due)
         )
+        due = self._in_turns(due)
         if checks_owners and not ownerless:
             self._owner_check_at = now + _OWNER_CHECK_SECONDS
         # By number, since an execution may have moved from one list to the other between the two reads.
         return list({found.number: found for found in ownerless + due}.values())[:count]
+
+    def _in_turns(self, due: list[ExecutionRecord]) -> list[ExecutionRecord]:
+        """So that one flow's backlog keeps no other flow waiting."""
+        rounds: dict[str, itertools.count[int]] = collections.defaultdict(itertools.count)
+        return sorted(due, key=lambda found: (next(rounds[found.flow]), self._last_turn.get(found.flow, 0)))
 
     def _due(self, flow: str, limit: int, now: float) -> list[ExecutionRecord]:
         while True:

@@ -128,6 +128,10 @@ class GatedCheckpoint(Call):
         if self.step is not None:
             await self.step.admit(scope, io)
 
+    @property
+    def is_refused(self) -> bool:
+        return self.step is not None and self.step.refusal is not None
+
     async def substitute(self, value: Any) -> Any:
         step = self.step
         return value if step is None or step.tool is None else await screened(step.name, step.call_id, value)

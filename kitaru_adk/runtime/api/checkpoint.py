@@ -14,7 +14,7 @@ from kitaru_adk.runtime.engine.resolve import perform
 from kitaru_adk.runtime.engine.scope import Scope, current_scope
 from kitaru_adk.runtime.execution.signature import Signature
 from kitaru_adk.runtime.failures import is_storable
-from kitaru_adk.runtime.options import Cache, Retries, checked_config
+from kitaru_adk.runtime.options import Cache, RateLimit, Retries, checked_config
 from kitaru_adk.runtime.sync_async import ASYNC, BLOCKING, complete
 from kitaru_adk.settings import checked_name
 from kitaru_adk.values import Packed, in_place
@@ -39,6 +39,7 @@ def checkpoint(
     on_interrupt: Literal["retry", "ask"] = "retry",
     timeout: float | None = None,
     read_only: bool = False,
+    rate_limit: RateLimit | None = None,
 ) -> Callable[[F], F]: ...
 def checkpoint(
     function: Any = None,
@@ -51,6 +52,7 @@ def checkpoint(
     on_interrupt: Literal["retry", "ask"] = "retry",
     timeout: float | None = None,
     read_only: bool = False,
+    rate_limit: RateLimit | None = None,
 ) -> Any:
     """Record a function's calls, so that in a flow a finished one never runs again. Elsewhere it is a plain call.
 
@@ -63,6 +65,7 @@ def checkpoint(
         "on_interrupt": on_interrupt,
         "timeout": timeout,
         "read_only": read_only,
+        "rate_limit": rate_limit,
     }
 
     def decorate(function: Any) -> Any:

@@ -1,9 +1,9 @@
 """What the engine needs to know about a call. Functions, turns, model calls and tool calls each subclass `Call`."""
 
 import abc
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 from kitaru_adk import values
 from kitaru_adk.runtime.engine.scope import Scope
@@ -11,6 +11,9 @@ from kitaru_adk.runtime.options import CheckpointConfig
 from kitaru_adk.runtime.sync_async import IOMode
 from kitaru_adk.store.records import CheckpointRecord
 from kitaru_adk.values import Packed, Sealer
+
+RetryRule: TypeAlias = Callable[[Exception, int, float], float | None]
+"""From an error, the count of failed tries and the seconds since the first: the delay before another, or None."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +121,24 @@ class Call(abc.ABC):
         if (version := self.config.get("version")) is not None:
             inputs["version"] = version
         return values.fingerprint([self.kind, self.name, inputs]), inputs
+
+    def retry_rule(self) -> RetryRule | None:
+        """How it is tried again, if not as the `retries` of its config alone say."""
+        return None
+
+    @property
+    def may_be_retried(self) -> bool:
+        """Whether what the failed try did allows another."""
+        return True
+
+    def expected_tokens(self) -> int:
+        """Roughly the least that a try will use. A rate limit sets that much aside until the true count is known."""
+        return 0
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether `admit` has refused this try, so that `run` only says so."""
+        return False
 
     async def admit(self, scope: Scope, io: IOMode) -> None:  # noqa: B027
         """Before each try is recorded as started. It may park the execution, which leaves nothing in doubt."""

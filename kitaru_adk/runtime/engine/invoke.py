@@ -9,9 +9,11 @@ from typing import Any, NoReturn
 from kitaru_adk import probes
 from kitaru_adk.errors import KitaruTimeoutError
 from kitaru_adk.runtime.engine.attempt import Attempt
+from kitaru_adk.runtime.engine.backoff import Backoff
 from kitaru_adk.runtime.engine.call import Call, Given, PoorResult
 from kitaru_adk.runtime.engine.concurrency.timeouts import times_out_before
-from kitaru_adk.runtime.engine.retries import with_retries
+from kitaru_adk.runtime.engine.limits import Place
+from kitaru_adk.runtime.engine.retries import _could_go_better, with_retries
 from kitaru_adk.runtime.engine.scope import Scope
 from kitaru_adk.runtime.failures import describe_error
 from kitaru_adk.runtime.interruptions import Parked
@@ -30,6 +32,7 @@ class CallRun:
         self.attempt = outer.attempt
         self.scope = Scope(self.attempt, outer, call, record)
         self._last_try = record.attempts
+        self._place: Place | None = None
 
     async def run(self) -> Any:
         in_flight = self.outer.in_flight.running
@@ -53,7 +56,7 @@ class CallRun:
     async def _run(self) -> Any:
         try:
             try:
-                result = await with_retries(self._try, self.call.config.get("retries", 0), self.io, self._may_repeat)
+                result = await self._tries()
             except PoorResult as last:
                 result = last.result
             except Exception as error:
@@ -62,7 +65,23 @@ class CallRun:
             self._refuse_if_interrupted()
             return await self._finish(result)
         finally:
-            self.outer.in_flight.running.discard(self.scope)
+            try:
+                await self._leave_place()  # only now, so that nothing comes between a result and its commit
+            finally:
+                self.outer.in_flight.running.discard(self.scope)
+
+    async def _tries(self) -> Any:
+        if (rule := self.call.retry_rule()) is None:
+            return await with_retries(self._try, self.call.config.get("retries", 0), self.io, self._may_repeat)
+        backoff = Backoff(rule, lambda: self.scope, self.record, self.io)
+        return await backoff.run(self._try, lambda error: _could_go_better(error) and self._may_repeat())
+
+    async def _leave_place(self) -> None:
+        place, self._place = self._place, None
+        if place is not None:
+            inside = self.attempt.history.descendants(self.record.slot)
+            has_worked = not self.call.is_container or any(self.scope.has_run(call.slot) for call in inside)
+            await place.leave(counts=bool(place.tokens) or (has_worked and not self.call.is_refused))
 
     def _refuse_if_interrupted(self) -> None:
         """A call that swallowed an interruption did only part of its work, so its outcome is not recorded."""
@@ -73,19 +92,26 @@ class CallRun:
 
     def _may_repeat(self) -> bool:
         in_doubt = self.scope.timed_out and self.record.asks
-        return not (in_doubt or self.scope.was_interrupted or self.outer.is_left_behind)
+        return self.call.may_be_retried and not (in_doubt or self.scope.was_interrupted or self.outer.is_left_behind)
 
     async def _try(self) -> Any:
         attempt, record = self.attempt, self.record
-        if self.scope.was_entered:  # the calls that the last try finished are history to this one
+        if is_retry := self.scope.was_entered:  # the calls that the last try finished are history to this one
             last, self.scope = self.scope, Scope(attempt, self.outer, self.call, record)
             self.outer.in_flight.running.add(self.scope)
             self.outer.in_flight.running.discard(last)
         attempt.lifecycle.check()
+        await self._leave_place()
+        limit = self.call.config.get("rate_limit")
+        if limit is not None and not (attempt.mode.is_dry_run and self.call.is_container):
+            self._place = Place(limit, self.scope, self.call, self.io, is_retry=is_retry)
+            await self._place.take()  # before the gate, whose approval would be spent on a try that then parks
         await self.call.admit(self.scope, self.io)
         await self._start()
+        if self._place is not None:
+            await self._place.confirm()
         try:
-            with self.scope.entered():
+            with self.scope.entered(), self._place.occupied() if self._place else contextlib.nullcontext():
                 timeout = self.call.config.get("timeout")
                 return await (self.call.run() if timeout is None else self._within(timeout))
         except Exception as error:
@@ -93,6 +119,7 @@ class CallRun:
             if not self.scope.timed_out:
                 await self.scope.drain(self.io)  # or the next try would run them a second time
             self.scope.fail(error)
+            await self._leave_place()
             raise
         except asyncio.CancelledError as cancellation:
             self.scope.failures.has_failed = True

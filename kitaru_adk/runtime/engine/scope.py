@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Final, Protocol
@@ -47,6 +48,14 @@ class CallsInFlight:
     running: set["Scope"] = field(default_factory=set)
     stalled: set["Scope"] = field(default_factory=set)
     """Those that are being unwound, because something inside them has parked."""
+    idle: set["Scope"] = field(default_factory=set)
+    """Those that have long to wait under a rate limit."""
+    busy_at: float = -math.inf
+    """When a call that waits under a rate limit last knew of one that does not, by `time.monotonic()`."""
+
+    def are_all_idle(self) -> bool:
+        """Whether nothing is under way that parking would have to wait for."""
+        return all(scope.call and scope.call.is_container for scope in self.running - self.idle - self.stalled)
 
 
 class Scope:
@@ -239,6 +248,12 @@ class Scope:
         if self.parent is None:
             return not (lifecycle.parking or lifecycle.over)
         return not (self in self.in_flight.stalled or self.failures.has_failed or self.is_left_behind)
+
+    @property
+    def may_park(self) -> bool:
+        """Whether this call can wait parked at no cost: running the calls around it again repeats nothing."""
+        around = self.parent.lineage() if self.parent else ()
+        return not self.mode.is_dry_run and all(scope.call is None or scope.call.is_container for scope in around)
 
     def orders(self, record: CheckpointRecord) -> bool:
         """Whether this call has a place in `finish_order`. A turn's model and tool calls follow its events instead."""
