@@ -205,6 +205,11 @@ class MaskAndDeny(Decider):
         return Decision("deny", replacement={"refunded": "***"})
 
 
+class Refuse(Decider):
+    async def decide(self, call, context):
+        return Decision("deny" if call.kind == "tool" else "allow")
+
+
 def refund_turn(*deciders):
     """One governed refund, which needs a person unless deciders stand in for the policy."""
     Path("policy.yaml").write_text(POLICY)
@@ -213,6 +218,11 @@ def refund_turn(*deciders):
     gate = Governance(None if deciders else "policy.yaml", deciders=deciders)
     runner = KitaruADKRunner(InMemoryRunner(app=App(name="shop", root_agent=agent, plugins=[gate])))
     return final_output_preview(runner.run_sync(ADKRunRequest(**IDS, message="Refund")).final_output)
+
+
+@flow
+def refused():
+    return refund_turn(Refuse())
 
 
 @flow

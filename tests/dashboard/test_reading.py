@@ -65,6 +65,18 @@ def test_a_crash_is_listed_with_the_failures_and_names_its_call(page):
     expect(page.locator("#panel")).to_contain_text("it may have taken effect")
 
 
+def test_a_denied_call_did_not_run_and_a_parked_whole_turn_is_not_in_doubt(page):
+    run(flows.refused, "denied")
+    page.goto("/executions/denied")
+    expect(call_row(page, "refund").locator(".state")).to_have_text("denied")
+
+    run(flows.consulting, "before")
+    Path("instruction").write_text("Be kind.")
+    in_child(lambda: flows.consulting.with_options(exec_id="after").replay("before") and None)
+    page.goto("/executions/after")
+    expect(page.locator(".call .state")).to_have_text(["paused"])
+
+
 def test_only_what_could_deceive_is_escaped(page):
     plain = "12\u00a0€\u3000👩\u200d👧\nnext"
     run(flows.returning, "order", {"text": plain, "nested": [plain], "code": "42", "count": 42, "to": "a\u202eb\u200b"})
