@@ -128,7 +128,9 @@ def execution(
         timeline=timeline,
         states=STATES,
         only=only,
-        page=timeline.page(page, only=only, containing=find, showing=call or (timeline.focus and timeline.focus.slot)),
+        page=timeline.page(
+            page, only=only, containing=find, showing=call or (timeline.focus.slot if timeline.focus else None)
+        ),
         find=find,
         opened=call,
         panel=side,
