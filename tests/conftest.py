@@ -13,14 +13,16 @@ from tests.support.postgres import Postgres
 
 def pytest_addoption(parser):
     parser.addoption("--all-stores", action="store_true", help="run every case of `both_stores` tests on PostgreSQL")
+    parser.addoption("--thorough", action="store_true", help="also run the slow tests that are marked `thorough`")
     parser.addoption("--generated-flows", type=int, default=12, help="how many generated flows to kill and resume")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("all_stores"):
-        spare = _spare_postgres_cases(items)
-        config.hook.pytest_deselected(items=[item for item in items if item in spare])
-        items[:] = [item for item in items if item not in spare]
+    spare = set() if config.getoption("all_stores") else _spare_postgres_cases(items)
+    if not config.getoption("thorough"):
+        spare |= {item for item in items if item.get_closest_marker("thorough")}
+    config.hook.pytest_deselected(items=[item for item in items if item in spare])
+    items[:] = [item for item in items if item not in spare]
     # A fork costs in proportion to the memory of its parent, and importing LiteLLM doubles that.
     items.sort(key=lambda item: "litellm" in item.name)
 
