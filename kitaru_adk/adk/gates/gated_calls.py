@@ -38,13 +38,14 @@ _sending: dict[Step, str] = {}
 def called_model(model: BaseLlm, request: LlmRequest) -> str:
     """The name of the model that a request will reach. A callback may have routed it by setting `request.model`."""
     classes = {cls.__name__ for cls in model.__class__.__mro__}
-    own = getattr(model, "model", "")
-    if not getattr(request, "model", None) or classes & _READS_ITSELF:
+    own: str = getattr(model, "model", "")
+    routed: str | None = getattr(request, "model", None)
+    if not routed or classes & _READS_ITSELF:
         return own
     # A router that hands its request on unchanged has not named its delegate there.
     callers = {step.name: name for step, name in _sending.copy().items() if step.request is request}
-    is_delegate = request.model in callers and own not in callers.values()
-    return own if is_delegate and not classes & _READS_THE_REQUEST else request.model
+    is_delegate = routed in callers and own not in callers.values()
+    return own if is_delegate and not classes & _READS_THE_REQUEST else routed
 
 
 def is_being_sent(request: LlmRequest, model_name: str) -> bool:

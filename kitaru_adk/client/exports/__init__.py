@@ -19,7 +19,7 @@ def write(store: Store, exec_id: str, path: Path) -> None:
     if files.has_data(path) and not archive.is_export(path):
         raise KitaruUsageError(f"{path} exists and is not an export, so it was left as it is. Choose another path.")
     try:
-        data = archive.compressed(_lines_of(store, exec_id))
+        data = archive.compressed(archive.lines(_contents_of(store, exec_id)))
     except Invalid as problem:
         raise KitaruUsageError(f"Execution {exec_id} cannot be exported: {problem}. Copy the store instead.") from None
     with files.replacing(path, mode=0o600) as file:
@@ -44,8 +44,7 @@ def add(store: Store, export: Export) -> bool:
     while not transfer.add(store.database, contents, tags):
         if (existing := store.executions.get(exec_id)) is None:  # it has just been deleted
             continue
-        as_written_today = archive.digest(archive.lines(export.contents))
-        if existing.imported == export.digest or _digest_of(store, exec_id) == as_written_today:
+        if existing.imported == export.digest or _is_held(store, export.contents):
             return False
         is_same_run = existing.started_at == contents.execution.started_at
         raise KitaruStateError(
@@ -56,19 +55,25 @@ def add(store: Store, export: Export) -> bool:
     return True
 
 
-def _lines_of(store: Store, exec_id: str) -> list[bytes]:
+def _contents_of(store: Store, exec_id: str) -> Contents:
     if (contents := transfer.read(store.database, exec_id)) is None:
         raise KitaruStateError(f"Execution {exec_id} was deleted while it was being exported.")
     slots = {checkpoint.slot for checkpoint in contents.checkpoints}
     contents.entries = [entry for entry in contents.entries if entry.slot in slots]  # a crash may leave others
-    return archive.lines(without_secrets(contents, store.blob))
+    return without_secrets(contents, store.blob)
 
 
-def _digest_of(store: Store, exec_id: str) -> str | None:
+def _is_held(store: Store, contents: Contents) -> bool:
     try:
-        return archive.digest(_lines_of(store, exec_id))
+        return _comparable(_contents_of(store, contents.execution.exec_id)) == _comparable(contents)
     except Invalid:
-        return None
+        return False
+
+
+def _comparable(contents: Contents) -> list[bytes]:
+    """Without the names of each turn's session, which a store fills in where an export of format 1 has none."""
+    unnamed = [dataclasses.replace(row, app_name=None, user_id=None, session_id=None) for row in contents.checkpoints]
+    return archive.lines(dataclasses.replace(contents, checkpoints=unnamed))
 
 
 def _inert(store: Store, export: Export) -> Contents:
