@@ -18,6 +18,7 @@ from kitaru_adk.adk.results import (
     final_output_preview,
 )
 from kitaru_adk.adk.runner import KitaruADKRunner
+from kitaru_adk.adk.served.plugin import Durable
 from kitaru_adk.adk.wrappers import KitaruADKModel, KitaruADKTool
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "ADKRunRequest",
     "ADKRunResult",
     "ADKUsageSummary",
+    "Durable",
     "KitaruADKModel",
     "KitaruADKRunner",
     "KitaruADKTool",

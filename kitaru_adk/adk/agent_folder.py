@@ -7,6 +7,7 @@ import os
 import sys
 import uuid
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
 
@@ -94,17 +95,25 @@ def _app(folder: Path) -> App:
         raise KitaruUsageError(
             f"There is no agent folder at {folder}. Name the folder that holds agent.py or root_agent.yaml."
         )
-    _quieten_adk()
     _imports.switch_to(folder)
-    before = dict(os.environ)
     try:
-        load_services_module(str(folder))
-        loaded = AgentLoader(str(folder.parent)).load_agent(folder.name)
+        with loading():
+            load_services_module(str(folder))
+            loaded = AgentLoader(str(folder.parent)).load_agent(folder.name)
         return loaded if isinstance(loaded, App) else App(name=folder.name, root_agent=loaded)
     except (Exception, SystemExit) as error:
         raise KitaruUsageError(
             f"The agent folder {folder} cannot be loaded: {type(error).__name__}: {error}"
         ) from error
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """A command loads an agent folder in here."""
+    _quieten_adk()
+    before = dict(os.environ)
+    try:
+        yield
     finally:
         _keep_own_variables(before)
 

@@ -2,6 +2,7 @@
 
 import threading
 
+from kitaru_adk.adk.aborting import ModelAborter
 from kitaru_adk.adk.model_inputs import ModelInputs
 from kitaru_adk.adk.sessions.registry import Sessions
 from kitaru_adk.runtime import Scope
@@ -13,6 +14,7 @@ class ADKState:
     def __init__(self, root: Scope) -> None:
         self.sessions = Sessions(root)
         self.model_inputs = ModelInputs(root)
+        self.aborter = ModelAborter()
         self.decided_here: set[str | None] = {None}
         """The calls, by their own id and by that of ADK's request, that were approved or denied in this execution."""
 

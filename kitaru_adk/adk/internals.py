@@ -1,11 +1,13 @@
 """Every private name of ADK that this library touches. `tests/adk/test_internals.py` has a contract test for each."""
 
 import inspect
+from pathlib import Path
 from typing import Any, Final
 
 from google.adk.agents.context import Context
 from google.adk.agents.invocation_context import InvocationContext
 from google.adk.agents.llm.task._finish_task_tool import FinishTaskTool
+from google.adk.runners import Runner
 from google.adk.tools._confirmation_utils import apply_confirmation_gate
 from google.adk.tools._node_tool import NodeTool
 from google.adk.tools.agent_tool import AgentTool, _get_input_schema, _SingleTurnAgentTool, _TaskAgentTool
@@ -15,6 +17,7 @@ from google.adk.utils._callback_pipeline import _run_callbacks, _stop_on_non_non
 from google.adk.utils._schema_utils import schema_to_json_schema
 from google.adk.workflow import BaseNode, FunctionNode
 from google.adk.workflow._tool_node import _ToolNode
+from google.adk.workflow.utils._rehydration_utils import _unwrap_response
 from google.genai import types
 from pydantic import TypeAdapter
 
@@ -25,10 +28,14 @@ INPUT_REQUEST: Final = "adk_request_input"
 NODE_CONFIRMATION_PREFIX: Final = "wf_tool_confirmation:"
 DRAWN_ID_PREFIX: Final = "adk-"
 AGENT_LABEL: Final = "adk_agent_name"
+ABORTED: Final = "INVOCATION_ABORTED"
 REJECTION: Final = {"error": "This tool call is rejected."}
 
 NODE_BODY: Final = "_run_impl"
 """The generator in which a `FunctionNode` calls its function."""
+
+A2A_SESSION_STEP: Final = "_prepare_session"
+"""The method of `A2aAgentExecutor` that is given a request after its runner has been made, and before it is run."""
 
 STEERING_TOOLS: Final = (_SingleTurnAgentTool, _TaskAgentTool, NodeTool, FinishTaskTool)
 """They only enter or leave other agents or nodes in the caller's session, and so are not recorded.
@@ -119,6 +126,29 @@ def is_generator_node(node: Any) -> bool:
 def inner_nodes(node: Any) -> list[Any]:
     """What a parallel worker wraps."""
     return [inner] if (inner := getattr(node, "_node", None)) is not None else []
+
+
+def input_value(response: dict[str, Any]) -> Any:
+    """What a workflow makes of the response to its `RequestInput`. Text that is JSON is parsed."""
+    return _unwrap_response(response)
+
+
+def session_not_found(runner: Runner, session_id: str) -> str:
+    """The message of the error that a runner raises for a missing session."""
+    return runner._format_session_not_found_message(session_id)
+
+
+def loaded_from(agent: object) -> tuple[str, Path] | None:
+    """The name and the folder under which ADK's loader found a root agent."""
+    name, path = getattr(agent, "_adk_origin_app_name", None), getattr(agent, "_adk_origin_path", None)
+    return (name, path) if name and path else None
+
+
+def nested_agent_loader(agents_dir: Path) -> Any:
+    """The loader of `adk web`, which also finds agents in folders of folders."""
+    from google.adk.cli.utils._nested_agent_loader import NestedAgentLoader
+
+    return NestedAgentLoader(str(agents_dir))
 
 
 class ToolForwarding:

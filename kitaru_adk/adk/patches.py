@@ -14,11 +14,17 @@ or a governed run.
 | `State`'s `__getitem__`, `__setitem__` and `to_dict` | to tell which call read what, and to learn of secrets |
 | `Runner.run_async` | `AgentTool` makes a runner of its own, perhaps with no plugins; a governed run begins here |
 | | and a plain runner in a flow is warned of |
+| | and a runner with the `Durable` plugin is served |
+| `Runner`'s `__init__` and `rewind_async` | such a runner's flow is made, and its turns are cancelled |
+| `A2aAgentExecutor`'s `execute`, `_prepare_session` and `cancel` | to learn a message's id, and why a run is stopped |
 """
 
+import abc
 import contextlib
 import copy
 import functools
+import sys
+import weakref
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, TypeVar
 
@@ -39,6 +45,7 @@ from kitaru_adk.adk.calls.code import run_code
 from kitaru_adk.adk.calls.model import generate_responses
 from kitaru_adk.adk.calls.node import run_function_node
 from kitaru_adk.adk.calls.tool import RUNS_OTHER_NODES, ToolCall, run_tool
+from kitaru_adk.adk.exchange import Exchange, current_exchange
 from kitaru_adk.adk.gates import gated_calls, nodes, tracekit
 from kitaru_adk.adk.gates.base import GateNotifier, active_gates, approaching, gated_run, is_governed, new_gates
 from kitaru_adk.adk.sessions.recording_service import RecordingSessionService, transcript_of
@@ -175,6 +182,87 @@ def _around_run_node(original: Any) -> Any:
     return run_node
 
 
+class Served(abc.ABC):
+    """What takes the place of a runner's own methods, if it has a `ServingPlugin`."""
+
+    @abc.abstractmethod
+    def run(self, *, user_id: str, session_id: str, **others: Any) -> AsyncGenerator[Event]:
+        """Called instead of `run_async`, with its arguments."""
+
+    @abc.abstractmethod
+    async def before_rewind(self, user_id: str, session_id: str, invocation_id: str) -> None:
+        """Called before `rewind_async`."""
+
+
+class ServingPlugin(BasePlugin, abc.ABC):
+    """The base of `Durable`, which has no callbacks: it marks its runner."""
+
+    @abc.abstractmethod
+    def _served(self, runner: Runner) -> Served: ...
+
+
+def serving_plugin(runner: Runner) -> ServingPlugin | None:
+    """The first counts: an app's own goes before that of `--extra_plugins`."""
+    return next((plugin for plugin in runner.plugin_manager.plugins if isinstance(plugin, ServingPlugin)), None)
+
+
+def _served(runner: Runner) -> Served | None:
+    """None inside a turn too, where a runner is the turn's own copy or that of an `AgentTool`."""
+    if (plugin := serving_plugin(runner)) is None or enclosing_turn() is not None:
+        return None
+    _patch_a2a()
+    return plugin._served(runner)
+
+
+def _around_runner_init(original: Any) -> Any:
+    def __init__(self: Runner, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        _served(self)
+
+    return __init__
+
+
+def _around_rewind(original: Any) -> Any:
+    async def rewind_async(self: Runner, **arguments: Any) -> None:
+        if served := _served(self):
+            await served.before_rewind(
+                *(arguments[name] for name in ("user_id", "session_id", "rewind_before_invocation_id"))
+            )
+        await original(self, **arguments)
+
+    return rewind_async
+
+
+_a2a_exchanges: weakref.WeakValueDictionary[str, Exchange] = weakref.WeakValueDictionary()
+
+
+def _around_a2a_request(original: Any) -> Any:
+    async def handle(self: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
+        if context.message is not None:  # not reset: the executor runs the turn after it has prepared the session
+            exchange = _a2a_exchanges[context.task_id] = Exchange(context.message.message_id or None)
+            current_exchange.set(exchange)
+        return await original(self, context, *args, **kwargs)
+
+    return handle
+
+
+def _around_a2a_cancel(original: Any) -> Any:
+    async def cancel(self: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
+        if exchange := _a2a_exchanges.get(context.task_id):
+            exchange.is_cancelled = True
+        return await original(self, context, *args, **kwargs)
+
+    return cancel
+
+
+def _patch_a2a() -> None:
+    """Only in a program that uses A2A. Under `adk api_server`, the first request is by now inside `execute`."""
+    if executor := getattr(sys.modules.get("google.adk.a2a.executor.a2a_agent_executor"), "A2aAgentExecutor", None):
+        _patch(executor, "execute", _around_a2a_request)
+        _patch(executor, internals.A2A_SESSION_STEP, _around_a2a_request)
+        _patch(executor, "cancel", _around_a2a_cancel)
+
+
 def _around_runner(original: Any) -> Any:
     async def nested(runner: Any, scope: Scope, arguments: dict[str, Any]) -> AsyncGenerator[Event]:
         runner, call = watched(runner), scope.call
@@ -213,6 +301,8 @@ def _around_runner(original: Any) -> Any:
                 yield event
 
     def run_async(self: Any, **arguments: Any) -> Any:
+        if served := _served(self):
+            return served.run(**arguments)
         return (governed if is_governed(self) else run)(self, arguments)
 
     return run_async
@@ -292,6 +382,14 @@ def install() -> None:
     _patch(State, "__setitem__", _around_state_write)
     _patch(State, "to_dict", _around_state_copy)
     _patch(Runner, "run_async", _around_runner)
+
+
+def install_serving() -> None:
+    """From now on, a runner with a `ServingPlugin` is served."""
+    install()
+    _patch(Runner, "__init__", _around_runner_init)
+    _patch(Runner, "rewind_async", _around_rewind)
+    _patch_a2a()
 
 
 def watched(runner: Any, *plugins: BasePlugin) -> Any:

@@ -67,23 +67,12 @@ class KitaruADKRunner:
             raise KitaruUsageError(
                 f"KitaruADKRunner wraps an ADK Runner, such as InMemoryRunner(agent=...); got {type(runner).__name__}."
             )
-        if checkpoint_strategy not in ("calls", "runner_call"):
-            raise KitaruUsageError(
-                f"checkpoint_strategy must be 'calls' or 'runner_call'; got {checkpoint_strategy!r}."
-            )
-        if not isinstance(auto_wrap, bool):
-            raise KitaruUsageError(f"auto_wrap must be True or False; got {auto_wrap!r}.")
-        if not (cost_calculator is None or callable(cost_calculator)):
-            raise KitaruUsageError(
-                f"cost_calculator must be a function of an ADKUsageSummary; got {cost_calculator!r}."
-            )
+        self._config, self._policy = check_options(
+            checkpoint_strategy, auto_wrap, run_checkpoint_config, call_checkpoint_policy, cost_calculator
+        )
         self.name: str = checked_name(runner.app_name if name is None else name, "A runner's name").strip()
         self.runner, self.checkpoint_strategy = runner, checkpoint_strategy
         self._auto_wrap, self._cost_calculator = auto_wrap, cost_calculator
-        self._config = checked_config(
-            {} if run_checkpoint_config is None else run_checkpoint_config, "run_checkpoint_config"
-        )
-        self._policy = checked_policy(call_checkpoint_policy, "call_checkpoint_policy")
 
     async def run(self, request: ADKRunRequest | Mapping[str, Any]) -> ADKRunResult:
         """Run one turn. The runner's exceptions reach the caller."""
@@ -194,6 +183,24 @@ class KitaruADKRunner:
             locks=TurnLocks(scope),
         )
         return await run_turn(turn)
+
+
+def check_options(
+    checkpoint_strategy: str,
+    auto_wrap: bool,
+    run_checkpoint_config: CheckpointConfig | None,
+    call_checkpoint_policy: ADKCallCheckpointPolicy | None,
+    cost_calculator: CostCalculator | None,
+) -> tuple[CheckpointConfig, ADKCallCheckpointPolicy | None]:
+    """Raise unless these are a runner's options. Returns the config and the policy, as it keeps them."""
+    if checkpoint_strategy not in ("calls", "runner_call"):
+        raise KitaruUsageError(f"checkpoint_strategy must be 'calls' or 'runner_call'; got {checkpoint_strategy!r}.")
+    if not isinstance(auto_wrap, bool):
+        raise KitaruUsageError(f"auto_wrap must be True or False; got {auto_wrap!r}.")
+    if not (cost_calculator is None or callable(cost_calculator)):
+        raise KitaruUsageError(f"cost_calculator must be a function of an ADKUsageSummary; got {cost_calculator!r}.")
+    config = checked_config({} if run_checkpoint_config is None else run_checkpoint_config, "run_checkpoint_config")
+    return config, checked_policy(call_checkpoint_policy, "call_checkpoint_policy")
 
 
 def _checked(request: Any) -> ADKRunRequest:

@@ -26,6 +26,11 @@ _PAGE: Final = 50
 
 _exec_id: Final = click.argument("exec_id", metavar="ID")
 _flow: Final = click.option("--flow", metavar="NAME", callback=checked_name, help="Only this flow's executions.")
+_code: Final = click.option(
+    "--code",
+    metavar="MODULE_OR_FILE",
+    help="Take the flow from here. An imported execution needs it, and so does a served turn of no agent folder.",
+)
 
 
 @click.group("executions", cls=Group)
@@ -126,20 +131,22 @@ def input_(
 
 @command.command()
 @_exec_id
+@_code
 @pass_output
-def resume(output: Output, exec_id: str) -> None:
+def resume(output: Output, exec_id: str, code: str | None) -> None:
     """Continue a queued, waiting or crashed execution."""
     store = open_existing_store()
-    _run(output, store, lambda: Executions(store).resume(exec_id))
+    _run(output, store, lambda: _with_code(store, exec_id, code).resume(exec_id))
 
 
 @command.command()
 @_exec_id
+@_code
 @pass_output
-def retry(output: Output, exec_id: str) -> None:
+def retry(output: Output, exec_id: str, code: str | None) -> None:
     """Continue a failed execution from the calls that failed it."""
     store = open_existing_store()
-    _run(output, store, lambda: Executions(store).retry(exec_id))
+    _run(output, store, lambda: _with_code(store, exec_id, code).retry(exec_id))
 
 
 @command.command()
@@ -150,7 +157,7 @@ def retry(output: Output, exec_id: str) -> None:
 @click.option("--live", metavar="NAME", multiple=True, help="Run calls of this name without asking. Repeatable.")
 @click.option("--live-all", is_flag=True, help="Run every call without asking.")
 @click.option("--dry-run", is_flag=True, help="Stop at the first call that would run, and say why it would.")
-@click.option("--code", metavar="MODULE_OR_FILE", help="Take the flow from here. An imported execution needs it.")
+@_code
 @pass_output
 def replay(
     output: Output,
@@ -167,9 +174,7 @@ def replay(
     store = open_existing_store()
 
     def start() -> Execution:
-        if code is not None:
-            _load_flow(code, Executions(store).get(exec_id).flow_name)
-        return Executions(store).replay(
+        return _with_code(store, exec_id, code).replay(
             exec_id, at=at, flow_overrides=flow_overrides, outputs=outputs, live=live_all or live, dry_run=dry_run
         )
 
@@ -210,9 +215,14 @@ def recover(output: Output, flow: str | None) -> None:
     )
 
 
-def _load_flow(code: str, name: str) -> None:
-    if not any(name in found.names for found in flows_of([code])):
-        raise KitaruUsageError(f"{code} has no flow {name!r}. If it was renamed, add @flow(aliases=[{name!r}]).")
+def _with_code(store: Store, exec_id: str, code: str | None) -> Executions:
+    """The store's executions, once this one's flow has been loaded from where `--code` says."""
+    executions = Executions(store)
+    if code is not None:
+        name = executions.get(exec_id).flow_name
+        if not any(name in found.names for found in flows_of([code])):
+            raise KitaruUsageError(f"{code} has no flow {name!r}. If it was renamed, add @flow(aliases=[{name!r}]).")
+    return executions
 
 
 def _only_wait(executions: Executions, exec_id: str) -> str:

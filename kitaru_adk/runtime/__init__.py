@@ -29,7 +29,7 @@ from kitaru_adk.runtime.engine.task_names import name_tasks_on
 from kitaru_adk.runtime.engine.waits import Question, key_after_export, read_question
 from kitaru_adk.runtime.execution.answers import give_answer
 from kitaru_adk.runtime.execution.driver import AttemptResult
-from kitaru_adk.runtime.execution.events import WITHDRAWN
+from kitaru_adk.runtime.execution.events import WITHDRAWN, recorded_events
 from kitaru_adk.runtime.execution.launcher import Launcher, calls_run_again, queue_replay, resume_all
 from kitaru_adk.runtime.execution.registry import (
     Definition,
@@ -53,8 +53,8 @@ from kitaru_adk.runtime.execution.views import (
     pending_waits,
     status_of,
 )
-from kitaru_adk.runtime.failures import describe_error, message_of
-from kitaru_adk.runtime.host import Host, before_each_attempt, wake
+from kitaru_adk.runtime.failures import describe_error, message_of, rebuild_error
+from kitaru_adk.runtime.host import CRASH_LIMIT, Host, before_each_attempt, wake
 from kitaru_adk.runtime.interruptions import Cancelled, Interruption
 from kitaru_adk.runtime.options import CheckpointConfig, checked_config
 from kitaru_adk.runtime.sync_async import (
@@ -72,6 +72,7 @@ from kitaru_adk.runtime.sync_async import (
 __all__ = [
     "ASYNC",
     "BLOCKING",
+    "CRASH_LIMIT",
     "GROUPS",
     "MAX_ID_LENGTH",
     "TOKEN_COUNTS",
@@ -151,6 +152,8 @@ __all__ = [
     "priced",
     "queue_replay",
     "read_question",
+    "rebuild_error",
+    "recorded_events",
     "recover",
     "refuse_in_child_process",
     "resolve",

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from kitaru_adk import extras, settings
 from kitaru_adk.errors import KitaruError
@@ -12,6 +12,9 @@ from kitaru_adk.store import Store
 from kitaru_adk.store.records import ExecutionRecord
 
 logger = logging.getLogger("kitaru_adk")
+
+CRASH_LIMIT: Final = 5
+"""The `crash_limit` of workers and servers."""
 
 before_each_attempt: list[Callable[[], None]] = []
 """What the layers above must do before a flow's body runs, whether or not that body ever calls them."""
@@ -21,7 +24,7 @@ before_each_attempt: list[Callable[[], None]] = []
 class Host:
     """What an attempt needs to know of the process around it."""
 
-    kind: Literal["script", "worker", "test"] = "script"
+    kind: Literal["script", "worker", "server", "test"] = "script"
     """Only a script is told what to type next, and only there do `sys.exit` and Ctrl-C end the program."""
     crash_limit: int | None = None
     """An execution fails, and is not run, once this many owners in a row have died without finishing a call."""

@@ -91,6 +91,10 @@ class ExecutionRecord:
     """The replay that has its unfinished work now. It is then cancelled."""
     imported: str | None = None
     """The digest of the export that it came from. Such an execution never goes on."""
+    session_key: str | None = None
+    """For a served turn: a hash of its app, user and session."""
+    is_unread: bool = False
+    """It is a served turn whose client has left."""
     tags: Value
     reference: Value
     """Where the flow is defined."""
@@ -210,6 +214,8 @@ class WaitRecord:
     """The answer was given in the source of this replay."""
     announced: bool = False
     """An attempt has parked on it, so `on_wait` has had its turn."""
+    stands_for: str | None = None
+    """A key for the request in a session that it asks, and which a message to that session can answer too."""
     opened_at: float
     expires_at: float | None = None
     settled_at: float | None = None

@@ -188,6 +188,8 @@ INDEXES: Final = [
     "CREATE INDEX executions_due ON executions (flow, wake_at, number) WHERE wake_at IS NOT NULL",
     "CREATE INDEX executions_by_end ON executions (ended_at) WHERE ended_at IS NOT NULL",
     "CREATE INDEX executions_by_source ON executions (source_id) WHERE source_id IS NOT NULL",
+    "CREATE INDEX executions_by_session ON executions (session_key, number) WHERE session_key IS NOT NULL",
+    "CREATE INDEX waits_by_request ON waits (stands_for) WHERE stands_for IS NOT NULL",
     "CREATE INDEX tags_by_execution ON tags (execution)",
     "CREATE INDEX blobs_by_home ON blobs (home)",
     "CREATE INDEX shares_by_execution ON shares (execution)",

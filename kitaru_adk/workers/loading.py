@@ -8,28 +8,56 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
+from typing import Final
 
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime import Definition, Flow, load_module, only_importing
 
 logger = logging.getLogger("kitaru_adk.worker")
 
+_AGENT_FILES: Final = ("agent.py", "root_agent.yaml")
+
 
 def flows_of(targets: Iterable[str]) -> list[Definition]:
-    """The flows that these modules define or import at their top level."""
+    """The flows that these modules define or import at their top level, and those of served apps.
+
+    An app is named by its agent folder, by a folder of those, or by a module that has its `Runner`.
+    """
     if os.getcwd() not in sys.path:  # as under `python -m`
         sys.path.insert(0, os.getcwd())
     found: list[Definition] = []
     for target in targets:
-        # By type, since isinstance() would wake a lazy proxy among the module's names.
-        flows = [value for value in vars(_load(target)).values() if issubclass(type(value), Flow)]
+        flows = _flows_in(target)
         if not flows:
             raise KitaruUsageError(
                 f"{target} has no flow. A worker runs the @flow functions that a module defines or imports at its top "
-                "level, before any line that starts one."
+                "level, before any line that starts one. For served turns, name the agent folder, or a module "
+                "that has a Runner with the Durable plugin."
             )
-        found += [flow._definition for flow in flows]
+        found += flows
     return list(dict.fromkeys(found))
+
+
+def _flows_in(target: str) -> list[Definition]:
+    path = Path(target).expanduser().resolve()
+    has_agents = any(any(path.glob(f"{depth}{name}")) for depth in ("", "*/") for name in _AGENT_FILES)
+    package = path / "__init__.py"
+    # An agent's package is left to ADK, which first reads its .env. One that may have flows of its own is not.
+    is_module = not has_agents or (package.is_file() and any(map(_may_define_flows, path.glob("*.py"))))
+    members = list(vars(_load(target)).values()) if is_module else []
+    # By type, since isinstance() would wake a lazy proxy among the module's names.
+    flows = [member._definition for member in members if issubclass(type(member), Flow)]
+    if has_agents or "kitaru_adk.adk" in sys.modules:
+        from kitaru_adk.adk.served import folders  # imports ADK, which other flows do without
+
+        flows += folders.flows_of_runners(members)
+        if has_agents and not flows:
+            flows = folders.flows_of_folder(path)
+    return flows
+
+
+def _may_define_flows(file: Path) -> bool:
+    return b"flow" in file.read_bytes()
 
 
 def _load(target: str) -> ModuleType:

@@ -10,14 +10,23 @@ from typing import Final, NamedTuple, Self
 
 from kitaru_adk import hints, settings
 from kitaru_adk.errors import KitaruBackendError, KitaruError, KitaruUsageError
-from kitaru_adk.runtime import ASYNC, AttemptResult, Definition, Host, Launcher, Overtaken, current_task, message_of
+from kitaru_adk.runtime import (
+    ASYNC,
+    CRASH_LIMIT,
+    AttemptResult,
+    Definition,
+    Host,
+    Launcher,
+    Overtaken,
+    current_task,
+    message_of,
+)
 from kitaru_adk.store import Store, workers
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 from kitaru_adk.workers.isolation import ProcessLock
 
 logger = logging.getLogger("kitaru_adk.worker")
 
-CRASH_LIMIT: Final = 5
 SUSPECT_AFTER_CRASHES: Final = 2
 FIRST_PAUSE_SECONDS: Final = 1.0
 LONGEST_PAUSE_SECONDS: Final = 300.0
@@ -34,9 +43,11 @@ _NOT_PAUSED: Final = _Pause(0.0, 0.0)
 class Worker:
     """Makes attempts at its flows' executions. Inside `with worker:` the store knows that these flows have one."""
 
-    def __init__(self, store: Store, definitions: Iterable[Definition], concurrency: int) -> None:
+    def __init__(
+        self, store: Store, definitions: Iterable[Definition], concurrency: int, host: Host | None = None
+    ) -> None:
         self.store, self.concurrency = store, concurrency
-        host = Host("worker", crash_limit=CRASH_LIMIT)
+        host = host or Host("worker", crash_limit=CRASH_LIMIT)
         self.leaving = host.leaving
         """Once set, no attempt starts, and those under way hand their executions back after the calls in flight."""
         self._launchers = {

@@ -164,7 +164,7 @@ class ModelCall(GatedCheckpoint):
         self.held = []
         self.has_answered = False
         try:
-            async with contextlib.aclosing(self.send()) as responses:
+            async with adk_state(self.scope).aborter.around(self.scope), contextlib.aclosing(self.send()) as responses:
                 async for response in responses:
                     self._take(response)
             whole = [response for response in self.held if not response.partial]

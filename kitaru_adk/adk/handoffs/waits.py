@@ -4,7 +4,9 @@ import dataclasses
 from datetime import timedelta
 from typing import Any
 
-from kitaru_adk.adk.handoffs import reapproval, responses
+from google.genai import types
+
+from kitaru_adk.adk.handoffs import first_answer, reapproval, responses
 from kitaru_adk.adk.results import ADKHandoffRequest, ADKRunRequest, ADKRunResult
 from kitaru_adk.adk.sessions.pending import read
 from kitaru_adk.errors import KitaruTimeoutError, KitaruUsageError
@@ -28,21 +30,7 @@ def wait_for_tool_confirmation(
     """Wait for a yes or a no to each pending tool call, and return the turn that passes them on. Expiry denies."""
     scope = flow_body("wait_for_tool_confirmation")
     handoffs = _chosen(result, "tool_confirmation", handoff_index)
-    questions = [
-        make_question(
-            bool,
-            f"confirm_{handoff.tool_name}" if name is None else name,
-            question or reapproval.question_text(handoff.tool_name, handoff.tool_args, handoff.message),
-            expires_in,
-            _about(handoff, metadata),
-        )
-        for handoff in handoffs
-    ]
-    parts = []
-    for handoff, answer in zip(handoffs, ask_all(scope, questions), strict=True):
-        if not answer.carried:
-            reapproval.note_fresh(scope, handoff)
-        parts.append(responses.confirmation_part(handoff, bool(answer.value), payload))
+    parts = answer_parts(scope, handoffs, _Asking(name, question, expires_in, metadata), payload)
     return responses.request(parts, user_id, session_id, run_kwargs, metadata)
 
 
@@ -60,15 +48,9 @@ def wait_for_credential(
 ) -> ADKRunRequest:
     """Wait for each pending credential, and return the turn that passes them on. The answers are stored sealed."""
     scope = flow_body("wait_for_credential")
-
-    def question_for(handoff: ADKHandoffRequest) -> Question:
-        text = question or _credential_question(handoff)
-        wait_name = "credential" if name is None else name
-        asked = make_question(str | dict[str, Any], wait_name, text, expires_in, _about(handoff, metadata), secret=True)
-        return dataclasses.replace(asked, parse=lambda answer: responses.credential_part(handoff, answer))
-
-    questions = [question_for(handoff) for handoff in _chosen(result, "credential_request", handoff_index)]
-    return responses.request(_values(scope, questions), user_id, session_id, run_kwargs, metadata)
+    handoffs = _chosen(result, "credential_request", handoff_index)
+    parts = answer_parts(scope, handoffs, _Asking(name, question, expires_in, metadata))
+    return responses.request(parts, user_id, session_id, run_kwargs, metadata)
 
 
 def wait_for_human_input(
@@ -85,16 +67,64 @@ def wait_for_human_input(
 ) -> ADKRunRequest:
     """Wait for an answer to each pending `RequestInput`, in its schema, and return the turn that passes them on."""
     scope = flow_body("wait_for_human_input")
+    handoffs = _chosen(result, "human_input", handoff_index)
+    parts = answer_parts(scope, handoffs, _Asking(name, question, expires_in, metadata))
+    return responses.request(parts, user_id, session_id, run_kwargs, metadata)
 
-    def question_for(handoff: ADKHandoffRequest) -> Question:
-        wait_name = "human_input" if name is None else name
-        asked = make_question(None, wait_name, question or handoff.message, expires_in, _about(handoff, metadata))
-        return dataclasses.replace(
-            asked, json_schema=handoff.response_schema, parse=lambda answer: responses.input_part(handoff, answer)
-        )
 
-    questions = [question_for(handoff) for handoff in _chosen(result, "human_input", handoff_index)]
-    return responses.request(_values(scope, questions), user_id, session_id, run_kwargs, metadata)
+@dataclasses.dataclass(frozen=True)
+class _Asking:
+    """What a flow has chosen of its waits."""
+
+    name: str | None = None
+    question: str | None = None
+    expires_in: float | timedelta | None = None
+    metadata: dict[str, Any] | None = None
+
+
+def answer_parts(
+    scope: Scope, handoffs: list[ADKHandoffRequest], asking: _Asking | None = None, payload: Any = UNSET
+) -> list[types.Part]:
+    """Park until each handoff is settled, and return the parts of the message that says so."""
+    questions = [_question(handoff, asking or _Asking()) for handoff in handoffs]
+    settled = ask_all(scope, questions)
+    parts = []
+    for handoff, question, answer in zip(handoffs, questions, settled, strict=True):
+        if handoff.kind == "tool_confirmation":
+            if not answer.carried:
+                reapproval.note_fresh(scope, handoff)
+            parts.append(responses.confirmation_part(handoff, bool(answer.value), payload))
+        elif answer.expired:
+            error = KitaruTimeoutError(
+                f"Wait {question.name!r} of execution {scope.exec_id} expired unanswered. "
+                "Retry the execution to ask again, or catch KitaruTimeoutError to go on without an answer."
+            )
+            for expired in (other for other in settled if other.expired):
+                scope.waits.note_expiry(error, expired)
+            raise error
+        else:
+            parts.append(answer.value)
+    return parts
+
+
+def _question(handoff: ADKHandoffRequest, asking: _Asking) -> Question:
+    def made(schema: Any, name: str, text: str | None, *, secret: bool = False) -> Question:
+        name = name if asking.name is None else asking.name
+        about = _about(handoff, asking.metadata)
+        question = make_question(schema, name, asking.question or text, asking.expires_in, about, secret=secret)
+        return dataclasses.replace(question, stands_for=first_answer.request_key(handoff))
+
+    if handoff.kind == "tool_confirmation":
+        text = reapproval.question_text(handoff.tool_name, handoff.tool_args, handoff.message)
+        return made(bool, f"confirm_{handoff.tool_name}", text)
+    if handoff.kind == "credential_request":
+        asked = made(str | dict[str, Any], "credential", _credential_question(handoff), secret=True)
+        return dataclasses.replace(asked, parse=lambda answer: responses.credential_part(handoff, answer))
+    return dataclasses.replace(
+        made(None, "human_input", handoff.message),
+        json_schema=handoff.response_schema,
+        parse=lambda answer: responses.input_part(handoff, answer),
+    )
 
 
 def _chosen(result: ADKRunResult, kind: str, index: int | None) -> list[ADKHandoffRequest]:
@@ -124,17 +154,3 @@ def _credential_question(handoff: ADKHandoffRequest) -> str:
     if address := read(read(read(handoff.auth_config, "exchanged_auth_credential"), "oauth2"), "auth_uri"):
         return f"{needs} Open {address} and answer with the URL that it sends you to."
     return f"{needs} Answer with the key or token."
-
-
-def _values(scope: Scope, questions: list[Question]) -> list[Any]:
-    settled = ask_all(scope, questions)
-    for question, answer in zip(questions, settled, strict=True):
-        if answer.expired:
-            error = KitaruTimeoutError(
-                f"Wait {question.name!r} of execution {scope.exec_id} expired unanswered. "
-                "Retry the execution to ask again, or catch KitaruTimeoutError to go on without an answer."
-            )
-            for expired in (other for other in settled if other.expired):
-                scope.waits.note_expiry(error, expired)
-            raise error
-    return [answer.value for answer in settled]

@@ -99,6 +99,10 @@ class Publication:
         made = self._positions.keys() | (self._earlier.keys() if is_on_course else set())
         return any(self._own_ids.get(event.id) not in made for event in self._later)
 
+    def others(self) -> list[Event]:
+        """The events that others have appended since the turn began."""
+        return [event for event in self._later if event.id not in self._own_ids]
+
     def by_stored_id(self) -> dict[str, Event]:
         """The turn's events, by their own ids and by those under which the session holds them."""
         made = {event.id: event for event in self.events}
@@ -119,7 +123,7 @@ class Publication:
         self._own_ids = {event.id: event.id for event in self._later if event.id in own}
         for event in own.values():
             self._find_copy(event)
-        others = [event for event in self._later if event.id not in self._own_ids]
+        others = self.others()
         is_older = any(event.timestamp < began_at for event in itertools.islice(own.values(), 1))
         self._not_before = max([began_at, *(event.timestamp for event in self._later if others or is_older)])
         if others:
@@ -250,7 +254,7 @@ class Publication:
             self._note_published(event)
             self.newer.note_published(event.actions.state_delta)
         self._lacking = [event for event in self._lacking if event.id not in self._published]
-        has_others = any(event.id not in self._own_ids for event in self._later)
+        has_others = bool(self.others())
         if has_others and not self._is_made_anew():
             self._warn(f"Something else wrote to session {publisher.id!r} during this turn.")
         if is_late and not has_others:

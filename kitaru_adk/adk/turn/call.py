@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import Any
 
 from google.adk.agents.llm_agent import LlmAgent
 from google.adk.events.event import Event
@@ -16,11 +16,11 @@ from google.adk.sessions.session import Session
 from google.genai import types
 
 from kitaru_adk import values
-from kitaru_adk.adk import members, patches
+from kitaru_adk.adk import internals, members, patches
 from kitaru_adk.adk.calls import error_responses
 from kitaru_adk.adk.gates import tracekit
 from kitaru_adk.adk.gates.base import is_governed, without_results
-from kitaru_adk.adk.handoffs import reapproval
+from kitaru_adk.adk.handoffs import first_answer, reapproval
 from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult
 from kitaru_adk.adk.serialization import (
     as_message,
@@ -48,8 +48,6 @@ from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime import ASYNC, Adopted, Given, PoorResult, Scope, current_scope, log
 from kitaru_adk.store.records import CheckpointRecord, Value
 from kitaru_adk.values import Digest
-
-_ABORTED: Final = "INVOCATION_ABORTED"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -191,6 +189,9 @@ class Turn(EnclosingTurn):
 
     async def run(self) -> dict[str, Any]:
         session, transcript = await self._begin()
+        remainder = await self._unanswered(session)
+        if remainder.done_elsewhere is not None:
+            return self._outcome(transcript) | {"done_elsewhere": remainder.done_elsewhere}
         self._refuse_renamed_agents(session, transcript)
         if self.is_container:
             self.turn_context.warnings.update(
@@ -203,7 +204,7 @@ class Turn(EnclosingTurn):
         sessions = RecordingSessionService(self.services.sessions, session, transcript, self.publication)
         artifact_service = await self._artifacts(session.events)
         dataclasses.replace(self.services, sessions=sessions, artifacts=artifact_service).give_to(runner)
-        message = self.message and self.message.model_copy(deep=True)  # plugins may edit it
+        message = remainder.message and remainder.message.model_copy(deep=True)  # plugins may edit it
         events = runner.run_async(
             user_id=session.user_id, session_id=session.id, new_message=message, **self.request.run_kwargs
         )
@@ -225,9 +226,19 @@ class Turn(EnclosingTurn):
             raise PoorResult(error_responses.described(failure), outcome) from self.turn_context.error_response
         return outcome
 
+    async def _unanswered(self, session: Session) -> first_answer.Remainder:
+        """What the message still has to say. Someone may have answered its requests by another route."""
+        assert self.record is not None and self.publication is not None
+        if self.message is None or not first_answer.answers_in(self.message):
+            return first_answer.Remainder(self.message)
+        has_acted = bool(self.scope.history.children.get(self.record.slot))
+        since = [] if has_acted or self.scope.source_history else self.publication.others()
+        settlement = first_answer.Settlement(self.scope, self.request.user_id, self.request.session_id)
+        return await settlement.settle(self.message, [*session.events, *since])
+
     def _withdraw_abort(self, transcript: Transcript) -> None:
         """ADK answers the open calls of a cancelled run with errors. A retry would give them a second answer."""
-        while transcript.events and transcript.events[-1].event.error_code == _ABORTED:
+        while transcript.events and transcript.events[-1].event.error_code == internals.ABORTED:
             transcript.events.pop().withdraw(self.scope.journal)
 
     async def _show(self, transcript: Transcript, event: Event) -> None:

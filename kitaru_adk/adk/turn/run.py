@@ -36,8 +36,12 @@ async def run_turn(turn: Turn) -> ADKRunResult:
                 raise
             stored = await _publish(turn, outcome)
     _tell_again(turn, stored)
+    elsewhere = outcome.get("done_elsewhere", [])  # the events of a turn that gave the same answers first
+    if turn.listener is not None:
+        for event in elsewhere:
+            turn.listener(event)
     return build_report(
-        [item.event for item in stored if item.is_shown],
+        [item.event for item in stored if item.is_shown] + elsewhere,
         session_id=turn.publisher.id,
         pending=turn.publisher.pending,
         answered=turn.answered_ids,

@@ -47,12 +47,14 @@ _LEFT_OUT: Final = {
         "crashes",
         "wake_at",
         "imported",
+        "session_key",
+        "is_unread",
         "reference",
         "options",
     },
     "checkpoint": {"position", "influence", "cache_key", "sequence", "cancellation"},
     "entry": {"position"},
-    "wait": {"position", "announced"},
+    "wait": {"position", "announced", "stands_for"},
 }
 """What says who runs an execution, when, and from which file, or would offer its results to a cache."""
 _FIELDS: Final = {

@@ -20,7 +20,7 @@ from kitaru_adk.runtime.engine.replay import Source, is_finished, is_undecided
 from kitaru_adk.runtime.engine.scope import Scope
 from kitaru_adk.runtime.engine.task_names import task_name
 from kitaru_adk.runtime.failures import rebuild_error
-from kitaru_adk.runtime.interruptions import Interruption
+from kitaru_adk.runtime.interruptions import Cancelled, Interruption
 from kitaru_adk.runtime.sync_async import POLL_SECONDS, IOMode
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus, Influence
 
@@ -36,8 +36,8 @@ async def perform(scope: Scope, call: Call, io: IOMode) -> Any:
 async def resolve(scope: Scope, call: Call, io: IOMode, delivery: Delivery) -> Any:
     """`perform`, for a call that has more to do inside its `Delivery` before its caller gets the outcome."""
     attempt = scope.attempt
-    attempt.lifecycle.check()
     try:
+        attempt.lifecycle.check()
         with tracing.of_call(attempt, call):
             call.record = record = await _find_record(scope, call, io)
             scope.failures.note_call(record)
@@ -50,6 +50,10 @@ async def resolve(scope: Scope, call: Call, io: IOMode, delivery: Delivery) -> A
             if record.has_outcome and record.kind == "function":
                 await delivery.await_turn()  # what it changed in its arguments is applied in order too
             return await decision.result()
+    except Cancelled:
+        if scope.parent is not None:  # or ADK would take the calls on its other branches down with this one
+            await scope.park_after_others(io)
+        raise
     except Exception as error:
         if call.record is not None and call.record.failure is not None:
             scope.failures.note_error(error, call.record)

@@ -45,6 +45,8 @@ class Question:
     """What a person must type to answer it, if `executions input` will not do."""
     recheck_in: float | None = None
     """Its answer is kept elsewhere: wake the execution after this many seconds, to look."""
+    stands_for: str | None = None
+    """A key for the request that it passes on, by which whoever answers that request can find the wait."""
     timer: bool = False
     secret: bool = False
 
@@ -146,6 +148,7 @@ class Waits:
             task=task,
             timer=question.timer,
             secret=question.secret,
+            stands_for=question.stands_for,
             opened_at=now,
             expires_at=None if question.expires_in is None else now + question.expires_in,
             question=self._journal.pack(_as_stored(content) | {"command": question.command}),

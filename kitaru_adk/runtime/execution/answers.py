@@ -11,9 +11,20 @@ from kitaru_adk.values import Secret, View
 
 
 def give_answer(
-    store: Store, execution: ExecutionRecord, selector: str, value: Any, by: str | None, comment: str | None = None
+    store: Store,
+    execution: ExecutionRecord,
+    selector: str,
+    value: Any,
+    by: str | None,
+    comment: str | None = None,
+    *,
+    passed_on_by: str | None = None,
+    only_checks: bool = False,
 ) -> None:
-    """The first answer wins. The same one again changes nothing, and a different one is an error."""
+    """The first answer wins. The same one again changes nothing, and a different one is an error.
+
+    `passed_on_by` is another execution, which takes the answer where it is needed. `only_checks` writes nothing.
+    """
     wait = _select(store, execution, selector)
     where = f"Wait {wait.name!r} ({wait.wait_id}) of execution {execution.exec_id}"
     question = read_question(store, wait, View.JSON)
@@ -25,7 +36,13 @@ def give_answer(
         value = _validated(value, question["schema"], where, secret=is_secret)
     answer = {"value": Secret(value) if is_secret else value, "by": by, "comment": comment}
     values.fingerprint(value, f"The answer to wait {wait.name!r}", envelope=False)
-    settled = store.answer(execution.number, wait, values.pack(answer, store.sealer, envelope=True))
+    if passed_on_by is not None:
+        answer["passed_on_by"] = passed_on_by
+    settled = wait
+    if not only_checks:
+        settled = store.answer(execution.number, wait, values.pack(answer, store.sealer, envelope=True))
+    if settled.status == WaitStatus.PENDING:
+        return
     if settled.status == WaitStatus.EXPIRED:
         raise KitaruStateError(f"{where} has expired. Resume the execution to let it go on without an answer.")
     if settled.status == WaitStatus.WITHDRAWN:

@@ -66,3 +66,9 @@ class EventFeed:
             f"Execution {self._exec_id} has recorded no event {event_id!r}. "
             "Pass the id of the last complete event that you received: partial ones are not recorded."
         )
+
+
+def recorded_events(store: Store, exec_id: str, after: str | None) -> list["Event"]:
+    """The events that an execution has recorded so far, after the one with this id."""
+    _, batch = EventFeed(store, exec_id, after)._read()
+    return [event for _, event in batch]

@@ -245,6 +245,7 @@ def new_execution(
         status=ExecutionStatus.QUEUED if is_queued else ExecutionStatus.RUNNING,
         started_at=store.database.now(),
         source_id=source_id,
+        session_key=options.session_key,
         tags=pack(list(options.tags or ())),
         reference=pack(reference),
         options=pack({"cache": options.cache, "retries": retries, "plan": plan and plan.stored()}, "An output"),

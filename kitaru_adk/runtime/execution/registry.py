@@ -6,6 +6,7 @@ import contextvars
 import importlib.util
 import inspect
 import logging
+import pkgutil
 import sys
 from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
@@ -37,13 +38,27 @@ class Options:
     cache: Cache | None = None
     retries: Retries | None = None
     tags: tuple[str, ...] | None = None
+    session_key: str | None = None
 
     def over(self, others: "Options") -> "Options":
         return Options(**vars(others) | {name: value for name, value in vars(self).items() if value is not None})
 
 
 class Definition:
-    def __init__(self, function: Callable[..., Any], name: str, aliases: tuple[str, ...], options: Options) -> None:
+    """A flow's function and settings.
+
+    One that is made at run time has a `maker`: the "module:name" of a function, and a value. Given the flow's name and
+    that value, the function makes the flow again in another process.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        aliases: tuple[str, ...],
+        options: Options,
+        maker: tuple[str, Any] | None = None,
+    ) -> None:
         self.function, self.name, self.names, self.options = function, name, (name, *aliases), options
         self.label = f"flow {name}()"
         self.signature = Signature(function, self.label)
@@ -52,7 +67,7 @@ class Definition:
         """It was loaded only to continue an execution."""
         file = getattr(inspect.unwrap(function), "__globals__", {}).get("__file__")
         self.origin = Origin.of(module_name(function.__module__), Path(file).resolve() if file else None)
-        self.reference = self.origin.stored()
+        self.reference = self.origin.stored() | ({"maker": list(maker)} if maker else {})
         for known_as in self.names:
             _loaded.setdefault(known_as, {})[self.reference["file"]] = self
 
@@ -80,7 +95,12 @@ def find_flow(store: Store, execution: ExecutionRecord) -> Definition:
 
     It is looked for among those loaded, then in the working directory, then in the file that the execution recorded.
     """
-    name, origin = execution.flow, Origin.from_stored(store.load(execution.reference))
+    name, reference = execution.flow, store.load(execution.reference)
+    if "maker" in reference:
+        function, value = reference["maker"]
+        made: Definition = pkgutil.resolve_name(function)(name, value)
+        return made
+    origin = Origin.from_stored(reference)
     passed_over: list[Origin] = []
 
     def is_own(other: Origin) -> bool:

@@ -1,0 +1,27 @@
+"""What a server knows of a request and `run_async` is not told: its name, and how it is answered."""
+
+import contextvars
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from kitaru_adk.errors import KitaruStateError
+
+
+class Conflict(KitaruStateError):
+    """A request is refused because of another: the session is busy, its name is taken, or it answers too late."""
+
+
+@dataclass
+class Exchange:
+    """One request to a server, from the server's side."""
+
+    request_id: str | None = None
+    on_admitted: Callable[[str], Awaitable[None]] | None = None
+    """Is given the id of the request's turn, before its first event."""
+    conflict: Conflict | None = None
+    """Why the request was refused, for a route that would bury the error in a stream."""
+    is_cancelled: bool = False
+    """Its reader is about to be stopped because the client has asked for that, and not because the client has left."""
+
+
+current_exchange: contextvars.ContextVar[Exchange | None] = contextvars.ContextVar("kitaru_adk.exchange", default=None)

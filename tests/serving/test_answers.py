@@ -1,0 +1,122 @@
+"""A request is answered by ADK's `functionResponse` or through its wait. The first answer wins, and settles both."""
+
+import asyncio
+
+import pytest
+from google.adk.events import RequestInput
+from google.adk.plugins import BasePlugin
+from google.adk.workflow import FunctionNode, Workflow
+from google.genai import types
+
+from kitaru_adk import (
+    ADKRunRequest,
+    KitaruADKRunner,
+    KitaruStateError,
+    KitaruUsageError,
+    configure,
+    flow,
+    wait_for_tool_confirmation,
+)
+from tests.serving.conftest import Chat
+from tests.serving.shop import confirmation, requests_in, story
+
+pytestmark = pytest.mark.both_stores
+
+REFUNDED = ["result refund", str({"refunded": "tea", "note": None})]
+
+
+def open_waits(client):
+    return [
+        wait for execution in client.executions.list() for wait in client.executions.pending_waits(execution.exec_id)
+    ]
+
+
+def answer(client, value):
+    wait = open_waits(client)[0]
+    client.executions.input(wait.exec_id, wait=wait.wait_id, value=value)
+    return wait.exec_id
+
+
+async def test_adks_answer_settles_the_wait_and_reaches_the_tool_with_its_payload(client, ledger):
+    told = []
+    configure(on_wait=told.append)
+    plain, chat = Chat(BasePlugin("none")), Chat()
+    for each in (plain, chat):
+        [request] = requests_in(await each.send("refund tea"))
+        assert len(open_waits(client)) == (each is chat)
+        events = await each.send(confirmation(request, payload="ok"))
+    assert [wait.name for wait in told] == ["confirm_refund"]
+    assert story(events) == ["result refund", str({"refunded": "tea", "note": "ok"})]
+    assert await chat.story() == await plain.story()
+    assert [execution.status for execution in client.executions.list()] == ["completed", "completed"]
+    with pytest.raises(KitaruStateError, match="already answered"):
+        client.executions.input(told[0].exec_id, wait=told[0].wait_id, value=False)
+
+
+async def test_our_answer_settles_the_session_and_a_late_one_runs_nothing(client, ledger):
+    chat = Chat()
+    [request] = requests_in(await chat.send("refund tea"))
+    answer(client, True)
+    with pytest.raises(KitaruStateError, match="first answer stands"):
+        await chat.send(confirmation(request, False))
+    assert story(await chat.send(confirmation(request))) == REFUNDED
+    assert ledger.counts == {"model": 2, "refund": 1}
+    assert (await chat.story()).count("result adk_request_confirmation") == 1
+
+
+async def test_two_requests_may_be_answered_by_different_routes(client, ledger):
+    chat = Chat()
+    first, _ = requests_in(await chat.send("refund tea jam"))
+    await chat.send(confirmation(first))
+    assert ledger.counts["refund"] == len(open_waits(client)) == 1
+    await asyncio.to_thread(client.executions.resume, answer(client, True))
+    assert ledger.counts["refund"] == 2
+    assert open_waits(client) == []
+
+
+async def test_a_malformed_answer_leaves_the_request_open(client):
+    chat = Chat()
+    [request] = requests_in(await chat.send("refund tea"))
+    with pytest.raises(KitaruUsageError, match="no confirmation"):
+        await chat.send(confirmation(request, "perhaps"))
+    assert len(open_waits(client)) == len(client.executions.list()) == 1
+
+
+@pytest.mark.parametrize("is_served", [True, False])
+async def test_a_flow_goes_on_from_an_answer_that_was_given_in_the_session(client, ledger, is_served):
+    chat = Chat() if is_served else Chat(BasePlugin("none"))
+
+    @flow
+    async def desk():
+        runner = KitaruADKRunner(chat.runner)
+        result = await runner.run(ADKRunRequest(**chat.ids, message="refund tea"))
+        return (await runner.run(wait_for_tool_confirmation(result, **chat.ids))).final_text
+
+    handle = await desk.run_async()
+    [request] = requests_in((await chat.session()).events)
+    await chat.send(confirmation(request))
+    if is_served:
+        assert open_waits(client) == []
+    else:  # a runner without the plugin knows of no store
+        answer(client, False)
+    assert await handle.wait_async(30) == REFUNDED[1]
+    assert ledger.counts == {"model": 2, "refund": 1}
+
+
+@pytest.mark.parametrize("route", ["adk", "ours"])
+async def test_a_workflows_input_comes_by_either_route(client, route):
+    def ask():
+        yield RequestInput(message="Which size?", response_schema=int)
+
+    def pack(node_input):
+        return f"size {node_input}"
+
+    chat = Chat(agent=Workflow(name="shop", edges=[("START", FunctionNode(func=ask), FunctionNode(func=pack))]))
+    [request] = requests_in(await chat.send("hi"))
+    if route == "adk":
+        response = types.FunctionResponse(id=request, name="adk_request_input", response={"result": "7"})
+        await chat.send(types.Content(role="user", parts=[types.Part(function_response=response)]))
+    else:
+        await asyncio.to_thread(client.executions.resume, answer(client, 7))
+    assert (await chat.session()).events[-1].output == "size 7"
+    assert open_waits(client) == []
