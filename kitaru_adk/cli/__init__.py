@@ -15,7 +15,18 @@ from kitaru_adk.cli.options import Group
 from kitaru_adk.cli.output import Output
 from kitaru_adk.errors import KitaruError
 
-_MODULES: Final = ("run", "executions", "worker", "approvals", "policy", "evidence", "signer", "dashboard", "store")
+_MODULES: Final = (
+    "run",
+    "executions",
+    "worker",
+    "schedules",
+    "approvals",
+    "policy",
+    "evidence",
+    "signer",
+    "dashboard",
+    "store",
+)
 
 
 class _Root(Group):

@@ -15,7 +15,7 @@ from kitaru_adk.cli.display.layout import styled
 from kitaru_adk.cli.options import Group, checked_name, json_object, json_value, pass_output, store_to_list
 from kitaru_adk.cli.output import Output
 from kitaru_adk.client.executions import Executions
-from kitaru_adk.errors import KitaruExecutionError, KitaruStateError, KitaruUsageError
+from kitaru_adk.errors import KitaruExecutionError, KitaruStateError, KitaruUsageError, KitaruWaitValidationError
 from kitaru_adk.governance import os_users
 from kitaru_adk.runtime import Execution
 from kitaru_adk.store import Store, open_existing_store
@@ -179,6 +179,27 @@ def replay(
         )
 
     _run(output, store, start, dry_run=dry_run)
+
+
+@command.command()
+@_exec_id
+@click.argument("name")
+@click.option("--value", metavar="JSON", required=True, callback=json_value, help="The value; - reads standard input.")
+@click.option(
+    "--key", metavar="KEY", callback=checked_name, help="Keep it once, however often it is sent with this key."
+)
+@pass_output
+def send(output: Output, exec_id: str, name: str, value: Any, key: str | None) -> None:
+    """Keep a message until a wait of this NAME takes it."""
+    message = Executions(open_existing_store()).send(exec_id, name, value, key=key)
+    error = None
+    if message.status == "set_aside":
+        error = KitaruWaitValidationError(
+            f"Wait {name!r} of execution {message.exec_id} cannot take this message: {message.rejection}. "
+            f"Send one that fits its schema{', under a new key' if key else ''}."
+        )
+    headline = f"Message {name!r} to execution {message.exec_id} is {message.status.replace('_', ' ')}."
+    output.item(lambda: execution_json.message(message), lambda: [headline], error)
 
 
 @command.command()

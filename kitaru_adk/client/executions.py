@@ -17,6 +17,7 @@ from kitaru_adk.runtime import (
     Execution,
     Launcher,
     Live,
+    Message,
     Mode,
     PendingWait,
     execution_view,
@@ -27,6 +28,7 @@ from kitaru_adk.runtime import (
     is_flow_loaded,
     pending_waits,
     resume_all,
+    send_message,
     wake,
 )
 from kitaru_adk.settings import StoreLocation, checked_names
@@ -130,6 +132,13 @@ class Executions:
         give_answer(self._store, execution, wait, value, by, comment)
         wake(self._store, execution)
         return self.get(execution.exec_id)
+
+    def send(self, exec_id: str, name: str, value: Any, *, key: str | None = None) -> Message:
+        """Keep a value until a `wait` of this name takes it. Nothing runs here.
+
+        With the `key` of an earlier message of this name it adds nothing, and returns that one.
+        """
+        return send_message(self._store, find_execution(self._store, exec_id), name, value, key)
 
     def resume(self, exec_id: str) -> Execution:
         """Continue a queued, waiting or crashed execution. If the flow fails, raises `KitaruExecutionError`."""

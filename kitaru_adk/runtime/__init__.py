@@ -28,9 +28,17 @@ from kitaru_adk.runtime.engine.scope import Scope, current_scope
 from kitaru_adk.runtime.engine.task_names import name_tasks_on
 from kitaru_adk.runtime.engine.waits import Question, key_after_export, read_question
 from kitaru_adk.runtime.execution.answers import give_answer
+from kitaru_adk.runtime.execution.deadlines import cancel_if_overdue
 from kitaru_adk.runtime.execution.driver import AttemptResult
 from kitaru_adk.runtime.execution.events import WITHDRAWN, recorded_events
-from kitaru_adk.runtime.execution.launcher import Launcher, calls_run_again, queue_replay, resume_all
+from kitaru_adk.runtime.execution.launcher import (
+    Launcher,
+    calls_run_again,
+    queue_replay,
+    resume_all,
+    scheduled_execution,
+)
+from kitaru_adk.runtime.execution.messages import send_message
 from kitaru_adk.runtime.execution.registry import (
     Definition,
     Options,
@@ -45,6 +53,7 @@ from kitaru_adk.runtime.execution.views import (
     Checkpoint,
     Execution,
     FailureInfo,
+    Message,
     PendingWait,
     choices_of,
     execution_view,
@@ -68,6 +77,7 @@ from kitaru_adk.runtime.sync_async import (
     on_new_loop,
     running_loop,
 )
+from kitaru_adk.runtime.timing import Schedule
 
 __all__ = [
     "ASYNC",
@@ -98,6 +108,7 @@ __all__ = [
     "Journal",
     "Launcher",
     "Live",
+    "Message",
     "Meter",
     "Mode",
     "Options",
@@ -105,6 +116,7 @@ __all__ = [
     "PendingWait",
     "PoorResult",
     "Question",
+    "Schedule",
     "Scope",
     "Usage",
     "ask_all",
@@ -112,6 +124,7 @@ __all__ = [
     "before_each_attempt",
     "blocked_loops",
     "calls_run_again",
+    "cancel_if_overdue",
     "changed_names",
     "checked_config",
     "checkpoint",
@@ -159,6 +172,8 @@ __all__ = [
     "resolve",
     "resume_all",
     "running_loop",
+    "scheduled_execution",
+    "send_message",
     "sleep",
     "status_of",
     "timeouts_paused",

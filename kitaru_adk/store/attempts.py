@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 from typing import Final
 
 from kitaru_adk.errors import KitaruBackendError, KitaruStateError
-from kitaru_adk.store import blobs, executions, waits
+from kitaru_adk.store import blobs, executions, messages, waits
 from kitaru_adk.store.database import Database, Transaction, marks
 from kitaru_adk.store.records import Batch, CheckpointRecord, Ending, ExecutionRecord, ExecutionStatus, Lease, Value
-from kitaru_adk.store.schema import CHECKPOINTS, ENTRIES, EXECUTIONS, POSITIONS, WAITS
+from kitaru_adk.store.schema import CHECKPOINTS, ENTRIES, EXECUTIONS, MESSAGES, POSITIONS, WAITS
 
 _LEASES_AT_ONCE: Final = 50
 _LEASE: Final = "lease_until = ?, renewed_at = ?, lease_seconds = ?"
@@ -44,12 +44,12 @@ class Attempts:
                 lease_seconds=lease_seconds,
             )
             if execution.status == ExecutionStatus.QUEUED:
-                owned = dataclasses.replace(execution, wake_at=now)
+                owned = dataclasses.replace(execution, wake_at=execution.wake_at or now)
             if (number := insert(db, self._database, owned, tags)) is None:
                 return None
-            _refuse_without_source(db, execution)
             owned.number = number
             blobs.write(db, number, values)
+            _inherit_from_source(db, owned)
             return owned
 
         return self._database.write(create)
@@ -137,7 +137,7 @@ class Attempts:
                     "WHERE number = ?",
                     (ending.status, ending.result, ending.failure, ended_at, wake_at, lease.number),
                 )
-            return executions.select(db, "WHERE number = ?", lease.number)[0]
+            return _woken_by_deadline(db, executions.select(db, "WHERE number = ?", lease.number)[0])
 
         try:
             return self._database.write(end)
@@ -175,6 +175,15 @@ class Attempts:
         self._database.flush()
 
 
+def _woken_by_deadline(db: Transaction, execution: ExecutionRecord) -> ExecutionRecord:
+    """A parked execution sleeps until its deadline at most."""
+    deadline, is_parked = execution.deadline, execution.status == ExecutionStatus.WAITING
+    if is_parked and deadline is not None and (execution.wake_at is None or deadline < execution.wake_at):
+        execution.wake_at = deadline
+        db.execute("UPDATE executions SET wake_at = ? WHERE number = ?", (deadline, execution.number))
+    return execution
+
+
 def _lease(now: float, seconds: float) -> tuple[float, float, float]:
     """The values for `_LEASE`."""
     return now + seconds, time.monotonic(), seconds
@@ -200,13 +209,15 @@ def admit(db: Transaction, lease: Lease) -> None:
         raise WasCancelled
 
 
-def _refuse_without_source(db: Transaction, execution: ExecutionRecord) -> None:
-    """Once a replay's row exists, its source cannot be deleted."""
-    source_id, is_to_run = execution.source_id, not ExecutionStatus(execution.status).is_finished
-    if source_id is not None and is_to_run and executions.by_id(db, source_id) is None:
+def _inherit_from_source(db: Transaction, execution: ExecutionRecord) -> None:
+    """Give a new replay its source's messages. Once the replay's row exists, its source cannot be deleted."""
+    if (source_id := execution.source_id) is None or ExecutionStatus(execution.status).is_finished:
+        return
+    if (source := executions.by_id(db, source_id)) is None:
         raise KitaruStateError(
             f"Execution {source_id} has just been deleted, so it cannot be replayed. Nothing was run."
         )
+    execution.message_count = messages.pass_on(db, source, execution)
 
 
 def _fence(db: Transaction, lease: Lease) -> str:
@@ -248,6 +259,9 @@ def _write_batch(
     if batch.waits:
         WAITS.write(db, lease.number, *batch.waits.values())
         texts += WAITS.texts(batch.waits.values())
+    if batch.messages:
+        MESSAGES.write(db, lease.number, *batch.messages.values())
+        texts += MESSAGES.texts(batch.messages.values())
     if batch.ends_crashes:
         db.execute("UPDATE executions SET crashes = 0 WHERE number = ?", (lease.number,))
     if batch.metadata is not None:

@@ -2,10 +2,11 @@
 
 from kitaru_adk.store import executions
 from kitaru_adk.store.database import Database, Transaction, marks
+from kitaru_adk.store.messages import HAS_MESSAGE
 from kitaru_adk.store.records import ExecutionRecord, WaitRecord
 from kitaru_adk.store.schema import POSITIONS, WAITS
 
-_OPEN = "status = 'pending' AND NOT timer AND (expires_at IS NULL OR expires_at > ?)"
+_OPEN = f"status = 'pending' AND NOT timer AND (expires_at IS NULL OR expires_at > ?) AND NOT {HAS_MESSAGE}"
 # An approval that parks an execution of this store is found as that execution's wait.
 _HELD = "status = 'pending' AND execution IS NULL AND expires_at > ?"
 

@@ -6,7 +6,7 @@ default, which the rows of older stores and exports get.
 
 import enum
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Final, TypeAlias
 
 from kitaru_adk.values import hash_of
@@ -67,6 +67,12 @@ class WaitStatus(enum.StrEnum):
     WITHDRAWN = "withdrawn"
 
 
+class MessageStatus(enum.StrEnum):
+    KEPT = "kept"
+    TAKEN = "taken"
+    SET_ASIDE = "set_aside"
+
+
 @dataclass(slots=True, kw_only=True)
 class ExecutionRecord:
     number: int = 0
@@ -95,6 +101,10 @@ class ExecutionRecord:
     """For a served turn: a hash of its app, user and session."""
     is_unread: bool = False
     """It is a served turn whose client has left."""
+    deadline: float | None = None
+    tick: float | None = None
+    """Set if a schedule started it."""
+    message_count: int = 0
     tags: Value
     reference: Value
     """Where the flow is defined."""
@@ -103,6 +113,12 @@ class ExecutionRecord:
     metadata: Value | None = None
     failure: Value | None = None
     result: Value | None = None
+
+    @property
+    def missed_deadline(self) -> bool:
+        """Whether it was cancelled once its deadline had come."""
+        is_cancelled = self.status == ExecutionStatus.CANCELLED and self.taken_over_by is None
+        return is_cancelled and self.deadline is not None and (self.ended_at or 0) >= self.deadline
 
     def call_key(self, slot: str) -> str:
         """Names one of its calls to the world. The start time tells it from a deleted execution of the same id."""
@@ -214,6 +230,8 @@ class WaitRecord:
     """The answer was given in the source of this replay."""
     announced: bool = False
     """An attempt has parked on it, so `on_wait` has had its turn."""
+    takes_messages: bool = False
+    """It is a `wait()` of the flow's own."""
     stands_for: str | None = None
     """A key for the request in a session that it asks, and which a message to that session can answer too."""
     opened_at: float
@@ -223,6 +241,46 @@ class WaitRecord:
     """The question's text, schema and metadata."""
     answer: Value | None = None
     """The value, who gave it, and their comment."""
+
+
+@dataclass(slots=True, kw_only=True)
+class MessageRecord:
+    position: int
+    name: str
+    key: str | None = None
+    status: str = MessageStatus.KEPT
+    wait_id: str | None = None
+    """The wait that took it, or set it aside."""
+    origin: int | None = None
+    """In a replay, the position of the source's message of which it is a copy."""
+    sent_at: float
+    value: Value
+    """In the form of a wait's answer."""
+    rejection: Value | None = None
+
+    def set_aside(self, wait_id: str, rejection: Value) -> "MessageRecord":
+        """The message once this wait has refused it."""
+        return replace(self, status=MessageStatus.SET_ASIDE, wait_id=wait_id, rejection=rejection)
+
+
+@dataclass(slots=True, kw_only=True)
+class ScheduleRecord:
+    flow: str
+    cron: str | None = None
+    """None once the schedule has left the code."""
+    timezone: str = "UTC"
+    overlap: str = "skip"
+    catch_up: bool = False
+    held_until: float
+    next_at: float | None = None
+    last_at: float | None = None
+    last_exec_id: str | None = None
+    skipped_at: float | None = None
+
+    @property
+    def terms(self) -> tuple[str | None, str, str, bool]:
+        """What the code says."""
+        return self.cron, self.timezone, self.overlap, bool(self.catch_up)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -269,6 +327,7 @@ class Batch:
     metadata: Value | None = None
     ends_crashes: bool = False
     """It holds the first call to finish since an owner died."""
+    messages: dict[int, MessageRecord] = field(default_factory=dict)
 
     def under(self, later: "Batch") -> "Batch":
         return Batch(
@@ -278,6 +337,7 @@ class Batch:
             self.waits | later.waits,
             later.metadata or self.metadata,
             later.ends_crashes or self.ends_crashes,
+            self.messages | later.messages,
         )
 
 

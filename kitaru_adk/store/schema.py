@@ -1,7 +1,7 @@
 """The tables, described once for every dialect, and the format's version.
 
-A checkpoint, an entry or a wait has one integer `id`: its execution's number in the high half and its position in
-the low half. An execution's rows are thus adjacent and in order, and the busiest tables need no second index.
+A checkpoint, entry, wait or message has one integer `id`: its execution's number in the high half and its position
+in the low half. An execution's rows are thus adjacent and in order, and the busiest tables need no second index.
 """
 
 import dataclasses
@@ -13,7 +13,16 @@ from typing import Any, Final, Generic, TypeVar
 
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.store.database import Transaction, marks
-from kitaru_adk.store.records import ApprovalRecord, CheckpointRecord, EntryRecord, ExecutionRecord, Value, WaitRecord
+from kitaru_adk.store.records import (
+    ApprovalRecord,
+    CheckpointRecord,
+    EntryRecord,
+    ExecutionRecord,
+    MessageRecord,
+    ScheduleRecord,
+    Value,
+    WaitRecord,
+)
 
 FORMAT: Final = 2
 """Raise it in each release that changes the tables: `migration` then adds to older stores what they lack."""
@@ -23,7 +32,7 @@ NO_HOME: Final = -1
 """The home of the blobs that nothing named when their store was migrated. The next deletion frees them."""
 _ROWS_AT_ONCE: Final = 8
 
-Row = TypeVar("Row", CheckpointRecord, EntryRecord, WaitRecord)
+Row = TypeVar("Row", CheckpointRecord, EntryRecord, WaitRecord, MessageRecord)
 
 
 def refuse_if_newer(version: int, location: str) -> None:
@@ -139,6 +148,8 @@ EXECUTIONS: Final = Table("executions", columns_of(ExecutionRecord), ("number",)
 CHECKPOINTS: Final = OwnedRows("checkpoints", CheckpointRecord)
 ENTRIES: Final = OwnedRows("entries", EntryRecord)
 WAITS: Final = OwnedRows("waits", WaitRecord)
+MESSAGES: Final = OwnedRows("messages", MessageRecord)
+SCHEDULES: Final = Table("schedules", columns_of(ScheduleRecord), ("flow",), _defaults_of(ScheduleRecord))
 APPROVALS: Final = Table("approvals", columns_of(ApprovalRecord), ("approval_id",), _defaults_of(ApprovalRecord))
 
 TABLES: Final = [
@@ -146,6 +157,8 @@ TABLES: Final = [
     CHECKPOINTS.table,
     ENTRIES.table,
     WAITS.table,
+    MESSAGES.table,
+    SCHEDULES,
     Table("tags", {"tag": str, "execution": int}, ("tag", "execution")),
     Table("blobs", {"address": bytes, "home": int, "data": bytes}, ("address",), {"home": NO_HOME}),
     Table("shares", {"address": bytes, "execution": int}, ("address", "execution")),
@@ -190,6 +203,10 @@ INDEXES: Final = [
     "CREATE INDEX executions_by_source ON executions (source_id) WHERE source_id IS NOT NULL",
     "CREATE INDEX executions_by_session ON executions (session_key, number) WHERE session_key IS NOT NULL",
     "CREATE INDEX waits_by_request ON waits (stands_for) WHERE stands_for IS NOT NULL",
+    "CREATE INDEX executions_by_deadline ON executions (deadline) WHERE deadline IS NOT NULL AND ended_at IS NULL",
+    "CREATE INDEX unfinished_ticks ON executions (flow, started_at) WHERE tick IS NOT NULL AND ended_at IS NULL",
+    "CREATE INDEX messages_kept ON messages (id) WHERE status = 'kept'",
+    'CREATE INDEX messages_by_key ON messages ("key", id) WHERE "key" IS NOT NULL',
     "CREATE INDEX tags_by_execution ON tags (execution)",
     "CREATE INDEX blobs_by_home ON blobs (home)",
     "CREATE INDEX shares_by_execution ON shares (execution)",

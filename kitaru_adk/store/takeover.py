@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from kitaru_adk.store import attempts, executions, waits
+from kitaru_adk.store import attempts, executions, messages, waits
 from kitaru_adk.store.database import Database, Transaction
 from kitaru_adk.store.records import CheckpointRecord, ExecutionRecord, ExecutionStatus, Lease
 from kitaru_adk.store.schema import CHECKPOINTS
@@ -36,6 +36,8 @@ def take_over(database: Database, replay: Lease, seen: ExecutionRecord, calls: I
             (ExecutionStatus.CANCELLED, replay.exec_id, database.now(), found.number),
         )
         waits.withdraw(db, found.number)
+        if found.message_count:
+            messages.pass_on(db, found, executions.select(db, "WHERE number = ?", replay.number)[0])
         return True
 
     return database.write(take)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from kitaru_adk.store import attempts, blobs, executions, search
 from kitaru_adk.store.database import Database, Transaction
-from kitaru_adk.store.records import CheckpointRecord, EntryRecord, ExecutionRecord, WaitRecord
-from kitaru_adk.store.schema import CHECKPOINTS, ENTRIES, WAITS, id_range
+from kitaru_adk.store.records import CheckpointRecord, EntryRecord, ExecutionRecord, MessageRecord, WaitRecord
+from kitaru_adk.store.schema import CHECKPOINTS, ENTRIES, MESSAGES, WAITS, id_range
 
 
 @dataclass
@@ -15,6 +15,7 @@ class Contents:
     entries: list[EntryRecord]
     waits: list[WaitRecord]
     blobs: dict[str, bytes] = field(default_factory=dict)
+    messages: list[MessageRecord] = field(default_factory=list)
 
 
 def read(database: Database, exec_id: str) -> Contents | None:
@@ -22,7 +23,13 @@ def read(database: Database, exec_id: str) -> Contents | None:
 
     def rows(db: Transaction, execution: ExecutionRecord) -> Contents:
         number = execution.number
-        return Contents(execution, CHECKPOINTS.read(db, number), ENTRIES.read(db, number), WAITS.read(db, number))
+        return Contents(
+            execution,
+            CHECKPOINTS.read(db, number),
+            ENTRIES.read(db, number),
+            WAITS.read(db, number),
+            messages=MESSAGES.read(db, number),
+        )
 
     def holding_off_writers(db: Transaction, number: int) -> Contents | None:
         executions.hold(db, number)
@@ -48,6 +55,7 @@ def add(database: Database, contents: Contents, tags: list[str]) -> bool:
         CHECKPOINTS.write(db, number, *contents.checkpoints)
         ENTRIES.write(db, number, *contents.entries)
         WAITS.write(db, number, *contents.waits)
+        MESSAGES.write(db, number, *contents.messages)
         search.name_sessions(db, id_range(number))
         return True
 

@@ -3,6 +3,7 @@
 from kitaru_adk.errors import KitaruStateError
 from kitaru_adk.store import approvals, blobs, evidence, executions
 from kitaru_adk.store.database import Database, Transaction
+from kitaru_adk.store.messages import HAS_MESSAGE, served_waits
 from kitaru_adk.store.records import Ending, ExecutionStatus, WaitRecord, WaitStatus
 from kitaru_adk.store.schema import WAITS, id_range
 from kitaru_adk.values import Packed
@@ -11,7 +12,7 @@ _PENDING = "id BETWEEN ? AND ? AND status = 'pending'"
 
 
 def expire(db: Transaction, number: int, now: float) -> None:
-    query = f"UPDATE waits SET status = ?, settled_at = ? WHERE {_PENDING} AND expires_at <= ?"
+    query = f"UPDATE waits SET status = ?, settled_at = ? WHERE {_PENDING} AND expires_at <= ? AND NOT {HAS_MESSAGE}"
     db.execute(query, (WaitStatus.EXPIRED, now, *id_range(number), now))
 
 
@@ -27,14 +28,16 @@ def leave(db: Transaction, number: int, ending: Ending, now: float) -> float | N
     if ending.status != ExecutionStatus.WAITING:
         return now if ending.status == ExecutionStatus.QUEUED else None
     wakes = [] if ending.recheck_in is None else [now + ending.recheck_in]
-    db.execute(f"UPDATE waits SET announced = TRUE WHERE {_PENDING} AND NOT announced", id_range(number))
+    query = f"UPDATE waits SET announced = TRUE WHERE {_PENDING} AND NOT announced AND NOT {HAS_MESSAGE}"
+    db.execute(query, id_range(number))
+    served = served_waits(db, number)
     for wait in WAITS.read(db, number):
         if wait.wait_id not in ending.open_waits:
             if wait.status == WaitStatus.PENDING:
                 wait.status = WaitStatus.WITHDRAWN
                 WAITS.write(db, number, wait)
                 approvals.withdraw(db, wait.wait_id)
-        elif wait.status == WaitStatus.ANSWERED:  # while the attempt was running
+        elif wait.status == WaitStatus.ANSWERED or wait.wait_id in served:  # while the attempt was running
             wakes.append(now)
         elif wait.expires_at is not None:
             wakes.append(wait.expires_at)
@@ -78,6 +81,11 @@ def _settle(db: Transaction, number: int, position: int, value: Packed, now: flo
     if (wait := next(iter(WAITS.read(db, number, start=position)), None)) is None:
         raise KitaruStateError("The execution has just been deleted, so its wait cannot be answered.")
     if wait.status == WaitStatus.PENDING:
+        if wait.takes_messages and wait.wait_id in served_waits(db, number):
+            raise KitaruStateError(
+                f"A message for wait {wait.name!r} came first, so this answer was not recorded. Once the execution has "
+                "gone on, see whether it still waits. To add a value behind that message, use `executions send`."
+            )
         wait.status, wait.answer, wait.settled_at = WaitStatus.ANSWERED, value.text, now
         blobs.write(db, number, value.blobs)
         WAITS.write(db, number, wait)

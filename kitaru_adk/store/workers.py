@@ -58,3 +58,10 @@ def ownerless(database: Database, flows: Collection[str]) -> list[ExecutionRecor
         lambda db: executions.select(db, "WHERE status = ? ORDER BY number", ExecutionStatus.RUNNING)
     )
     return [found for found in running if found.flow in flows and not executions.has_live_owner(database, found)]
+
+
+def overdue(database: Database, flows: Collection[str]) -> list[ExecutionRecord]:
+    """These flows' unfinished executions whose deadline has come."""
+    clause = "WHERE deadline <= ? AND ended_at IS NULL"
+    late = database.read(lambda db: executions.select(db, clause, database.now()))
+    return [found for found in late if found.flow in flows]

@@ -24,6 +24,7 @@ from kitaru_adk.runtime import (
 from kitaru_adk.store import Store, workers
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 from kitaru_adk.workers.isolation import ProcessLock
+from kitaru_adk.workers.scheduler import Scheduler
 
 logger = logging.getLogger("kitaru_adk.worker")
 
@@ -54,20 +55,27 @@ class Worker:
             name: Launcher(definition, store, host=host) for name, definition in _by_name(definitions).items()
         }
         self.flow_names = tuple(self._launchers)
+        self._scheduler = Scheduler(store, {name: each.definition for name, each in self._launchers.items()})
         self._process_lock = ProcessLock()
         self._set_aside: dict[int, _Pause] = {}
         self._name, self._closed = secrets.token_hex(8), threading.Event()
         # A thread, since a blocking tool may hold up the event loop.
         self._heart = threading.Thread(target=self._keep_beating, name="kitaru-adk-worker", daemon=True)
+        self._clock = threading.Thread(
+            target=self._scheduler.run, args=[self._closed], name="kitaru-adk-scheduler", daemon=True
+        )
 
     def __enter__(self) -> Self:
         self._beat()
         self._heart.start()
+        self._scheduler.look()
+        self._clock.start()
         return self
 
     def __exit__(self, *details: object) -> None:
         self._closed.set()
         self._heart.join(1.0)  # its row runs out by itself if the store is away
+        self._clock.join(1.0)
 
     async def resume(self, execution: ExecutionRecord) -> None:
         """Make one attempt, if the execution is of one of these flows and can be continued.

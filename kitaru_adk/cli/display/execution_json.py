@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from kitaru_adk.cli.display.next_steps import NextCommand
-from kitaru_adk.runtime import Checkpoint, Execution, PendingWait
+from kitaru_adk.runtime import Checkpoint, Execution, Message, PendingWait
 from kitaru_adk.store.records import ExecutionStatus
 from kitaru_adk.values import as_json
 
@@ -20,6 +20,8 @@ def summary(execution: Execution) -> dict[str, Any]:
         "started_at": execution.started_at,
         "ended_at": execution.ended_at,
         "wake_at": execution.wake_at,
+        "deadline": execution.deadline,
+        "missed_deadline": execution.missed_deadline,
         "original_exec_id": execution.original_exec_id,
         "taken_over_by": execution.taken_over_by,
         "imported": execution.imported,
@@ -32,6 +34,7 @@ def details(execution: Execution, waits: list[PendingWait], steps: list[NextComm
     return summary(execution) | {
         "pending_wait": _wait(waits[0]) if waits else None,
         "pending_waits": [_wait(wait) for wait in waits],
+        "messages": [message(each) for each in execution.messages],
         "result": execution.result_json,
         "failure": execution.failure and asdict(execution.failure),
         "metadata": as_json(execution.metadata),
@@ -54,6 +57,19 @@ def _wait(wait: PendingWait) -> dict[str, Any]:
         "expires_at": wait.expires_at,
         "secret": wait.secret,
         "rejection": wait.rejection,
+    }
+
+
+def message(message: Message) -> dict[str, Any]:
+    return {
+        "exec_id": message.exec_id,
+        "name": message.name,
+        "value": as_json(message.value),
+        "key": message.key,
+        "status": message.status,
+        "sent_at": message.sent_at,
+        "wait_id": message.wait_id,
+        "rejection": message.rejection,
     }
 
 

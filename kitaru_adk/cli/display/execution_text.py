@@ -3,6 +3,7 @@
 import collections
 import json
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Final
 
@@ -13,7 +14,16 @@ from kitaru_adk.cli.display import layout
 from kitaru_adk.cli.display.layout import joined, styled
 from kitaru_adk.cli.display.next_steps import NextCommand
 from kitaru_adk.errors import KitaruExecutionError
-from kitaru_adk.runtime import Checkpoint, Execution, FailureInfo, PendingWait, Usage, choices_of, usage_in_words
+from kitaru_adk.runtime import (
+    Checkpoint,
+    Execution,
+    FailureInfo,
+    Message,
+    PendingWait,
+    Usage,
+    choices_of,
+    usage_in_words,
+)
 from kitaru_adk.store.records import CheckpointStatus, ExecutionStatus
 from kitaru_adk.values import as_json, reads_as_text
 
@@ -25,6 +35,7 @@ _COLOURS: Final = {
     "crashed": "red",
     "denied": "red",
     "paused": "yellow",
+    "set aside": "red",
     "in doubt": "yellow",
     "untracked": "yellow",
     "would run": "magenta",
@@ -53,6 +64,10 @@ def listing(executions: list[Execution]) -> Iterator[TextType]:
 def details(execution: Execution, waits: list[PendingWait], steps: list[NextCommand]) -> Iterator[TextType]:
     yield joined(styled(execution.exec_id, "bold"), "  ", _state(execution))
     is_asleep = execution.status is ExecutionStatus.WAITING and not waits
+    is_delayed = (
+        execution.status is ExecutionStatus.QUEUED and execution.wake_at and execution.wake_at > datetime.now(UTC)
+    )
+    deadline = execution.deadline and layout.time_and_distance(execution.deadline)
     yield from layout.indented(
         layout.facts(
             [
@@ -63,6 +78,8 @@ def details(execution: Execution, waits: list[PendingWait], steps: list[NextComm
                 ("started", layout.time_and_distance(execution.started_at)),
                 ("took", _took(execution)),
                 ("wakes", layout.time_and_distance(execution.wake_at) if is_asleep and execution.wake_at else None),
+                ("starts", layout.time_and_distance(execution.wake_at) if is_delayed and execution.wake_at else None),
+                ("missed deadline" if execution.missed_deadline else "deadline", deadline),
                 ("spent", _tokens_in_full(execution.spent_usage)),
                 ("reused", _tokens_in_full(execution.reused_usage)),
                 ("tags", ", ".join(execution.tags)),
@@ -73,6 +90,7 @@ def details(execution: Execution, waits: list[PendingWait], steps: list[NextComm
     yield from layout.section("Checkpoints", _tree(execution.checkpoints))
     for wait in waits:
         yield from layout.section(f"Waiting for {wait.name}", _question(wait))
+    yield from layout.section("Messages that no wait has taken", _untaken(execution.messages))
     yield from _ending(execution)
     yield from commands(steps)
 
@@ -171,6 +189,22 @@ def _question(wait: PendingWait) -> Iterator[TextType]:
             ("last answer", wait.rejection and f"refused: {wait.rejection}"),
         ]
     )
+
+
+def _untaken(messages: list[Message]) -> Iterator[TextType]:
+    rows: list[list[TextType]] = [
+        [
+            message.name,
+            _status(message.status),
+            layout.local_time(message.sent_at),
+            styled(message.key or "", "dim"),
+            layout.brief(as_json(message.value), 60),
+            styled(layout.brief(message.rejection or "", 200), "red"),
+        ]
+        for message in messages
+        if message.status != "taken"
+    ]
+    return layout.table(rows)
 
 
 def _ending(execution: Execution) -> list[TextType]:

@@ -1,4 +1,4 @@
-"""The file: gzipped JSON Lines. A header, then the execution, its checkpoints, entries and waits, and its blobs.
+"""The file: gzipped JSON Lines. A header, then the execution, its checkpoints, entries, waits, messages and blobs.
 
 A row has the fields of its record. Files outlive releases, as tests' fixtures, so one of an older format may lack
 fields, which then get their defaults.
@@ -16,7 +16,7 @@ from typing import Any, Final
 import orjson
 
 from kitaru_adk.client import files
-from kitaru_adk.store.records import CheckpointRecord, EntryRecord, ExecutionRecord, WaitRecord
+from kitaru_adk.store.records import CheckpointRecord, EntryRecord, ExecutionRecord, MessageRecord, WaitRecord
 from kitaru_adk.store.schema import columns_of, value_fields
 from kitaru_adk.store.transfer import Contents
 from kitaru_adk.values import limits
@@ -35,6 +35,7 @@ _KINDS: Final[dict[str, type]] = {
     "checkpoint": CheckpointRecord,
     "entry": EntryRecord,
     "wait": WaitRecord,
+    "message": MessageRecord,
 }
 _LEFT_OUT: Final = {
     "execution": {
@@ -46,6 +47,7 @@ _LEFT_OUT: Final = {
         "lease_seconds",
         "crashes",
         "wake_at",
+        "message_count",
         "imported",
         "session_key",
         "is_unread",
@@ -54,7 +56,8 @@ _LEFT_OUT: Final = {
     },
     "checkpoint": {"position", "influence", "cache_key", "sequence", "cancellation"},
     "entry": {"position"},
-    "wait": {"position", "announced", "stands_for"},
+    "message": {"position"},
+    "wait": {"position", "announced", "takes_messages", "stands_for"},
 }
 """What says who runs an execution, when, and from which file, or would offer its results to a cache."""
 _FIELDS: Final = {
@@ -94,7 +97,13 @@ class Export:
 
 def lines(contents: Contents) -> list[bytes]:
     """All but the header."""
-    groups: list[list[Any]] = [[contents.execution], contents.checkpoints, contents.entries, contents.waits]
+    groups: list[list[Any]] = [
+        [contents.execution],
+        contents.checkpoints,
+        contents.entries,
+        contents.waits,
+        contents.messages,
+    ]
     rows = [{kind: _fields(kind, record)} for kind, group in zip(_KINDS, groups, strict=True) for record in group]
     rows += [{"blob": {"address": address, "data": data.decode()}} for address, data in contents.blobs.items()]
     return [orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in rows]
@@ -188,7 +197,8 @@ def _contents(body: list[bytes], version: int) -> Contents:
                 raise Invalid(f"line {number} is not a row of format {version}")
     if len(records["execution"]) != 1:
         raise Invalid(f"it holds {len(records['execution'])} executions, and must hold one")
-    return Contents(records["execution"][0], records["checkpoint"], records["entry"], records["wait"], blobs)
+    execution = dataclasses.replace(records["execution"][0], message_count=len(records["message"]))
+    return Contents(execution, records["checkpoint"], records["entry"], records["wait"], blobs, records["message"])
 
 
 def _fields(kind: str, record: Any) -> dict[str, Any]:

@@ -18,8 +18,11 @@ from kitaru_adk.store.records import (
     CheckpointStatus,
     ExecutionRecord,
     ExecutionStatus,
+    MessageRecord,
+    MessageStatus,
     WaitRecord,
     WaitStatus,
+    searchable,
 )
 from kitaru_adk.store.transfer import Contents
 from kitaru_adk.values import limits
@@ -48,6 +51,8 @@ def check(contents: Contents) -> None:
         stored.check("an entry", entry.data, shapes.EVENT_ENTRY if entry.event_id else {})
     for wait in contents.waits:
         _check_wait(wait, stored)
+    for message in contents.messages:
+        _check_message(message, stored)
     for record in (contents.execution, *contents.checkpoints, *contents.entries, *contents.waits):
         for name in VALUE_FIELDS[type(record)]:
             if (text := getattr(record, name)) not in stored.checked:  # a field that has no shape of its own
@@ -100,6 +105,14 @@ def _check_wait(wait: WaitRecord, stored: "_Values") -> None:
     except (ValueError, RecursionError):
         schema = False
     _require(isinstance(schema, dict | None), f"the schema of {what} is malformed")
+
+
+def _check_message(message: MessageRecord, stored: "_Values") -> None:
+    what = f"message {message.name[:60]!r}"
+    _require(message.status in tuple(MessageStatus), f"{what} has an unknown status")
+    _require(message.key is None or message.key == searchable(message.key), f"{what} has an unfit key")
+    stored.check(f"the value of {what}", message.value, shapes.ANSWER)
+    stored.check(f"the rejection of {what}", message.rejection, str, is_listed=True)
 
 
 def _require(holds: bool, otherwise: str) -> None:

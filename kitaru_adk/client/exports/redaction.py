@@ -10,11 +10,11 @@ import orjson
 
 from kitaru_adk.client.exports import archive
 from kitaru_adk.store import reachable
-from kitaru_adk.store.records import CheckpointRecord, EntryRecord, ExecutionRecord, WaitRecord
+from kitaru_adk.store.records import CheckpointRecord, EntryRecord, ExecutionRecord, MessageRecord, WaitRecord
 from kitaru_adk.store.transfer import Contents
 from kitaru_adk.values.sealing import stand_in
 
-Record = TypeVar("Record", ExecutionRecord, CheckpointRecord, EntryRecord, WaitRecord)
+Record = TypeVar("Record", ExecutionRecord, CheckpointRecord, EntryRecord, WaitRecord, MessageRecord)
 
 # Inside a JSON string the quotes would be escaped, so users' text cannot pass for either.
 _SEALED: Final = re.compile(rb'("(\w{1,32})":)?\["\$sealed","[A-Za-z0-9+/=]*"\]')
@@ -29,6 +29,7 @@ def without_secrets(contents: Contents, read: Callable[[str], bytes]) -> Content
         [redactor.record(entry) for entry in contents.entries],
         [redactor.record(wait) for wait in contents.waits],
         redactor.blobs,
+        [redactor.record(message) for message in contents.messages],
     )
 
 

@@ -14,9 +14,11 @@ from kitaru_adk.runtime.engine.replay import Live, Mode
 from kitaru_adk.runtime.execution.driver import AttemptResult
 from kitaru_adk.runtime.execution.launcher import Launcher, resume_all
 from kitaru_adk.runtime.execution.registry import Definition, Options, refuse_another_project
+from kitaru_adk.runtime.execution.signature import Signature
 from kitaru_adk.runtime.execution.views import find_execution
 from kitaru_adk.runtime.options import Cache, Retries, checked_config
 from kitaru_adk.runtime.sync_async import complete
+from kitaru_adk.runtime.timing import Schedule, When, check_times
 from kitaru_adk.settings import StoreLocation, checked_name, checked_names
 from kitaru_adk.store import open_store
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
@@ -28,6 +30,7 @@ P = ParamSpec("P")
 R = TypeVar("R", default=Any)
 
 MAX_ID_LENGTH = 200
+_MAX_SCHEDULED_NAME = MAX_ID_LENGTH - len("-20260330T010000Z")
 _streamed: set[asyncio.Task[Any]] = set()  # a loop holds its tasks only weakly, and the reader may leave
 
 
@@ -56,14 +59,29 @@ class Flow(Generic[P, R]):
         cache: Cache | None = None,
         retries: Retries | None = None,
         tags: Iterable[str] | None = None,
+        start_at: When | None = None,
+        deadline: When | None = None,
     ) -> "Flow[P, R]":
-        """The same flow with other options. A chosen `exec_id` makes starting it idempotent."""
+        """The same flow with other options. A chosen `exec_id` makes starting it idempotent.
+
+        `start_at` delays a submission, and `deadline` cancels an execution that is not done in time. Each is a
+        `datetime`, or a delay as a `timedelta` or seconds. A deadline's delay counts from the start.
+        """
         checked_config({"cache": cache, "retries": 0 if retries is None else retries}, "with_options()")
         if exec_id is not None and len(checked_name(exec_id, "exec_id")) > MAX_ID_LENGTH:
             raise KitaruUsageError(f"exec_id has {len(exec_id)} characters; the limit is {MAX_ID_LENGTH}.")
         labels = None if tags is None else tuple(checked_name(tag, "A tag") for tag in checked_names(tags, "tags"))
-        chosen = Options(exec_id=exec_id, store=store, cache=cache, retries=retries, tags=labels)
-        return Flow(self._definition, chosen.over(self._options))
+        chosen = Options(
+            exec_id=exec_id,
+            store=store,
+            cache=cache,
+            retries=retries,
+            tags=labels,
+            start_at=start_at,
+            deadline=deadline,
+        ).over(self._options)
+        check_times(chosen.start_at, chosen.deadline)
+        return Flow(self._definition, chosen)
 
     def run(self, /, *args: P.args, **kwargs: P.kwargs) -> FlowHandle[R]:
         """Run until the flow completes or parks. A failure raises `KitaruExecutionError`."""
@@ -82,7 +100,7 @@ class Flow(Generic[P, R]):
                 f"{self._definition.label} cannot be submitted with a retry policy in with_options(), which is code "
                 "that no worker has. Give a count there, or the policy to @flow."
             )
-        launcher = self._launcher()
+        launcher = self._launcher(may_delay=True)
         outcome = complete(dataclasses.replace(launcher, queues=True).start(args, kwargs))
         return FlowHandle(launcher, outcome, is_submitted=True)
 
@@ -135,7 +153,11 @@ class Flow(Generic[P, R]):
         outcome = self._definition.run(launcher.replay(source, at, flow_overrides, outputs, mode, live))
         return handle_or_raise(launcher, outcome)
 
-    def _launcher(self) -> Launcher:
+    def _launcher(self, *, may_delay: bool = False) -> Launcher:
+        if self._options.start_at is not None and not may_delay:
+            raise KitaruUsageError(
+                f"{self._definition.label} has a start_at, so it cannot be run now. Use {self.name}.submit(...)."
+            )
         return Launcher(self._definition, open_store(self._options.store), self._options)
 
 
@@ -166,6 +188,7 @@ def flow(
     aliases: Iterable[str] = (),
     retries: Retries = 0,
     cache: Cache = False,
+    schedule: Schedule | None = None,
 ) -> _FlowDecorator: ...
 def flow(
     function: Any = None,
@@ -175,24 +198,48 @@ def flow(
     aliases: Iterable[str] = (),
     retries: Retries = 0,
     cache: Cache = False,
+    schedule: Schedule | None = None,
 ) -> Any:
-    """Make a function, sync or async, durable. `aliases` are former names that old executions may carry."""
+    """Make a function, sync or async, durable. `aliases` are former names that old executions may carry.
+
+    With a `schedule`, workers start it at each tick, and give it the tick's `datetime`.
+    """
 
     def decorate(function: Any) -> Flow[...]:
         own_name = getattr(function, "__name__", type(function).__name__)
         flow_name = checked_name(own_name if name is None else name, "A flow's name")
         checked_config({"cache": cache, "retries": retries}, f"Flow {flow_name}()")
-        defaults = Options(cache=cache, retries=retries)
+        defaults = Options(cache=cache, retries=retries, schedule=schedule)
+        if schedule is not None:
+            _check_scheduled(function, flow_name, schedule)
         return Flow(Definition(function, flow_name, checked_names(aliases, "aliases"), defaults), Options())
 
     return decorate if function is None else decorate(function)
+
+
+def _check_scheduled(function: Any, name: str, schedule: object) -> None:
+    if not isinstance(schedule, Schedule):
+        raise KitaruUsageError(
+            f"Flow {name}(): schedule must be a Schedule, as in Schedule('0 3 * * *'); got {schedule!r}."
+        )
+    if len(name) > _MAX_SCHEDULED_NAME:
+        raise KitaruUsageError(
+            f"Flow {name}() names its scheduled runs, so keep that name to {_MAX_SCHEDULED_NAME} characters."
+        )
+    try:
+        Signature(function, f"flow {name}()").bind((None,), {})
+    except TypeError as error:
+        raise KitaruUsageError(
+            f"Flow {name}() has a schedule, and cannot be called with the tick alone: {error}. "
+            f"Write it as {name}(tick), and give any other argument a default."
+        ) from None
 
 
 def recover(*flows: Flow[...]) -> list[FlowHandle]:
     """Continue these flows' executions whose owner died or whose wait is over. One that fails stops no other."""
     if not flows or not all(isinstance(given, Flow) for given in flows):
         raise KitaruUsageError(f"recover() takes the flows to continue, as in recover(refund); got {flows!r}.")
-    return [handle for given in flows for handle in _recovered(given._launcher())]
+    return [handle for given in flows for handle in _recovered(given._launcher(may_delay=True))]
 
 
 def _recovered(launcher: Launcher) -> list[FlowHandle]:

@@ -13,10 +13,11 @@ from kitaru_adk.errors import (
     KitaruTimeoutError,
 )
 from kitaru_adk.runtime.api.terminal import ask_on_terminal, has_terminal
+from kitaru_adk.runtime.execution.deadlines import cancel_if_overdue
 from kitaru_adk.runtime.execution.driver import AttemptResult
 from kitaru_adk.runtime.execution.events import EventFeed
 from kitaru_adk.runtime.execution.launcher import Launcher
-from kitaru_adk.runtime.execution.views import PendingWait, choices_of, pending_waits, require_execution
+from kitaru_adk.runtime.execution.views import PendingWait, choices_of, moment, pending_waits, require_execution
 from kitaru_adk.runtime.sync_async import ASYNC, BLOCKING, IOMode, complete
 from kitaru_adk.settings import checked_seconds
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
@@ -100,6 +101,10 @@ class FlowHandle(Generic[R]):
             see = hints.command(self._store, "get", replay)
             message = f"Execution {self.exec_id} was taken over by its replay {replay}. See `{see}`."
             return KitaruExecutionError(message, exec_id=self.exec_id)
+        if execution.missed_deadline and execution.deadline is not None:
+            when = moment(execution.deadline).isoformat(" ", "seconds")
+            message = f"Execution {self.exec_id} was cancelled, since it was not done by its deadline, {when}."
+            return KitaruExecutionError(message, exec_id=self.exec_id)
         failure = self._store.load(execution.failure, View.JSON)
         if execution.status == ExecutionStatus.CANCELLED:
             detail = f" {failure['message']}" if failure and failure["type"] == KitaruExecutionError.__name__ else ""
@@ -121,6 +126,10 @@ class FlowHandle(Generic[R]):
             execution = await io.run(self._store.database, self._read)
             if ExecutionStatus(execution.status).is_finished:
                 return await io.run(self._store.database, self._result, execution)
+            if execution.deadline is not None and await io.run(
+                self._store.database, cancel_if_overdue, self._store, execution
+            ):
+                continue
             if not self._is_submitted and self._store.executions.can_continue(execution):
                 work = self._launcher.resume(execution)
                 if outcome := definition.run(work) if io.blocking else await definition.run_async(work):

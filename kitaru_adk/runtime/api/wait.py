@@ -1,5 +1,6 @@
 """`wait` and `sleep`."""
 
+import dataclasses
 import json
 from collections.abc import Sequence
 from datetime import timedelta
@@ -60,12 +61,12 @@ def wait(
 ) -> Any:
     """Return the answer to a question, or park the execution until there is one.
 
-    `schema` is any type that pydantic validates. After `expires_in` seconds the wait returns `default`, or raises
-    `KitaruTimeoutError` if there is none.
+    A message that was sent under its `name` answers it too. `schema` is any type that pydantic validates. After
+    `expires_in` seconds the wait returns `default`, or raises `KitaruTimeoutError` if there is none.
     """
     scope = flow_body("wait")
     asked = make_question(schema, "wait" if name is None else name, question, expires_in, metadata)
-    [answer] = ask_all(scope, [asked])
+    [answer] = ask_all(scope, [dataclasses.replace(asked, takes_messages=True)])
     if not answer.expired:
         return answer.value
     if default is UNSET:

@@ -5,8 +5,15 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from kitaru_adk.store import Store
-from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus, EntryRecord, ExecutionRecord, WaitRecord
+from kitaru_adk.store import Store, messages
+from kitaru_adk.store.records import (
+    CheckpointRecord,
+    CheckpointStatus,
+    EntryRecord,
+    ExecutionRecord,
+    MessageRecord,
+    WaitRecord,
+)
 from kitaru_adk.values import hash_of
 
 
@@ -18,6 +25,7 @@ class History:
         self.children: dict[str | None, list[CheckpointRecord]] = collections.defaultdict(list)
         self.entries: dict[str, list[EntryRecord]] = collections.defaultdict(list)
         self.waits: list[WaitRecord] = []
+        self.messages: list[MessageRecord] = []
         self.next_checkpoint = self.next_entry = 0
 
     @classmethod
@@ -27,6 +35,8 @@ class History:
             history.add(checkpoint)
         for entry in store.executions.entries(execution.number):
             history.add_entry(entry)
+        if execution.message_count:  # before the waits: once a wait has a message, no answer can settle it
+            history.messages = messages.of(store.database, execution.number)
         history.waits = store.executions.waits(execution.number)
         return history
 

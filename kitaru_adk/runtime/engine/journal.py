@@ -22,6 +22,7 @@ from kitaru_adk.store.records import (
     ExecutionRecord,
     ExecutionStatus,
     Lease,
+    MessageRecord,
     Value,
     WaitRecord,
 )
@@ -93,6 +94,13 @@ class Journal:
     def put_wait(self, wait: WaitRecord) -> None:
         with self._lock:
             self._batch.waits[wait.position] = wait
+
+    def put_message(self, message: MessageRecord, taker: WaitRecord | None = None) -> None:
+        """A message and the wait that takes it go out in one commit."""
+        with self._lock:
+            self._batch.messages[message.position] = message
+            if taker is not None:
+                self.put_wait(taker)
 
     def put_metadata(self, metadata: Value) -> None:
         with self._lock:

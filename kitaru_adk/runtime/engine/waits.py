@@ -10,18 +10,20 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kitaru_adk import settings, values
+from kitaru_adk.errors import KitaruBackendError, KitaruError
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.journal import Journal
+from kitaru_adk.runtime.engine.mailbox import Mailbox, json_form, refusal
 from kitaru_adk.runtime.engine.replay import Source
 from kitaru_adk.runtime.engine.task_names import task_name
 from kitaru_adk.runtime.failures import cause_chain
 from kitaru_adk.runtime.sync_async import BLOCKING, complete
-from kitaru_adk.store import Store
-from kitaru_adk.store.records import WaitRecord, WaitStatus
+from kitaru_adk.store import Store, messages
+from kitaru_adk.store.records import MessageRecord, MessageStatus, WaitRecord, WaitStatus
 
 logger = logging.getLogger("kitaru_adk")
 
@@ -47,6 +49,7 @@ class Question:
     """Its answer is kept elsewhere: wake the execution after this many seconds, to look."""
     stands_for: str | None = None
     """A key for the request that it passes on, by which whoever answers that request can find the wait."""
+    takes_messages: bool = False
     timer: bool = False
     secret: bool = False
 
@@ -70,6 +73,7 @@ class Waits:
         self._inheritance = _grouped(source.history.waits if source else [], self._lineage)
         for wait in history.waits:  # each has had its turn at the source's answers
             _take(self._inheritance[self._lineage(wait)], wait.task)
+        self._mailbox = Mailbox(history.messages, source.history.messages if source else [])
         self.open: dict[str, WaitRecord] = {}
         """The waits that this attempt has reached and found unanswered."""
         self.rechecks: list[float] = []
@@ -78,7 +82,43 @@ class Waits:
 
     def ask(self, question: Question) -> Answer | None:
         """The answer, or None if there is none yet."""
-        return self._settle(self._claim(question), question)
+        wait = self._claim(question)
+        if question.takes_messages and wait.status == WaitStatus.PENDING:
+            if wait.takes_messages:
+                self._receive(wait, question)
+            else:  # it wakes as it parks, if there is a message for it
+                messages.accept_at(self._store.database, self._history.execution.number, wait)
+        return self._settle(wait, question)
+
+    def _receive(self, wait: WaitRecord, question: Question) -> None:
+        """Answer the wait with the first message that fits it, and set aside those before."""
+        with self._lock:
+            while message := self._mailbox.pop(wait):
+                try:
+                    wait.answer = self._as_answer(message, question)
+                except ValueError as error:
+                    exec_id = self._history.execution.exec_id
+                    logger.warning("A message for wait %r of execution %s was set aside: %s", wait.name, exec_id, error)
+                    self._journal.put_message(message.set_aside(wait.wait_id, self._journal.pack(str(error))))
+                else:
+                    wait.status, wait.settled_at = WaitStatus.ANSWERED, self._store.database.now()
+                    wait.carried = message.origin is not None
+                    self._journal.put_message(replace(message, status=MessageStatus.TAKEN, wait_id=wait.wait_id), wait)
+                    return
+
+    def _as_answer(self, message: MessageRecord, question: Question) -> str:
+        """Raises `ValueError` if the wait cannot take it."""
+        try:
+            value = self._store.load(message.value)["value"]
+        except KitaruBackendError:
+            raise
+        except KitaruError as error:  # such as an object of a class that only its sender has
+            raise ValueError(str(error)) from None
+        if reason := refusal(value, question.json_schema):
+            raise ValueError(reason)
+        if question.parse:
+            question.parse(json_form(value))
+        return message.value
 
     def _claim(self, question: Question) -> WaitRecord:
         content = {"question": question.text, "schema": question.json_schema, "metadata": question.metadata}
@@ -147,6 +187,7 @@ class Waits:
             key=key,
             task=task,
             timer=question.timer,
+            takes_messages=question.takes_messages,
             secret=question.secret,
             stands_for=question.stands_for,
             opened_at=now,
@@ -154,6 +195,8 @@ class Waits:
             question=self._journal.pack(_as_stored(content) | {"command": question.command}),
         )
         inherited = _take(self._inheritance[self._lineage(wait)], task)
+        if inherited and question.takes_messages and self._mailbox.follow(wait, inherited):
+            inherited = None
         if inherited and inherited.status in _SETTLED and (question.timer or not question.about):
             wait.status, wait.answer, wait.settled_at, wait.carried = inherited.status, inherited.answer, now, True
         waits.append(wait)
@@ -165,6 +208,8 @@ class Waits:
             return Answer(None, expired=True, carried=bool(wait.carried), wait_id=wait.wait_id)
         value = self._store.load(wait.answer)["value"]
         try:
+            if question.takes_messages and question.parse:
+                value = json_form(value)  # a message is stored as it was sent
             return Answer(question.parse(value) if question.parse else value, False, bool(wait.carried), wait.wait_id)
         except ValueError as error:
             # Only the flow's own process has the schema's validators, so this is the first chance to run them.

@@ -4,6 +4,7 @@ from typing import Any
 
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError, KitaruWaitValidationError
+from kitaru_adk.runtime.engine.mailbox import json_form, misfit
 from kitaru_adk.runtime.engine.waits import read_question
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import ExecutionRecord, WaitRecord, WaitStatus
@@ -31,7 +32,7 @@ def give_answer(
     if question["command"]:
         raise KitaruStateError(f"{where} is answered elsewhere. Use `{question['command']}`.")
     values.fingerprint(value, f"The answer to wait {wait.name!r}", envelope=False, fallback=repr)  # its limits
-    is_secret = bool(wait.secret) or _mentions(value, question["secret_names"])
+    is_secret = bool(wait.secret) or mentions(value, question["secret_names"])
     if question["schema"] is not None:
         value = _validated(value, question["schema"], where, secret=is_secret)
     answer = {"value": Secret(value) if is_secret else value, "by": by, "comment": comment}
@@ -56,10 +57,11 @@ def give_answer(
         )
 
 
-def _mentions(value: Any, names: list[str]) -> bool:
+def mentions(value: Any, names: list[str]) -> bool:
+    """Whether a key at any depth is one of these names."""
     if isinstance(value, dict):
-        return any(name in names or _mentions(item, names) for name, item in value.items())
-    return isinstance(value, list) and any(_mentions(item, names) for item in value)
+        return any(name in names or mentions(item, names) for name, item in value.items())
+    return isinstance(value, list) and any(mentions(item, names) for item in value)
 
 
 def _select(store: Store, execution: ExecutionRecord, selector: str) -> WaitRecord:
@@ -82,19 +84,12 @@ def _select(store: Store, execution: ExecutionRecord, selector: str) -> WaitReco
 
 def _validated(value: Any, schema: dict[str, Any], where: str, *, secret: bool) -> Any:
     """The answer as JSON. The process that answers may not have the schema's type, so it checks its JSON Schema."""
-    import jsonschema
-    import pydantic_core
-
     try:
-        value = pydantic_core.to_jsonable_python(value, by_alias=True)
+        value = json_form(value)
     except ValueError as error:
         raise KitaruWaitValidationError(f"{where} cannot take this answer: {error}. Give a JSON value.") from None
-    checker = jsonschema.Draft202012Validator
-    problems = checker(schema, format_checker=checker.FORMAT_CHECKER).iter_errors(value)
-    if problem := jsonschema.exceptions.best_match(problems):
-        cause = f"it fails the schema's {problem.validator!r}" if secret else problem.message[:300]
-        place = f" at {problem.json_path}" if problem.path else ""
+    if cause := misfit(value, schema, may_quote=not secret):
         raise KitaruWaitValidationError(
-            f"{where} cannot take this answer: {cause}{place}. Nothing was recorded; give one that fits its schema."
+            f"{where} cannot take this answer: {cause}. Nothing was recorded; give one that fits its schema."
         )
     return value

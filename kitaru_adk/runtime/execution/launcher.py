@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import secrets
 from collections.abc import Callable, Container, Iterator
+from datetime import UTC, datetime
 from typing import Any
 
 from kitaru_adk import hints, settings, values
@@ -13,14 +14,16 @@ from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.journal import Journal
 from kitaru_adk.runtime.engine.lifecycle import Lifecycle
 from kitaru_adk.runtime.engine.replay import Live, Mode, Plan, has_taken_over, is_acting
+from kitaru_adk.runtime.execution import deadlines
 from kitaru_adk.runtime.execution.driver import AttemptResult, Driver
 from kitaru_adk.runtime.execution.registry import Definition, Options, stop_if_importing
 from kitaru_adk.runtime.execution.views import find_execution
 from kitaru_adk.runtime.failures import describe_error
 from kitaru_adk.runtime.host import Host, wake
 from kitaru_adk.runtime.sync_async import BLOCKING, IOMode
+from kitaru_adk.runtime.timing import timestamp
 from kitaru_adk.store import Store, reachable
-from kitaru_adk.store.records import CheckpointRecord, Ending, ExecutionRecord, ExecutionStatus
+from kitaru_adk.store.records import Batch, CheckpointRecord, Ending, ExecutionRecord, ExecutionStatus, Lease
 from kitaru_adk.values import Packed
 
 logger = logging.getLogger("kitaru_adk")
@@ -163,9 +166,13 @@ class Launcher:
         return execution.status == ExecutionStatus.WAITING and self.store.executions.can_continue(execution)
 
     async def _drive(self, owned: ExecutionRecord) -> AttemptResult:
+        if owned.deadline is not None and await self._ask(deadlines.cancel_if_overdue, self.store, owned):
+            lease, ending = Lease(owned.number, owned.exec_id, owned.epoch), Ending(ExecutionStatus.CANCELLED)
+            return AttemptResult(await self._ask(self.store.attempts.end, lease, Batch(), ending))
         if self.host.crash_limit is not None and owned.crashes >= self.host.crash_limit:
             return await self._give_up(owned)
-        return await Driver(self.definition, self.options, self.store, owned, self.host).drive()
+        with deadlines.watched(self.store, owned):
+            return await Driver(self.definition, self.options, self.store, owned, self.host).drive()
 
     async def _give_up(self, owned: ExecutionRecord) -> AttemptResult:
         error = KitaruExecutionError(
@@ -238,6 +245,9 @@ def new_execution(
         return packed.text
 
     retries = options.retries if isinstance(options.retries, int) else None  # a policy is code
+    stored: dict[str, Any] = {"cache": options.cache, "retries": retries, "plan": plan and plan.stored()}
+    if secret_names := settings.secret_state_keys():  # for whoever sends it a message
+        stored["secret_names"] = sorted(secret_names)
     execution = ExecutionRecord(
         exec_id=options.exec_id or secrets.token_hex(8),
         chosen=options.exec_id is not None,
@@ -248,10 +258,29 @@ def new_execution(
         session_key=options.session_key,
         tags=pack(list(options.tags or ())),
         reference=pack(reference),
-        options=pack({"cache": options.cache, "retries": retries, "plan": plan and plan.stored()}, "An output"),
+        options=pack(stored, "An output"),
         inputs=pack(inputs),
     )
+    start = max(timestamp(options.start_at, execution.started_at) or 0.0, execution.started_at)
+    if (deadline := timestamp(options.deadline, start)) is not None:
+        execution.deadline = max(deadline, 0.0)
+        start = max(min(start, deadline), execution.started_at)
+    if is_queued and start > execution.started_at:
+        execution.wake_at = start
     return execution, blobs
+
+
+def scheduled_execution(
+    store: Store, definition: Definition, tick: datetime
+) -> tuple[ExecutionRecord, dict[str, bytes]]:
+    """`new_execution`, for a tick of the flow's schedule."""
+    inputs = Launcher(definition, store)._frozen(definition.signature.bind((tick,), {}))
+    options = Options(exec_id=f"{definition.name}-{tick.astimezone(UTC):%Y%m%dT%H%M%SZ}")
+    run, blobs = new_execution(
+        store, definition.name, definition.reference, inputs, options, None, None, is_queued=True
+    )
+    run.tick, run.wake_at = tick.timestamp(), run.started_at
+    return run, blobs
 
 
 def resume_all(

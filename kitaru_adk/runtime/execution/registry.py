@@ -19,6 +19,7 @@ from kitaru_adk.runtime.execution.projects import Origin, mentions, package_dept
 from kitaru_adk.runtime.execution.signature import Signature
 from kitaru_adk.runtime.options import Cache, Retries
 from kitaru_adk.runtime.sync_async import ASYNC, BLOCKING, complete, in_thread, on_new_loop
+from kitaru_adk.runtime.timing import Schedule, When
 from kitaru_adk.settings import StoreLocation
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import ExecutionRecord, Value
@@ -38,6 +39,9 @@ class Options:
     cache: Cache | None = None
     retries: Retries | None = None
     tags: tuple[str, ...] | None = None
+    start_at: When | None = None
+    deadline: When | None = None
+    schedule: Schedule | None = None
     session_key: str | None = None
 
     def over(self, others: "Options") -> "Options":
@@ -60,6 +64,7 @@ class Definition:
         maker: tuple[str, Any] | None = None,
     ) -> None:
         self.function, self.name, self.names, self.options = function, name, (name, *aliases), options
+        self.schedule = options.schedule
         self.label = f"flow {name}()"
         self.signature = Signature(function, self.label)
         self.io = ASYNC if inspect.iscoroutinefunction(function) else BLOCKING

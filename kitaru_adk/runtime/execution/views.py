@@ -10,14 +10,14 @@ from kitaru_adk.runtime.engine.questions import choices_in
 from kitaru_adk.runtime.engine.waits import read_question
 from kitaru_adk.runtime.execution.usage import Meter, Usage
 from kitaru_adk.settings import checked_name
-from kitaru_adk.store import Store
+from kitaru_adk.store import Store, messages
 from kitaru_adk.store.records import (
     CheckpointRecord,
     CheckpointStatus,
     ExecutionRecord,
     ExecutionStatus,
+    MessageRecord,
     Value,
-    WaitStatus,
 )
 from kitaru_adk.values import View
 
@@ -50,6 +50,23 @@ class PendingWait:
     """The answer is stored sealed."""
     rejection: str | None = None
     """Why the flow's own validators refused the last answer."""
+
+
+@dataclass(frozen=True)
+class Message:
+    """A value that was sent to an execution with `KitaruClient().executions.send`."""
+
+    exec_id: str
+    name: str
+    value: Any
+    """Its secrets are hidden."""
+    key: str | None
+    status: Literal["kept", "taken", "set_aside"]
+    sent_at: datetime
+    wait_id: str | None
+    """The wait that took it, or set it aside."""
+    rejection: str | None
+    """Why it was set aside."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +116,10 @@ class Execution:
     """It came from an export, and cannot be resumed or retried."""
     taken_over_by: str | None
     """The replay that has gone on with its work. It is then `cancelled`."""
+    deadline: datetime | None
+    """When it is cancelled, unless it has finished."""
+    missed_deadline: bool
+    """It is `cancelled`, and was not done by its deadline."""
     _store: Store = field(repr=False, compare=False)
     _record: ExecutionRecord = field(repr=False, compare=False)
 
@@ -127,6 +148,12 @@ class Execution:
     def pending_wait(self) -> PendingWait | None:
         """The oldest of the pending waits."""
         return next(iter(pending_waits(self._store, self._record)), None)
+
+    @functools.cached_property
+    def messages(self) -> list[Message]:
+        """The messages that were sent to it, in order, whatever became of them."""
+        records = messages.of(self._store.database, self._record.number) if self._record.message_count else []
+        return [message_view(self._store, self._record, record) for record in records]
 
     @functools.cached_property
     def checkpoints(self) -> list[Checkpoint]:
@@ -204,15 +231,30 @@ def execution_view(store: Store, record: ExecutionRecord) -> Execution:
         crashed=record.status == ExecutionStatus.RUNNING and not store.executions.has_live_owner(record),
         imported=record.imported is not None,
         taken_over_by=record.taken_over_by,
+        deadline=_moment_if_any(record.deadline),
+        missed_deadline=record.missed_deadline,
         _store=store,
         _record=record,
     )
 
 
+def message_view(store: Store, execution: ExecutionRecord, message: MessageRecord) -> Message:
+    return Message(
+        exec_id=execution.exec_id,
+        name=message.name,
+        value=store.load(message.value, View.LENIENT)["value"],
+        key=message.key,
+        status=cast(Any, str(message.status)),
+        sent_at=moment(message.sent_at),
+        wait_id=message.wait_id,
+        rejection=store.load(message.rejection, View.JSON),
+    )
+
+
 def pending_waits(store: Store, record: ExecutionRecord) -> list[PendingWait]:
     now, pending = store.database.now(), []
-    for wait in store.executions.waits(record.number):
-        if wait.status == WaitStatus.PENDING and not wait.timer and (wait.expires_at is None or wait.expires_at > now):
+    for wait in messages.unserved_waits(store.database, record.number):
+        if not wait.timer and (wait.expires_at is None or wait.expires_at > now):
             content = read_question(store, wait, View.LENIENT)
             pending.append(
                 PendingWait(

@@ -22,6 +22,8 @@ from kitaru_adk.store.records import (
     EntryRecord,
     ExecutionRecord,
     ExecutionStatus,
+    MessageRecord,
+    MessageStatus,
     WaitRecord,
     WaitStatus,
 )
@@ -32,12 +34,14 @@ VALUE_COLUMNS: Final = {
     "checkpoints": value_fields(CheckpointRecord),
     "entries": value_fields(EntryRecord),
     "waits": value_fields(WaitRecord),
+    "messages": value_fields(MessageRecord),
     "approvals": value_fields(ApprovalRecord),
 }
 _STATUSES: Final[dict[str, set[str]]] = {
     "executions": set(ExecutionStatus),
     "checkpoints": set(CheckpointStatus),
     "waits": set(WaitStatus),
+    "messages": set(MessageStatus),
     "approvals": set(WaitStatus),
 }
 

@@ -8,12 +8,12 @@ from typing import Any, Final, TypeAlias
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.store import blobs, reachable
 from kitaru_adk.store.database import Database
-from kitaru_adk.store.schema import APPROVALS, CHECKPOINTS, ENTRIES, EXECUTIONS, WAITS, Table, all_text
+from kitaru_adk.store.schema import APPROVALS, CHECKPOINTS, ENTRIES, EXECUTIONS, MESSAGES, WAITS, Table, all_text
 
 Progress: TypeAlias = Callable[[str, int, int | None], None]
 """Is told the stage of the work, how much of it is done, and how much there is if that is known."""
 
-OWNED_TABLES: Final = (CHECKPOINTS.table, ENTRIES.table, WAITS.table)
+OWNED_TABLES: Final = (CHECKPOINTS.table, ENTRIES.table, WAITS.table, MESSAGES.table)
 TABLES_WITH_VALUES: Final = (EXECUTIONS, *OWNED_TABLES, APPROVALS)
 PAGE: Final = 500
 
