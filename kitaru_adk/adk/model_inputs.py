@@ -1,5 +1,6 @@
 """A model request as the provider would see it: the inputs of a model call."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -8,9 +9,10 @@ from google.adk.models.llm_request import LlmRequest
 from google.genai import types
 
 from kitaru_adk import values
+from kitaru_adk.adk.chains import Chain, Head
 from kitaru_adk.adk.serialization import UNSEEN_SETTINGS, frozen_arguments, keyed_form, without_drawn_ids
 from kitaru_adk.runtime import Scope
-from kitaru_adk.values import Digest, Link, Packed
+from kitaru_adk.values import Digest, Packed
 
 _UNSEEN: Final = UNSEEN_SETTINGS | {"response_schema"}
 _SETTINGS_KEPT: Final = 64
@@ -21,24 +23,40 @@ class _LastRequest:
     """The last request's contents, for the next to be compared with: hashing them all anew would be quadratic."""
 
     traces: list[Any]
-    digests: list[str]
-    links: list[Link | None]
+    heads: list[Head]
 
 
 class ModelInputs:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._last_requests: dict[tuple[str, bool], _LastRequest] = {}
+        self._chains = {
+            keeps: Chain(
+                scope.journal, "contents" if keeps else "digest of contents", functools.partial(self._step, keeps)
+            )
+            for keeps in (True, False)
+        }
         self._settings: dict[bytes, dict[str, Packed]] = {}
 
-    def inputs(self, request: LlmRequest, asker: str, *, keeps_contents: bool) -> dict[str, Any]:
-        digest, link = self._history(request.contents, asker, keeps_contents)
-        inputs: dict[str, Any] = {"model": request.model, **self._settings_of(request.config), "history": digest}
-        if link is not None:
-            inputs["contents"] = link
+    async def inputs(self, request: LlmRequest, asker: str, *, keeps_contents: bool) -> dict[str, Any]:
+        """All that a call's key covers. `asker` names whose last request this one is likely to continue."""
+        heads, known, traces = self._compare(request.contents, asker, keeps_contents)
+        heads = await self._chains[keeps_contents].carried_over(request.contents, heads, known)
+        self._last_requests[asker, keeps_contents] = _LastRequest(traces, heads)
+        inputs: dict[str, Any] = {"model": request.model, **self._settings_of(request.config)}
+        inputs["history"] = Digest(heads[-1].digest)
+        if heads[-1].link is not None:
+            inputs["contents"] = heads[-1].link
         if request.previous_interaction_id:
             inputs["previous interaction"] = request.previous_interaction_id
         return inputs
+
+    def history(self, request: LlmRequest, asker: str, *, keeps_contents: bool) -> str:
+        """The digest of a request's contents, for a caller that cannot wait for the store."""
+        heads, known, traces = self._compare(request.contents, asker, keeps_contents)
+        heads = self._chains[keeps_contents].encoded(request.contents, heads, known)
+        self._last_requests[asker, keeps_contents] = _LastRequest(traces, heads)
+        return heads[-1].digest
 
     def _settings_of(self, config: types.GenerateContentConfig | None) -> dict[str, Packed]:
         config = config or types.GenerateContentConfig()
@@ -61,20 +79,20 @@ class ModelInputs:
             self._settings[dumped + schema] = known
         return known
 
-    def _history(self, contents: list[types.Content], asker: str, keeps_contents: bool) -> tuple[Digest, Link | None]:
-        last = self._last_requests.get((asker, keeps_contents)) or _LastRequest([], [""], [None])
+    def _step(self, keeps_contents: bool, head: Head, content: types.Content, blobs: dict[str, bytes]) -> Head:
+        plain, link = without_drawn_ids(content), None
+        digest = values.hash_of(head.digest, values.fingerprint(plain, "A model request"))
+        if keeps_contents:
+            link = values.extend_chain(head.link, values.pack(plain, self._scope.journal.sealer, envelope=True), blobs)
+        return Head(head.length + 1, digest, link)
+
+    def _compare(
+        self, contents: list[types.Content], asker: str, keeps_contents: bool
+    ) -> tuple[list[Head], int, list[Any]]:
+        """The heads of the asker's last request, how many contents this one shares with it, and this one's traces."""
+        last = self._last_requests.get((asker, keeps_contents)) or _LastRequest([], [])
         known = _common_length(contents, last.traces)
-        traces = last.traces[:known] + list(map(_trace, contents[known:]))
-        digests, links, blobs = last.digests[: known + 1], last.links[: known + 1], dict[str, bytes]()
-        for content in contents[known:]:
-            plain = without_drawn_ids(content)
-            digests.append(values.hash_of(digests[-1], values.fingerprint(plain, "A model request")))
-            if keeps_contents:
-                packed = values.pack(plain, self._scope.journal.sealer, envelope=True)
-                links.append(values.extend_chain(links[-1], packed, blobs))
-        self._scope.journal.keep_blobs(blobs)
-        self._last_requests[asker, keeps_contents] = _LastRequest(traces, digests, links)
-        return Digest(digests[-1]), links[-1]
+        return last.heads, known, last.traces[:known] + list(map(_trace, contents[known:]))
 
 
 def _trace(content: types.Content) -> Any:

@@ -113,8 +113,10 @@ class ModelCall(GatedCheckpoint):
             return
         # A summariser's call, or one under a plain runner: only its contents tell it from others that run beside it.
         self.branch = ((self.request.config and self.request.config.labels) or {}).get(internals.AGENT_LABEL, "")
-        history = self._inputs()["history"]
-        self.arguments = frozen_arguments({"contents": history.value}, self.scope.journal.sealer, self.label)
+        journal, model_inputs = self.scope.journal, adk_state(self.scope).model_inputs
+        with journal.guarded():
+            history = model_inputs.history(self.request, without_ids(self.branch), keeps_contents=self.keeps_inputs)
+        self.arguments = frozen_arguments({"contents": history}, journal.sealer, self.label)
 
     async def responses(self, stream: bool) -> Responses:
         """What the model yielded, and then its error if it raised one."""
@@ -147,17 +149,14 @@ class ModelCall(GatedCheckpoint):
         return values.hash_of(self.kind, *(packed.digest for packed in self.arguments.values()))[:16]
 
     async def inputs(self) -> dict[str, Any]:
-        return self._inputs() | ({"arguments": self.arguments} if self.arguments else {})
+        model_inputs = adk_state(self.scope).model_inputs
+        with self.scope.journal.guarded():
+            inputs = await model_inputs.inputs(self.request, without_ids(self.branch), keeps_contents=self.keeps_inputs)
+        return inputs | ({"arguments": self.arguments} if self.arguments else {})
 
     async def keyed_inputs(self) -> tuple[str, dict[str, Any]]:
         key, inputs = await super().keyed_inputs()
         return key if self.name == self.keyed_name else values.fingerprint([self.kind, self.keyed_name, inputs]), inputs
-
-    def _inputs(self) -> dict[str, Any]:
-        scope = self.scope
-        with scope.journal.guarded():
-            asker = without_ids(self.branch)
-            return adk_state(scope).model_inputs.inputs(self.request, asker, keeps_contents=self.keeps_inputs)
 
     async def run(self) -> list[LlmResponse]:
         self.streamed = []

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from google.adk.events.event import Event
+from google.adk.sessions.base_session_service import GetSessionConfig
 from google.adk.sessions.session import Session
 
 from kitaru_adk import values
@@ -14,7 +15,7 @@ from kitaru_adk.adk.sessions import artifacts, events
 from kitaru_adk.adk.sessions.lock import Queue, TurnLocks
 from kitaru_adk.adk.sessions.publisher import PublishedTurn, SessionPublisher
 from kitaru_adk.adk.sessions.services import Place, Services, is_persistent
-from kitaru_adk.adk.sessions.snapshot import SessionSnapshot
+from kitaru_adk.adk.sessions.snapshot import Opened, SessionSnapshot
 from kitaru_adk.adk.sessions.state import is_shared
 from kitaru_adk.runtime import ASYNC, Scope
 from kitaru_adk.store.records import EntryRecord, ExecutionStatus
@@ -182,7 +183,8 @@ class ReplayedSession(SessionPublisher):
     def shows_newer_state(self, *, has_others: bool) -> bool:
         return self._is_live and not (self._is_fork or self._source_has_completed or has_others)
 
-    async def open(self, initial_state: dict[str, Any] | None) -> tuple[Session, bool]:
+    async def open(self, initial_state: dict[str, Any] | None, recent: GetSessionConfig | None = None) -> Opened:
+        """The session is whole, whatever the runner will ask for, since a fork may be made of it."""
         self._has_opened = True
         if self._last is not None:
             session, created = await self._continued(*self._last), False
@@ -190,7 +192,8 @@ class ReplayedSession(SessionPublisher):
             found = self._source_turns[0].start
             session, created = await self._as_found(found, initial_state), found.created
         else:
-            session, created = await super().open(initial_state)
+            opened = await super().open(initial_state)
+            session, created = opened.session, opened.created
         if self._turn_count < len(self._source_turns):
             self._note_shared(self._source_turns[self._turn_count].drift)
         if created:
@@ -203,7 +206,7 @@ class ReplayedSession(SessionPublisher):
         if shared is not None:
             own = {key: value for key, value in session.state.items() if not is_shared(key)}
             session.state = own | copy.deepcopy(shared)
-        return session, created
+        return Opened(session, created)
 
     async def _as_found(self, found: SessionSnapshot, initial_state: dict[str, Any] | None) -> Session:
         real = await self._fetch()

@@ -152,14 +152,15 @@ class Publication:
     async def _split(self, held: dict[str, Event]) -> tuple[list[Event], list[Event], float]:
         """The events after the turn's start, the history that the session lacks, and when that history ends."""
         start = self.start
-        later = list(itertools.takewhile(lambda event: event.id != start.last_id, reversed(held.values())))[::-1]
-        if len(held) - len(later) == start.length:
+        later = start.later_among(held.values())
+        if len(held) - len(later) in (start.length, start.length - start.unread):
             return later, [], held[start.last_id].timestamp if start.last_id else 0.0
         history = await self.publisher.history(start)
         known = {event.id for event in history}
         later = [event for event in held.values() if event.id not in known]
         ended_at = max((held.get(event.id, event).timestamp for event in history), default=0.0)
-        return later, [event for event in history if event.id not in held], ended_at
+        # What the turn did not read may have been deleted before it began.
+        return later, [event for event in history[start.unread :] if event.id not in held], ended_at
 
     def _find_copy(self, event: Event) -> bool:
         """Whether the session holds this event under another id: the service's own, or that of a rescue."""

@@ -16,11 +16,13 @@ from google.adk.sessions.session import Session
 from google.genai import types
 
 from kitaru_adk import values
+from kitaru_adk.adk.sessions import window
 from kitaru_adk.adk.sessions.lock import Queue, TurnLocks
 from kitaru_adk.adk.sessions.pending import Pending
 from kitaru_adk.adk.sessions.services import Place, Services, is_persistent
-from kitaru_adk.adk.sessions.snapshot import SessionSnapshot, Snapshots
+from kitaru_adk.adk.sessions.snapshot import Opened, SessionSnapshot, Snapshots
 from kitaru_adk.adk.sessions.state import is_shared
+from kitaru_adk.adk.sessions.window import Anchor
 from kitaru_adk.errors import KitaruStateError
 from kitaru_adk.runtime import ASYNC, Scope
 from kitaru_adk.store.turn_queue import QueuedTurn
@@ -52,8 +54,8 @@ class SessionPublisher:
     """Owns one attempt's access to one real session, and what the attempt last saw of it.
 
     Nothing is appended before its record is on disk, or after the attempt has lost its lease. A session that was
-    deleted from a persistent service is not made again. The whole session is read when a turn starts on it, and after
-    that only if someone else has written to it.
+    deleted from a persistent service is not made again. The session is read when a turn starts on it, and after that
+    only if someone else has written to it.
 
     A `Publication` decides what to append. A replay's `ReplayedSession` also decides where.
     """
@@ -87,6 +89,8 @@ class SessionPublisher:
         """The service's own object, through which events are appended."""
         self._held: dict[str, Event] | None = None
         """The session's events by id. None if they are unknown, and a new dict each time that they are read."""
+        self._holds_only_recent = False
+        """Those are only the events after an anchor, which serve the turn that was opened on them and no other."""
 
     @property
     def service_name(self) -> str:
@@ -125,16 +129,16 @@ class SessionPublisher:
         self.assigned_ids = other.assigned_ids
         self.id = other.id
 
-    async def open(self, initial_state: dict[str, Any] | None) -> tuple[Session, bool]:
-        """A private copy of the session for a new turn to start from, and whether the turn created it."""
-        session = await self._fetch()
+    async def open(self, initial_state: dict[str, Any] | None, recent: GetSessionConfig | None = None) -> Opened:
+        """The session for a new turn, whose runner will ask for these `recent` events only."""
+        session, anchor = (await self._fetch(), None) if recent is None else await self._fetch_recent(recent)
         if session is None:
             session, is_ours = await self._create(initial_state or {}), True
         else:  # a crash may have come between creating it and recording that
             is_ours = bool(initial_state) and not session.events and initial_state == session.state
         private = self._private_session(list(session.events), copy.deepcopy(session.state))
         private.last_update_time = session.last_update_time
-        return private, is_ours
+        return Opened(private, is_ours, recent if self.is_persistent else None, anchor)
 
     async def reopen(self, start: SessionSnapshot) -> Session:
         """The session for an unfinished turn to start from again."""
@@ -148,6 +152,11 @@ class SessionPublisher:
         journal = self.scope.journal
         await journal.commit(ASYNC, durable=False)  # the chain may still be in the journal
         return await journal.ask_store(ASYNC, journal.store.load_chain, start.history)
+
+    async def events_before(self, first: Event) -> list[Event]:
+        """What the session holds before this event."""
+        stored = session.events if (session := await self._get()) else []
+        return stored[: next((at for at, event in enumerate(stored) if event.id == first.id), 0)]
 
     def lacks(self, events: Iterable[Event]) -> bool:
         """Whether the session may be without one of these events."""
@@ -222,7 +231,10 @@ class SessionPublisher:
     async def hold(self, locks: TurnLocks, slot: str) -> list[QueuedTurn]:
         """Wait for the turns that came earlier. Returns those of them that ended without finishing."""
         self.slot = slot
-        return await locks.acquire(self.queue, slot)
+        unfinished = await locks.acquire(self.queue, slot)
+        if self._holds_only_recent:
+            self._held = None
+        return unfinished
 
     def shows_newer_state(self, *, has_others: bool) -> bool:
         """Whether calls that still have to run see what has been written since their turn began."""
@@ -279,7 +291,23 @@ class SessionPublisher:
         await journal.commit(ASYNC)
 
     async def _fetch(self) -> Session | None:
-        self._session = session = await self._get()
+        return self._note_read(await self._get())
+
+    async def _fetch_recent(self, recent: GetSessionConfig) -> tuple[Session | None, Anchor | None]:
+        if self.is_persistent:
+            session, anchor = await window.read(self.scope.journal, self.place, recent, self._get)
+            self._note_read(session)
+            self._holds_only_recent = anchor is not None
+            return session, anchor
+        if type(self.service) is not InMemorySessionService or (stored := self._stored_in_memory()) is None:
+            return await self._fetch(), None
+        if session := await self._get(GetSessionConfig(num_recent_events=1)):
+            session.events = list(stored.events)  # its own objects will do: a runner that has a window gets copies
+        return self._note_read(session), None
+
+    def _note_read(self, session: Session | None) -> Session | None:
+        self._session = session
+        self._holds_only_recent = False
         self._held = {event.id: event for event in session.events} if session else {}
         if session is not None:
             self.id = session.id  # a service may take several spellings

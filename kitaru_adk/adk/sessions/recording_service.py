@@ -26,8 +26,14 @@ class RecordingSessionService(BaseSessionService):
     """
 
     def __init__(
-        self, real: BaseSessionService, session: Session, transcript: Transcript, publication: Publication | None = None
+        self,
+        real: BaseSessionService,
+        session: Session,
+        transcript: Transcript,
+        publication: Publication | None = None,
+        window: GetSessionConfig | None = None,
     ) -> None:
+        """With a `window`, the session lacks older events. They are read if anyone asks for more than the window."""
         self.real = real
         self.transcript = transcript
         self._publication = publication
@@ -38,6 +44,7 @@ class RecordingSessionService(BaseSessionService):
             without_cache = {"cache_metadata": None}
             session.events = [e.model_copy(update=without_cache) if e.cache_metadata else e for e in session.events]
         self.session = session
+        self._window = window
         self._starting_state = copy.deepcopy(session.state)
         self._runners: Session | None = None
         """The object that the runner works on. Its state also holds writes that no event has yet."""
@@ -53,6 +60,8 @@ class RecordingSessionService(BaseSessionService):
     ) -> Session | None:
         if not self._is_private(app_name, user_id, session_id):
             return await self.real.get_session(app_name=app_name, user_id=user_id, session_id=session_id, config=config)
+        if self._window is not None and config != self._window:
+            await self._read_the_rest()
         if self._runners is None:
             self._runners = self.session if config is None else recent(self.session, config)
             return self._runners
@@ -62,6 +71,13 @@ class RecordingSessionService(BaseSessionService):
         if newer := self.transcript.newer:
             state.update(newer.values)
         return recent(self.session.model_copy(update={"state": state}), config)
+
+    async def _read_the_rest(self) -> None:
+        assert self._publication is not None
+        earlier = await self._publication.publisher.events_before(self.session.events[0])
+        if self._window is not None:  # a call beside this one may have been quicker
+            self._window = None
+            self.session.events[:0] = earlier
 
     async def append_event(self, session: Session, event: Event) -> Event:
         if not self._is_private(session.app_name, session.user_id, session.id):

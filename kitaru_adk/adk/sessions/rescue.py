@@ -108,7 +108,7 @@ def _is_still_part(remains: _Remains, held: dict[str, Event]) -> bool:
     start, made = remains.start, remains.events
     if not made or (start.last_id is not None and start.last_id not in held):
         return False
-    later = list(held.values())[start.length :]
+    later = start.later_among(held.values())
     if any(event.actions.rewind_before_invocation_id for event in later):
         return False
     return remains.is_whole or any(settling.is_copy(event, made[0]) for event in later)

@@ -62,12 +62,16 @@ def is_persistent(service: object) -> bool:
 
 def recent(session: Session, config: GetSessionConfig | None) -> Session:
     """A deep copy of a session, with the events that the config asks for."""
-    events = session.events
+    return session.model_copy(update={"events": events_in(session.events, config)}).model_copy(deep=True)
+
+
+def events_in(events: list[Event], config: GetSessionConfig | None) -> list[Event]:
+    """Those of a session's events that the config asks for."""
     if config and config.after_timestamp:
         events = [event for event in events if event.timestamp >= config.after_timestamp]
     if config and config.num_recent_events is not None:
         events = events[max(len(events) - config.num_recent_events, 0) :]
-    return session.model_copy(update={"events": events}).model_copy(deep=True)
+    return events
 
 
 async def _never(service: object, session_id: str | None) -> bool:

@@ -12,6 +12,7 @@ from google.adk.events.event import Event
 from google.adk.events.event_actions import EventActions
 from google.adk.plugins.base_plugin import BasePlugin
 from google.adk.runners import Runner
+from google.adk.sessions.base_session_service import GetSessionConfig
 from google.adk.sessions.session import Session
 from google.genai import types
 
@@ -143,11 +144,12 @@ class Turn(EnclosingTurn):
         )
         await hold_session(self.publisher, self.locks, self.record.slot, is_new=self.start is None)
         if self.start is None:
-            self._session, created = await self.publisher.open(self.request.initial_state)
-            self.start, self._unwritten_start = self.publisher.snapshots.take(
-                self._session,
+            opened = await self.publisher.open(self.request.initial_state, self._window())
+            self._session = opened.session
+            self.start, self._unwritten_start = await self.publisher.snapshots.take(
+                opened,
+                self.record.slot,
                 self.publisher.requested_id,
-                created=created,
                 agents=names,
                 edits_results=self._edits_results(),
             )
@@ -155,6 +157,21 @@ class Turn(EnclosingTurn):
             self._session = await self.publisher.reopen(self.start)
         self.publisher.known_agents.update(self.start.agents)
         return self._session
+
+    @property
+    def _recent_events(self) -> GetSessionConfig | None:
+        return getattr(self.request.run_kwargs.get("run_config"), "get_session_config", None)
+
+    def _window(self) -> GetSessionConfig | None:
+        """The events that the runner will ask for, if those are all that the turn needs.
+
+        A turn that is recorded whole has the history in its key, an answer may be to any earlier call, and a turn that
+        was begun before looks for its artifacts in it. A turn inside another may share that one's view of the session.
+        """
+        assert self.record is not None
+        is_nested = len(list(self.locks.enclosing())) > 1
+        needs_all = not self.is_container or self.answered_ids or self.record.attempts or is_nested
+        return None if needs_all else self._recent_events
 
     def _edits_results(self) -> bool:
         """Whether a callback gets each tool's result before the session does."""
@@ -201,7 +218,9 @@ class Turn(EnclosingTurn):
             for warning in agent_tree.misspelt_tools(self.tree, configured):
                 self.turn_context.warn(warning)
         runner = tracekit.adapted(patches.watched(self.runner))
-        sessions = RecordingSessionService(self.services.sessions, session, transcript, self.publication)
+        assert self.start is not None
+        window = self._recent_events if len(session.events) < self.start.length else None
+        sessions = RecordingSessionService(self.services.sessions, session, transcript, self.publication, window)
         artifact_service = await self._artifacts(session.events)
         dataclasses.replace(self.services, sessions=sessions, artifacts=artifact_service).give_to(runner)
         message = remainder.message and remainder.message.model_copy(deep=True)  # plugins may edit it
