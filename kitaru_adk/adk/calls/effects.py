@@ -12,7 +12,7 @@ from google.adk.events.event_actions import EventActions
 from kitaru_adk.adk import internals
 from kitaru_adk.adk.calls import live_state
 from kitaru_adk.adk.sessions import artifacts, recording_service
-from kitaru_adk.adk.sessions.artifacts import Saved
+from kitaru_adk.adk.sessions.artifacts import CallSaves
 from kitaru_adk.adk.sessions.state import fingerprints
 
 _BY_CALL_ID: Final = ("requested_auth_configs", "requested_tool_confirmations")
@@ -32,13 +32,14 @@ class Watch:
         self._node = {name: getattr(context, name) for name in _NODE_FIELDS}
         self._had_ended = _has_ended(context)
         self.live = live_state.StateWatch(context)
-        self._saves: list[Saved] = []
+        self.saves = CallSaves()
         self._appended: list[Event] = []
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
         """While the tool runs: note what it hands to the artifact service and the session service."""
-        saves = artifacts.collectors.set((*artifacts.collectors.get(), self._saves))
+        self.saves.begin_try()
+        saves = artifacts.collectors.set((*artifacts.collectors.get(), self.saves))
         appended = recording_service.collector.set((recording_service.transcript_of(self._context), self._appended))
         try:
             with self.live.watching():
@@ -68,7 +69,7 @@ class Watch:
             "node": {
                 name: getattr(context, name) for name, old in self._node.items() if getattr(context, name) is not old
             },
-            "artifacts": [saved._asdict() for saved in self._saves],
+            "artifacts": [saved._asdict() for saved in self.saves.made],
             "events": self._appended,
             "ends_invocation": _has_ended(context) and not self._had_ended,
         }

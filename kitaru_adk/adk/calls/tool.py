@@ -164,6 +164,7 @@ class ToolCall(GatedCheckpoint):
             except Exception:
                 values.note_credentials(vars(self.tool))  # its error may quote one
                 raise
+            self.context.actions.artifact_delta.update(await self.watch.saves.end_try())
             callbacks = after_tool.callbacks_of(self.tool, self.context)
             if callbacks is None or not callbacks.exist(self.context) or is_storable(result):
                 return result

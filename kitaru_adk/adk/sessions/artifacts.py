@@ -27,8 +27,53 @@ class Saved(NamedTuple):
     version: int
 
 
-collectors: contextvars.ContextVar[tuple[list[Saved], ...]] = contextvars.ContextVar("kitaru_adk.saves", default=())
-"""A list for each enclosing tool call, to gather what it saves."""
+class CallSaves:
+    """What one tool call has saved, in all its tries. A try that saves what an earlier one did adds no version."""
+
+    def __init__(self) -> None:
+        self.made: list[Saved] = []
+        self._unrepeated: list[Saved] = []
+        """The saves of earlier tries that this one may yet make again."""
+        self._repeated: dict[str, tuple[TurnArtifacts, Saved]] = {}
+        """By file name, this try's latest save, if that was such a repeat."""
+
+    def begin_try(self) -> None:
+        """The call is about to run."""
+        self._unrepeated, self._repeated = list(self.made), {}
+
+    def repeat(self, service: "TurnArtifacts", filename: str, part: types.Part) -> Saved | None:
+        """The earlier try's save that this one repeats. None once the tries differ in what they save to that file."""
+        earlier = next((saved for saved in self._unrepeated if saved.filename == filename), None)
+        if earlier is None or _payload(earlier.part) != _payload(part):
+            self.forget(filename)
+            return None
+        self._unrepeated.remove(earlier)
+        self._repeated[filename] = service, earlier
+        return earlier
+
+    def forget(self, filename: str) -> None:
+        """What this try saves to the file from now on is really saved."""
+        self._unrepeated = [saved for saved in self._unrepeated if saved.filename != filename]
+        self._repeated.pop(filename, None)
+
+    def ahead(self, filename: str) -> list[int]:
+        """The versions that this try has not come to, of a file whose saves it has begun to repeat."""
+        return [
+            saved.version for saved in self._unrepeated if saved.filename == filename and filename in self._repeated
+        ]
+
+    async def end_try(self) -> dict[str, int]:
+        """Where an earlier try went further, make this one's last save the latest again. Gives those new versions."""
+        versions = {}
+        for filename, (service, saved) in list(self._repeated.items()):
+            if self.ahead(filename):
+                self.forget(filename)
+                versions[filename] = await service.save_own(filename, saved.part, saved.metadata)
+        return versions
+
+
+collectors: contextvars.ContextVar[tuple[CallSaves, ...]] = contextvars.ContextVar("kitaru_adk.saves", default=())
+"""One for each enclosing tool call, to gather what it saves."""
 
 
 def read(store: Store, entries: Iterable[EntryRecord]) -> list[Saved]:
@@ -68,7 +113,12 @@ class TurnArtifacts(BaseArtifactService):
         if not self._is_own(arguments):
             return await self._real.save_artifact(**arguments)
         part = types.Part.model_validate(arguments["artifact"]).model_copy(deep=True)
-        filename, metadata = arguments["filename"], arguments.get("custom_metadata")
+        return await self.save_own(arguments["filename"], part, arguments.get("custom_metadata"))
+
+    async def save_own(self, filename: str, part: types.Part, metadata: dict[str, Any] | None) -> int:
+        """Save a file of the turn's session, and record that."""
+        if repeated := list(filter(None, (call.repeat(self, filename, part) for call in collectors.get()))):
+            return repeated[0].version
         saved = Saved(filename, part, metadata, await self.put(filename, part, metadata))
         if (filename, saved.version) not in self._recorded:
             self._recorded.add((filename, saved.version))
@@ -78,7 +128,7 @@ class TurnArtifacts(BaseArtifactService):
             scope.journal.add_entry(self._slot, ARTIFACT, data)
             await scope.journal.commit(ASYNC, durable=False)  # so that a crash leaves at most one save unexplained
         for collector in collectors.get():
-            collector.append(saved)
+            collector.made.append(saved)
         return saved.version
 
     async def put(self, filename: str, part: types.Part, metadata: dict[str, Any] | None) -> int:
@@ -140,6 +190,8 @@ class TurnArtifacts(BaseArtifactService):
         await self._real.delete_artifact(**self._redirected(arguments))
         if self._is_own(arguments):
             self._ahead[arguments["filename"]].clear()  # so that what the turn saves next is really saved
+            for call in collectors.get():
+                call.forget(arguments["filename"])
 
     async def _about_to_change(self) -> None:
         if self._before_change is not None:
@@ -163,7 +215,10 @@ class TurnArtifacts(BaseArtifactService):
         return arguments | {"session_id": self._session.id} if self._is_own(arguments) else arguments
 
     def _hidden(self, arguments: dict[str, Any]) -> Collection[int]:
-        return self._ahead.get(arguments["filename"], ()) if self._is_own(arguments) else ()
+        if not self._is_own(arguments):
+            return ()
+        filename = arguments["filename"]
+        return {*self._ahead.get(filename, ()), *(n for call in collectors.get() for n in call.ahead(filename))}
 
     async def _pinned(self, arguments: dict[str, Any]) -> Any:
         """The arguments, with "the latest version" made the latest that is not hidden. None if there is none."""
