@@ -4,19 +4,13 @@ The next turn on the session does this before it starts, so that its model knows
 """
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Final
 
 from google.adk.events.event import Event
-from google.adk.events.event_actions import EventActions
-from google.adk.sessions.state import State
-from google.genai import types
 
-from kitaru_adk.adk.serialization import json_form
 from kitaru_adk.adk.sessions import events, newer_state, settling
-from kitaru_adk.adk.sessions.events import Lane
 from kitaru_adk.adk.sessions.lock import TurnLocks
+from kitaru_adk.adk.sessions.missing_events import FinishedCall, finished_calls, missing_events
 from kitaru_adk.adk.sessions.newer_state import InformedWrite, NewerState
 from kitaru_adk.adk.sessions.publication import Publication
 from kitaru_adk.adk.sessions.publisher import SessionPublisher
@@ -24,27 +18,17 @@ from kitaru_adk.adk.sessions.snapshot import SessionSnapshot
 from kitaru_adk.errors import KitaruBackendError, KitaruError
 from kitaru_adk.runtime import ASYNC
 from kitaru_adk.store import Store
-from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
+from kitaru_adk.store.records import CheckpointStatus
 from kitaru_adk.store.turn_queue import QueuedTurn
 
 logger = logging.getLogger("kitaru_adk")
-
-_UNFINISHED: Final = {"error": "This call was interrupted. It may or may not have taken effect."}
-_RESULT_WITHHELD: Final = {"status": "This call has finished. Its result is not available yet."}
-
-
-@dataclass(frozen=True)
-class _FinishedCall:
-    record: CheckpointRecord
-    result: Any
-    effects: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class _Remains:
     start: SessionSnapshot
     events: list[Event]
-    calls: list[_FinishedCall]
+    calls: list[FinishedCall]
     informed: list[InformedWrite]
     is_whole: bool
 
@@ -70,7 +54,7 @@ async def _rescue(publisher: SessionPublisher, turn: QueuedTurn, locks: TurnLock
     held = await publisher.held_events()
     if not publisher.exists or not _is_still_part(remains, held):
         return
-    made = remains.events if remains.is_whole else [*remains.events, *_missing_events(remains, held)]
+    made = [*remains.events, *missing_events(remains.start, remains.events, remains.calls, held)]
     newer = NewerState(remains.informed, lambda write: None)
     publication = Publication(publisher, remains.start, turn.slot, locks, newer, logger.info)
     await publication.finish(made, is_whole=remains.is_whole)
@@ -89,11 +73,7 @@ def _read(store: Store, turn: QueuedTurn) -> _Remains | None:
         if own.status == CheckpointStatus.COMPLETED:
             by_id = {event.id: event for event in made}
             return _Remains(start, [by_id[name] for name in store.load(own.result)["events"]], [], informed, True)
-        calls = [
-            _FinishedCall(record, store.load(record.result), store.load(record.effects) or {})
-            for record in inside
-            if record.kind == "tool" and record.status == CheckpointStatus.COMPLETED
-        ]
+        calls = finished_calls(store, records, turn.slot)
     except KitaruBackendError:
         raise
     except KitaruError as error:  # such as a class that this program lacks; it must not close the session for good
@@ -112,50 +92,3 @@ def _is_still_part(remains: _Remains, held: dict[str, Event]) -> bool:
     if any(event.actions.rewind_before_invocation_id for event in later):
         return False
     return remains.is_whole or any(settling.is_copy(event, made[0]) for event in later)
-
-
-def _missing_events(remains: _Remains, held: dict[str, Event]) -> Iterator[Event]:
-    """The events that ADK was about to make of the finished calls."""
-    answered = {response.id for event in remains.events for response in event.get_function_responses()}
-    finished: dict[str | None, _FinishedCall] = {
-        call.record.task: call for call in remains.calls if "requests" not in call.effects
-    }
-    own = {event.id: event for event in remains.events}
-    for asking in (held | own).values():  # a call that a person has approved was asked for in an earlier turn
-        calls = asking.get_function_calls()
-        done = {call.id: finished.pop(call.id) for call in calls if call.id in finished}
-        # Its unfinished siblings need an answer too, or the event that asks for them all would stay held back.
-        waiting = [call for call in calls if call.id not in answered and (call.id in done or asking.id in own)]
-        if done and waiting:
-            results = {call_id: _response(remains.start, call.result) for call_id, call in done.items()}
-            responses = [
-                types.FunctionResponse(id=call.id, name=call.name, response=results.get(call.id, _UNFINISHED))
-                for call in waiting
-            ]
-            content = types.Content(role="user", parts=[types.Part(function_response=each) for each in responses])
-            yield _event_after(asking, content, [done[call.id] for call in waiting if call.id in done])
-    for task, call in finished.items():  # a workflow's node, which no event asks for
-        lane = [event for event in remains.events if str(Lane.of_event(event)) == task]
-        is_node = task == call.record.branch and "state" in call.effects
-        if is_node and all(event.timestamp < call.record.started_at for event in lane):
-            yield _event_after(remains.events[-1], None, [call])
-
-
-def _response(start: SessionSnapshot, result: Any) -> dict[str, Any]:
-    if start.edits_results:  # the record holds the result as it was before a callback redacted it
-        return _RESULT_WITHHELD
-    response: dict[str, Any] = json_form(result if isinstance(result, dict) else {"result": result})
-    return response
-
-
-def _event_after(earlier: Event, content: types.Content | None, calls: list[_FinishedCall]) -> Event:
-    written = {key: value for call in calls for key, value in call.effects.get("state", {}).items()}
-    actions = EventActions(
-        state_delta={key: value for key, value in written.items() if not key.startswith(State.TEMP_PREFIX)},
-        artifact_delta={
-            saved["filename"]: saved["version"] for call in calls for saved in call.effects.get("artifacts", ())
-        },
-    )
-    place = {name: getattr(earlier, name) for name in ("invocation_id", "author", "branch", "isolation_scope")}
-    event_id = settling.RESCUED_PREFIX + Event.new_id()
-    return Event(**place, id=event_id, node_info=earlier.node_info, content=content, actions=actions)

@@ -4,7 +4,7 @@ from typing import Any, Final
 
 from google.adk.events.event import Event
 
-from kitaru_adk.adk.serialization import keyed_form
+from kitaru_adk.adk.serialization import json_form, keyed_form
 from kitaru_adk.adk.sessions.events import Lane
 
 RESCUED_PREFIX: Final = "rescued-"
@@ -51,8 +51,17 @@ def is_copy(stored: Event, event: Event) -> bool:
         and stored.actions.artifact_delta == event.actions.artifact_delta
         and all(key in delta and delta[key] == value for key, value in written.items())
         # A rescue knows nothing of what callbacks add to an answer's event.
-        and (written.keys() == delta.keys() or not stored.id.startswith(RESCUED_PREFIX))
+        and (
+            not stored.id.startswith(RESCUED_PREFIX)
+            or (written.keys() == delta.keys() and _gave(stored) == _gave(event))
+        )
     )
+
+
+def _gave(event: Event) -> list[Any]:
+    """What a node or a code executor has given."""
+    results = [part.code_execution_result for part in (event.content and event.content.parts) or ()]
+    return [event.node_info.path, event.actions.route, json_form(event.output), results]
 
 
 def _said(event: Event) -> list[Any]:

@@ -52,6 +52,8 @@ class SessionSnapshot:
     agents: list[str]
     edits_results: bool = True
     """A callback may change a tool's result on its way into the session."""
+    edits_events: bool = True
+    """A plugin may change any event on its way there."""
     unread: int = 0
     """How many of the history's first events were taken from an earlier turn's record, and not from the session."""
 
@@ -80,7 +82,14 @@ class Snapshots:
         self._digests: dict[str, str] = {}
 
     async def take(
-        self, opened: Opened, slot: str, requested_id: str, *, agents: list[str], edits_results: bool
+        self,
+        opened: Opened,
+        slot: str,
+        requested_id: str,
+        *,
+        agents: list[str],
+        edits_results: bool,
+        edits_events: bool,
     ) -> tuple[SessionSnapshot, Value]:
         """The start of the turn in this slot, and the data of its entry."""
         session = opened.session
@@ -102,6 +111,7 @@ class Snapshots:
                 "last_id": session.events[-1].id if session.events else None,
                 "agents": agents,
                 "edits_results": edits_results,
+                "edits_events": edits_events,
             }
             return SessionSnapshot(**fields, state=store.peek(state)), self._scope.journal.pack(
                 fields | {"state": state}

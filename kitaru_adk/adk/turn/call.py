@@ -152,6 +152,7 @@ class Turn(EnclosingTurn):
                 self.publisher.requested_id,
                 agents=names,
                 edits_results=self._edits_results(),
+                edits_events=self._has_plugin_with("on_event_callback"),
             )
         else:
             self._session = await self.publisher.reopen(self.start)
@@ -175,9 +176,12 @@ class Turn(EnclosingTurn):
 
     def _edits_results(self) -> bool:
         """Whether a callback gets each tool's result before the session does."""
-        hooks = {type(plugin).after_tool_callback for plugin in self.runner.plugin_manager.plugins}
         in_agents = any(getattr(member, "after_tool_callback", None) for member in self.tree)
-        return in_agents or bool(hooks - {BasePlugin.after_tool_callback})
+        return in_agents or self._has_plugin_with("after_tool_callback")
+
+    def _has_plugin_with(self, hook: str) -> bool:
+        plugins = self.runner.plugin_manager.plugins
+        return any(getattr(type(plugin), hook) is not getattr(BasePlugin, hook) for plugin in plugins)
 
     async def _begin(self) -> tuple[Session, Transcript]:
         scope, session = current_scope(), await self._open()
