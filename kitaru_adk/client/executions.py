@@ -20,6 +20,7 @@ from kitaru_adk.runtime import (
     Message,
     Mode,
     PendingWait,
+    cancel,
     execution_view,
     find_execution,
     find_flow,
@@ -68,6 +69,7 @@ class Executions:
         until: str | datetime | timedelta | None = None,
         user_id: str | None = None,
         session_id: str | None = None,
+        parent: str | None = None,
         limit: int | None = None,
         after: str | None = None,
     ) -> builtins.list[Execution]:
@@ -75,6 +77,7 @@ class Executions:
 
         `since` and `until` bound the time at which they started. Each is an age, such as "7d", or a date and time.
         `user_id` and `session_id` find those that have a turn of that user or in that session.
+        `parent` finds the children of the execution with that id.
         """
         if status is not None and status not in tuple(ExecutionStatus):
             raise KitaruUsageError(f"There is no status {status!r}. Use one of {', '.join(ExecutionStatus)}.")
@@ -92,6 +95,7 @@ class Executions:
             until=end,
             user_id=user_id,
             session_id=session_id,
+            parent=None if parent is None else find_execution(self._store, parent).exec_id,
         )
         last = None if after is None else find_execution(self._store, after)
         records = search.newest(self._store.database, wanted, after=last, limit=limit and min(limit, 2**32))
@@ -166,13 +170,12 @@ class Executions:
         return self.get(handle_or_raise(launcher, outcome).exec_id)
 
     def cancel(self, exec_id: str) -> Execution:
-        """Stop an execution for good. If it is running, its calls in flight finish and no other starts."""
+        """Stop an execution and its unfinished descendants for good. Calls in flight finish, and no other starts."""
         record = find_execution(self._store, exec_id)
-        self._store.attempts.cancel(record)
+        cancel(self._store, record)
         execution = self.get(record.exec_id)
         if execution.status is not ExecutionStatus.CANCELLED:
             raise KitaruStateError(f"Execution {record.exec_id} has completed, so there is nothing to cancel.")
-        wake(self._store, record)
         return execution
 
     def recover(self, *, flow: str | None = None) -> builtins.list[Execution]:

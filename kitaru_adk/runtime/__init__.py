@@ -5,6 +5,7 @@ call, whatever its kind, is a `Call` that `perform` either answers from a record
 """
 
 from kitaru_adk.runtime.api.checkpoint import checkpoint
+from kitaru_adk.runtime.api.children import gather
 from kitaru_adk.runtime.api.context import current_execution_id, idempotency_key, log
 from kitaru_adk.runtime.api.flow import MAX_ID_LENGTH, Flow, flow, recover
 from kitaru_adk.runtime.api.handle import FlowHandle, handle_or_raise
@@ -63,7 +64,7 @@ from kitaru_adk.runtime.execution.views import (
     status_of,
 )
 from kitaru_adk.runtime.failures import describe_error, message_of, rebuild_error
-from kitaru_adk.runtime.host import CRASH_LIMIT, Host, before_each_attempt, wake
+from kitaru_adk.runtime.host import CRASH_LIMIT, Host, before_each_attempt, cancel, wake
 from kitaru_adk.runtime.interruptions import Cancelled, Interruption
 from kitaru_adk.runtime.options import CheckpointConfig, checked_config
 from kitaru_adk.runtime.sync_async import (
@@ -124,6 +125,7 @@ __all__ = [
     "before_each_attempt",
     "blocked_loops",
     "calls_run_again",
+    "cancel",
     "cancel_if_overdue",
     "changed_names",
     "checked_config",
@@ -143,6 +145,7 @@ __all__ = [
     "find_flow",
     "flow",
     "flow_body",
+    "gather",
     "give_answer",
     "handle_or_raise",
     "has_terminal",

@@ -1,5 +1,6 @@
 """The kind of process that runs an execution, and waking the process that is to run one next."""
 
+import asyncio
 import logging
 import threading
 from collections.abc import Callable
@@ -8,8 +9,9 @@ from typing import Any, Final, Literal
 
 from kitaru_adk import extras, settings
 from kitaru_adk.errors import KitaruError
+from kitaru_adk.runtime.sync_async import BLOCKING, IOMode, complete
 from kitaru_adk.store import Store
-from kitaru_adk.store.records import ExecutionRecord
+from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 
 logger = logging.getLogger("kitaru_adk")
 
@@ -44,3 +46,27 @@ def wake(store: Store, execution: ExecutionRecord) -> None:
         signal(store, execution)
     except KitaruError as error:  # also a missing extra: a caller who saw a failure would submit it twice
         logger.warning("Execution %s is saved, and a worker will find it later. %s", execution.exec_id, error)
+
+
+async def wake_from(io: IOMode, store: Store, execution: ExecutionRecord) -> None:
+    """`wake`, without holding up an event loop."""
+    if io.blocking or settings.temporal() is None:
+        wake(store, execution)
+    else:
+        await asyncio.to_thread(wake, store, execution)
+
+
+async def wake_parent(io: IOMode, store: Store, ended: ExecutionRecord) -> None:
+    """`wake` an execution's parent, if the store has just made it due."""
+    if ended.parent_id is not None and settings.temporal() is not None:
+        parent = await io.run(store.database, store.executions.get, ended.parent_id)
+        if parent is not None and parent.status == ExecutionStatus.WAITING and store.executions.can_continue(parent):
+            await wake_from(io, store, parent)
+
+
+def cancel(store: Store, execution: ExecutionRecord) -> None:
+    """Cancel an execution and its unfinished descendants, and `wake` whatever was asleep on them."""
+    asleep = [each for each in store.attempts.cancel(execution) if each.status == ExecutionStatus.WAITING]
+    complete(wake_parent(BLOCKING, store, execution))
+    for each in (execution, *asleep):
+        wake(store, each)

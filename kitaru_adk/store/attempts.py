@@ -2,13 +2,22 @@
 
 import dataclasses
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Final
 
 from kitaru_adk.errors import KitaruBackendError, KitaruStateError
-from kitaru_adk.store import blobs, executions, messages, waits
+from kitaru_adk.store import blobs, children, executions, messages, waits
 from kitaru_adk.store.database import Database, Transaction, marks
-from kitaru_adk.store.records import Batch, CheckpointRecord, Ending, ExecutionRecord, ExecutionStatus, Lease, Value
+from kitaru_adk.store.records import (
+    Batch,
+    CheckpointRecord,
+    Ending,
+    ExecutionRecord,
+    ExecutionStatus,
+    Lease,
+    QueuedChild,
+    Value,
+)
 from kitaru_adk.store.schema import CHECKPOINTS, ENTRIES, EXECUTIONS, MESSAGES, POSITIONS, WAITS
 
 _LEASES_AT_ONCE: Final = 50
@@ -28,12 +37,19 @@ class Attempts:
         self._database = database
 
     def create(
-        self, execution: ExecutionRecord, values: dict[str, bytes], tags: Sequence[str], lease_seconds: float
+        self,
+        execution: ExecutionRecord,
+        values: dict[str, bytes],
+        tags: Sequence[str],
+        lease_seconds: float,
+        parent: Lease | None = None,
     ) -> ExecutionRecord | None:
         """Add an execution, which this process owns unless it is queued. None if its id is taken."""
         owner = self._database.owner
 
         def create(db: Transaction) -> ExecutionRecord | None:
+            if parent is not None:
+                admit(db, parent)
             now = self._database.now()
             owned = dataclasses.replace(
                 execution,
@@ -96,16 +112,30 @@ class Attempts:
 
         self._database.write(renew, routine=True)
 
-    def write(self, lease: Lease, batch: Batch, starting: CheckpointRecord | None = None) -> None:
-        """Write a batch, and the record of a call that is about to start."""
+    def write(self, lease: Lease, batch: Batch, starting: CheckpointRecord | None = None) -> str:
+        """Write a batch, and the record of a call that is about to start. Gives the execution's status."""
 
-        def write(db: Transaction) -> set[str]:
-            (_fence if starting is None else admit)(db, lease)
-            return _write_batch(db, lease, batch, starting)
+        def write(db: Transaction) -> tuple[str, set[str]]:
+            status = _fence(db, lease)
+            if starting is not None and status == ExecutionStatus.CANCELLED:
+                raise WasCancelled
+            self._add_children(db, batch.children, status)
+            return status, _write_batch(db, lease, batch, starting)
 
-        lease.held.update(self._database.write(write))
+        status, held = self._database.write(write)
+        lease.held.update(held)
         if starting is not None:
             lease.last_checkpoint = starting.position
+        return status
+
+    def _add_children(self, db: Transaction, new: Sequence[QueuedChild], parent_status: str) -> None:
+        for child in new:
+            now = self._database.now()
+            row = dataclasses.replace(child.execution, wake_at=now)
+            if parent_status == ExecutionStatus.CANCELLED:
+                row.status, row.wake_at, row.ended_at = ExecutionStatus.CANCELLED, None, now
+            if (number := insert(db, self._database, row, child.tags)) is not None:
+                blobs.write(db, number, child.blobs)
 
     def hold(self, lease: Lease, address: str) -> bool:
         """Keep a blob that another execution wrote from being deleted. False if it is too late."""
@@ -122,7 +152,9 @@ class Attempts:
         """Write the last batch and give the execution up. A cancellation that came first stands."""
 
         def end(db: Transaction) -> ExecutionRecord:
+            children.hold_parent(db, lease.parent_id if ending.status.is_finished else None)
             status = _fence(db, lease)
+            self._add_children(db, batch.children, status)
             _write_batch(db, lease, batch, texts=(ending.result, ending.failure))
             query = "UPDATE executions SET owner = NULL, lease_until = NULL, crashes = 0 WHERE number = ?"
             db.execute(query, (lease.number,))
@@ -131,7 +163,11 @@ class Attempts:
             else:
                 now = self._database.now()
                 wake_at = waits.leave(db, lease.number, ending, now)
+                if ending.status == ExecutionStatus.WAITING and children.wait_for(db, lease.number, ending.children):
+                    wake_at = now
                 ended_at = now if ending.status.is_finished else None
+                if ended_at is not None and lease.parent_id is not None:
+                    children.note_end(db, lease.number, now)
                 db.execute(
                     "UPDATE executions SET status = ?, result = ?, failure = ?, ended_at = ?, wake_at = ? "
                     "WHERE number = ?",
@@ -150,38 +186,63 @@ class Attempts:
 
         def requeue(db: Transaction) -> None:
             executions.hold(db, seen.number)
-            db.execute(
-                "UPDATE executions SET status = ?, wake_at = ?, ended_at = NULL "
-                "WHERE number = ? AND epoch = ? AND status = 'failed' AND imported IS NULL",
-                (ExecutionStatus.QUEUED, self._database.now(), seen.number, seen.epoch),
-            )
+            self._requeue(db, "number", seen.number, seen.epoch)
 
         self._database.write(requeue)
         self._database.flush()
 
-    def cancel(self, execution: ExecutionRecord) -> None:
-        """Cancel an execution unless it has completed. Its owner keeps its epoch, to record the calls in flight."""
+    def retry_children(self, parent: Lease, epochs: Mapping[str, int]) -> list[ExecutionRecord]:
+        """`requeue` the children with these ids that failed in these epochs, and give them."""
 
-        def cancel(db: Transaction) -> None:
-            executions.hold(db, execution.number)
-            for (number,) in db.execute(
+        def retry(db: Transaction) -> list[ExecutionRecord]:
+            admit(db, parent)
+            queued = [exec_id for exec_id, epoch in epochs.items() if self._requeue(db, "exec_id", exec_id, epoch)]
+            return [child for exec_id in queued if (child := executions.by_id(db, exec_id))]
+
+        return self._database.write(retry)
+
+    def _requeue(self, db: Transaction, column: str, value: int | str, epoch: int) -> bool:
+        query = (
+            "UPDATE executions SET status = ?, wake_at = ?, ended_at = NULL "
+            f"WHERE {column} = ? AND epoch = ? AND status = 'failed' AND imported IS NULL RETURNING 1"
+        )
+        return bool(db.execute(query, (ExecutionStatus.QUEUED, self._database.now(), value, epoch)).fetchall())
+
+    def cancel(self, execution: ExecutionRecord) -> list[ExecutionRecord]:
+        """Cancel an execution unless it has completed, and its unfinished descendants. Gives those, as they were.
+
+        An owner keeps its epoch, to record the calls in flight.
+        """
+
+        def cancel_one(db: Transaction, each: ExecutionRecord) -> None:
+            now = self._database.now()
+            if db.execute(
                 "UPDATE executions SET status = ?, ended_at = ?, wake_at = NULL "
                 "WHERE number = ? AND status NOT IN ('completed', 'cancelled') RETURNING number",
-                (ExecutionStatus.CANCELLED, self._database.now(), execution.number),
+                (ExecutionStatus.CANCELLED, now, each.number),
             ).fetchall():
-                waits.withdraw(db, number)
+                waits.withdraw(db, each.number)
+                children.note_end(db, each.number, now)
 
-        self._database.write(cancel)
+        def cancel_if_childless(db: Transaction) -> bool:
+            children.hold_parent(db, execution.parent_id)
+            executions.hold(db, execution.number)
+            if is_childless := not children.has_any(db, execution.exec_id):
+                cancel_one(db, execution)
+            return is_childless
+
+        def cancel_family(db: Transaction) -> list[ExecutionRecord]:
+            if not executions.select(db, "WHERE number = ? AND status != 'completed'", execution.number):
+                return []
+            below = [each for each in children.descendants(db, execution.exec_id) if each.ended_at is None]
+            for each in (execution, *below):
+                cancel_one(db, each)
+            return below
+
+        # Alone, since PostgreSQL cannot hold thousands of names, and no descendant may start a child meanwhile.
+        below = [] if self._database.write(cancel_if_childless) else self._database.write_alone(cancel_family)
         self._database.flush()
-
-
-def _woken_by_deadline(db: Transaction, execution: ExecutionRecord) -> ExecutionRecord:
-    """A parked execution sleeps until its deadline at most."""
-    deadline, is_parked = execution.deadline, execution.status == ExecutionStatus.WAITING
-    if is_parked and deadline is not None and (execution.wake_at is None or deadline < execution.wake_at):
-        execution.wake_at = deadline
-        db.execute("UPDATE executions SET wake_at = ? WHERE number = ?", (deadline, execution.number))
-    return execution
+        return below
 
 
 def _lease(now: float, seconds: float) -> tuple[float, float, float]:

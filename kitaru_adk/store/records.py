@@ -93,6 +93,10 @@ class ExecutionRecord:
     started_at: float
     ended_at: float | None = None
     source_id: str | None = None
+    parent_id: str | None = None
+    """The execution that started it, while that exists."""
+    inline: bool = False
+    """It is a child that its parent runs itself, and does not leave to the workers."""
     taken_over_by: str | None = None
     """The replay that has its unfinished work now. It is then cancelled."""
     imported: str | None = None
@@ -310,10 +314,20 @@ class Lease:
     number: int
     exec_id: str
     epoch: int
+    parent_id: str | None = field(default=None, compare=False)
     held: set[str] = field(default_factory=set, compare=False, repr=False)
     """The blobs that the attempt's commits have already made the execution hold."""
     last_checkpoint: int | None = field(default=None, compare=False)
     """The position of the last call whose start the attempt has committed."""
+
+
+@dataclass(frozen=True, slots=True)
+class QueuedChild:
+    """A child that its parent's next commit is to queue."""
+
+    execution: ExecutionRecord
+    blobs: dict[str, bytes]
+    tags: tuple[str, ...]
 
 
 @dataclass(slots=True)
@@ -327,6 +341,7 @@ class Batch:
     metadata: Value | None = None
     ends_crashes: bool = False
     """It holds the first call to finish since an owner died."""
+    children: list[QueuedChild] = field(default_factory=list)
     messages: dict[int, MessageRecord] = field(default_factory=dict)
 
     def under(self, later: "Batch") -> "Batch":
@@ -337,6 +352,7 @@ class Batch:
             self.waits | later.waits,
             later.metadata or self.metadata,
             later.ends_crashes or self.ends_crashes,
+            self.children + later.children,
             self.messages | later.messages,
         )
 
@@ -351,3 +367,5 @@ class Ending:
     open_waits: frozenset[str] = frozenset()
     recheck_in: float | None = None
     """The seconds after which it should look for an answer that cannot wake it."""
+    children: frozenset[int] = frozenset()
+    """The numbers of the children that it waits for. The last to end wakes it."""

@@ -39,6 +39,7 @@ class Filter:
     """With `since`, it bounds the time at which they started. `until` itself is left out."""
     user_id: str | None = None
     session_id: str | None = None
+    parent: str | None = None
     id_prefix: str | None = None
     crashed_is_failed: bool = False
     """A running execution whose owner has died matches the status `failed`, and not `running`."""
@@ -99,6 +100,8 @@ def crashed(database: Database) -> list[int]:
 def _lead(wanted: Filter) -> _Lead:
     if wanted.id_prefix is not None:
         return _Lead(("exec_id",), lambda found: (found.exec_id,))
+    if wanted.parent is not None and not _of_turn("t", wanted):
+        return _Lead(("number",), lambda found: (found.number,), helpers=("parent_id",))
     if _of_turn("t", wanted):
         where, given = _all_of(_of_turn("t", wanted))
         earlier, again = _all_of(_of_turn("e", wanted))
@@ -118,6 +121,7 @@ def _lead(wanted: Filter) -> _Lead:
 
 def _conditions(wanted: Filter, lead: _Lead) -> list[Condition]:
     simple = [("flow", "=", wanted.flow), ("started_at", ">=", wanted.since), ("started_at", "<", wanted.until)]
+    simple.append(("parent_id", "=", wanted.parent))
     conditions: list[Condition] = [
         (f"{lead.column(name)} {sign} ?", value) for name, sign, value in simple if value is not None
     ]

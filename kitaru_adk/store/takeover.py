@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from kitaru_adk.store import attempts, executions, messages, waits
+from kitaru_adk.store import attempts, children, executions, messages, waits
 from kitaru_adk.store.database import Database, Transaction
 from kitaru_adk.store.records import CheckpointRecord, ExecutionRecord, ExecutionStatus, Lease
 from kitaru_adk.store.schema import CHECKPOINTS
@@ -16,6 +16,7 @@ def take_over(database: Database, replay: Lease, seen: ExecutionRecord, calls: I
     """
 
     def take(db: Transaction) -> bool:
+        children.hold_parent(db, seen.parent_id)
         executions.hold(db, seen.number)  # the older of the two first, as everywhere
         attempts.admit(db, replay)
         found = executions.by_id(db, seen.exec_id)
@@ -36,6 +37,7 @@ def take_over(database: Database, replay: Lease, seen: ExecutionRecord, calls: I
             (ExecutionStatus.CANCELLED, replay.exec_id, database.now(), found.number),
         )
         waits.withdraw(db, found.number)
+        children.note_end(db, found.number, database.now())
         if found.message_count:
             messages.pass_on(db, found, executions.select(db, "WHERE number = ?", replay.number)[0])
         return True

@@ -49,6 +49,8 @@ _LEFT_OUT: Final = {
         "wake_at",
         "message_count",
         "imported",
+        "parent_id",
+        "inline",
         "session_key",
         "is_unread",
         "reference",

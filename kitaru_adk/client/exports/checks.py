@@ -30,7 +30,7 @@ from kitaru_adk.values.limits import ENVELOPE, MAX_BYTES, MAX_DEPTH, Extent
 
 _RESULT: Final = Extent(MAX_BYTES, MAX_DEPTH + 1)  # what stands in for a credential may be a level deeper than it
 _TOO_LARGE: Final = f"is past the limits of a value, {MAX_BYTES // 2**20} MiB and {MAX_DEPTH} levels"
-_KINDS: Final = ("function", "turn", "model", "tool")
+_KINDS: Final = ("function", "turn", "model", "tool", "flow")
 _NAMES_A_BLOB: Final = re.compile(rb'\["\$(?:ref|link)"')
 _HOLDS_A_BLOB: Final = re.compile(rb'\["\$ref","([0-9a-f]{64})"\]')
 _NO_SEALER: Final = values.Sealer(lambda create: b"")

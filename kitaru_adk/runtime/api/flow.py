@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Protocol, o
 from typing_extensions import TypeVar
 
 from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk.runtime.api.children import ChildHandle
 from kitaru_adk.runtime.api.handle import FlowHandle, handle_or_raise
 from kitaru_adk.runtime.engine.replay import Live, Mode
-from kitaru_adk.runtime.execution.driver import AttemptResult
 from kitaru_adk.runtime.execution.launcher import Launcher, resume_all
 from kitaru_adk.runtime.execution.registry import Definition, Options, refuse_another_project
 from kitaru_adk.runtime.execution.signature import Signature
 from kitaru_adk.runtime.execution.views import find_execution
 from kitaru_adk.runtime.options import Cache, Retries, checked_config
-from kitaru_adk.runtime.sync_async import complete
+from kitaru_adk.runtime.sync_async import ASYNC, BLOCKING, complete
 from kitaru_adk.runtime.timing import Schedule, When, check_times
 from kitaru_adk.settings import StoreLocation, checked_name, checked_names
 from kitaru_adk.store import open_store
@@ -85,13 +85,11 @@ class Flow(Generic[P, R]):
 
     def run(self, /, *args: P.args, **kwargs: P.kwargs) -> FlowHandle[R]:
         """Run until the flow completes or parks. A failure raises `KitaruExecutionError`."""
-        launcher = self._launcher()
-        return handle_or_raise(launcher, self._definition.run(launcher.start(args, kwargs)))
+        return complete(self._start(self._launcher(), args, kwargs, BLOCKING))
 
     async def run_async(self, /, *args: P.args, **kwargs: P.kwargs) -> FlowHandle[R]:
         """`run`, inside a running event loop. A sync flow gets a thread."""
-        launcher = self._launcher()
-        return handle_or_raise(launcher, await self._definition.run_async(launcher.start(args, kwargs)))
+        return await self._start(self._launcher(), args, kwargs, ASYNC)
 
     def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> FlowHandle[R]:
         """Queue the flow for a worker. From an event loop, call it through `asyncio.to_thread`."""
@@ -114,7 +112,7 @@ class Flow(Generic[P, R]):
                 loop.call_soon_threadsafe(items.put_nowait, event)
 
         launcher.host.listener = listen
-        task = _in_background(self._definition.run_async(launcher.start(args, kwargs)))
+        task = _in_background(self._start(launcher, args, kwargs, ASYNC))
         task.add_done_callback(listen)
         seen = set()  # a flow that retries passes through its finished turns again
         try:
@@ -125,11 +123,11 @@ class Flow(Generic[P, R]):
                     seen.add(event.id)
         finally:
             launcher.host.listener = None
-        handle = handle_or_raise(launcher, task.result())
+        handle = task.result()
         if not seen:  # it had finished, or runs in another process
             async for event in handle.events():
                 yield event
-            if handle.status == ExecutionStatus.FAILED:
+            if not isinstance(handle, ChildHandle) and handle.status == ExecutionStatus.FAILED:
                 handle.get()
 
     def replay(
@@ -161,7 +159,7 @@ class Flow(Generic[P, R]):
         return Launcher(self._definition, open_store(self._options.store), self._options)
 
 
-def _in_background(work: Coroutine[Any, Any, AttemptResult]) -> asyncio.Task[AttemptResult]:
+def _in_background(work: Coroutine[Any, Any, FlowHandle[R]]) -> asyncio.Task[FlowHandle[R]]:
     task = asyncio.create_task(work)
     _streamed.add(task)
     task.add_done_callback(_streamed.discard)

@@ -17,9 +17,11 @@ from kitaru_adk.runtime.execution.deadlines import cancel_if_overdue
 from kitaru_adk.runtime.execution.driver import AttemptResult
 from kitaru_adk.runtime.execution.events import EventFeed
 from kitaru_adk.runtime.execution.launcher import Launcher
+from kitaru_adk.runtime.execution.registry import find_flow
 from kitaru_adk.runtime.execution.views import PendingWait, choices_of, moment, pending_waits, require_execution
 from kitaru_adk.runtime.sync_async import ASYNC, BLOCKING, IOMode, complete
 from kitaru_adk.settings import checked_seconds
+from kitaru_adk.store import Store, children
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 from kitaru_adk.values import View
 
@@ -32,10 +34,11 @@ R = TypeVar("R", default=Any, covariant=True)
 class FlowHandle(Generic[R]):
     """One execution of a flow: its id, its status now, its events and, once it has completed, its result."""
 
-    def __init__(self, launcher: Launcher, outcome: AttemptResult, *, is_submitted: bool = False) -> None:
+    def __init__(self, launcher: Launcher, outcome: AttemptResult | str, *, is_submitted: bool = False) -> None:
         self._is_submitted = is_submitted
-        self._launcher, self._store, self._outcome = launcher, launcher.store, outcome
-        self.exec_id = outcome.execution.exec_id
+        self._launcher, self._store = launcher, launcher.store
+        self._outcome = None if isinstance(outcome, str) else outcome
+        self.exec_id = outcome if isinstance(outcome, str) else outcome.execution.exec_id
 
     def __repr__(self) -> str:
         return f"FlowHandle(exec_id={self.exec_id!r}, status={self.status.value!r})"
@@ -75,7 +78,8 @@ class FlowHandle(Generic[R]):
             return cast(R, self._launcher.definition.load(self._store, execution.result))
         if ExecutionStatus(execution.status).is_finished:
             raise self._error(execution)
-        if about_call := next(filter(choices_of, pending_waits(self._store, execution)), None):
+        asked = (wait for each in self._family(execution) for wait in pending_waits(self._store, each))
+        if about_call := next(filter(choices_of, asked), None):
             raise self._asks_about(about_call)
         raise KitaruStateError(
             f"Execution {self.exec_id} is {execution.status}, so it has no result yet. "
@@ -84,7 +88,7 @@ class FlowHandle(Generic[R]):
 
     def _asks_about(self, wait: PendingWait) -> KitaruStateError:
         answer = hints.command(
-            self._store, "input", self.exec_id, "--wait", wait.wait_id, "--value", "JSON", "--resume"
+            self._store, "input", wait.exec_id, "--wait", wait.wait_id, "--value", "JSON", "--resume"
         )
         ways = f"To answer, call wait() on its handle in a terminal, or use `{answer}`."
         if "source" in wait.metadata and "undone_by" not in wait.metadata:
@@ -97,23 +101,9 @@ class FlowHandle(Generic[R]):
         )
 
     def _error(self, execution: ExecutionRecord) -> KitaruExecutionError:
-        if (replay := execution.taken_over_by) is not None:
-            see = hints.command(self._store, "get", replay)
-            message = f"Execution {self.exec_id} was taken over by its replay {replay}. See `{see}`."
-            return KitaruExecutionError(message, exec_id=self.exec_id)
-        if execution.missed_deadline and execution.deadline is not None:
-            when = moment(execution.deadline).isoformat(" ", "seconds")
-            message = f"Execution {self.exec_id} was cancelled, since it was not done by its deadline, {when}."
-            return KitaruExecutionError(message, exec_id=self.exec_id)
-        failure = self._store.load(execution.failure, View.JSON)
-        if execution.status == ExecutionStatus.CANCELLED:
-            detail = f" {failure['message']}" if failure and failure["type"] == KitaruExecutionError.__name__ else ""
-            return KitaruExecutionError(f"Execution {self.exec_id} was cancelled.{detail}", exec_id=self.exec_id)
-        if failure["type"] == KitaruDivergenceError.__name__:
-            return KitaruDivergenceError(failure["message"], exec_id=self.exec_id)
-        message = f"Execution {self.exec_id} failed: {failure['type']}: {failure['message']}"
-        error = KitaruExecutionError(message, exec_id=self.exec_id)
-        if execution.epoch == self._outcome.execution.epoch:
+        error = error_of(self._store, execution)
+        has_cause = execution.status == ExecutionStatus.FAILED and not isinstance(error, KitaruDivergenceError)
+        if has_cause and self._outcome is not None and execution.epoch == self._outcome.execution.epoch:
             error.__cause__ = self._outcome.error
         return error
 
@@ -135,13 +125,52 @@ class FlowHandle(Generic[R]):
                 if outcome := definition.run(work) if io.blocking else await definition.run_async(work):
                     self._outcome = outcome
                     continue
+            if not self._is_submitted and execution.status == ExecutionStatus.WAITING:
+                if await self._carry_on_child(io):
+                    continue
             if deadline is not None and time.monotonic() >= deadline:
                 raise KitaruTimeoutError(
                     f"Execution {self.exec_id} is still {execution.status} after {timeout:g} s. It was not stopped."
                 )
             if can_prompt and execution.status == ExecutionStatus.WAITING:
-                can_prompt = ask_on_terminal(self._store, execution)
+                asking = (each for each in self._family(execution) if pending_waits(self._store, each))
+                can_prompt = ask_on_terminal(self._store, next(asking, execution))
             await io.sleep(_POLL_SECONDS)
+
+    def _family(self, execution: ExecutionRecord) -> list[ExecutionRecord]:
+        return [execution, *children.unfinished_inline(self._store.database, self.exec_id)]
+
+    async def _carry_on_child(self, io: IOMode) -> bool:
+        """Make an attempt at a descendant that `run` started, if one can go on. Its end will wake its parent."""
+        store = self._store
+        for child in reversed(await io.run(store.database, children.unfinished_inline, store.database, self.exec_id)):
+            if await io.run(store.database, store.executions.can_continue, child):
+                definition = await io.run(store.database, find_flow, store, child)
+                work = Launcher(definition, store, host=self._launcher.host).resume(child)
+                if definition.run(work) if io.blocking else await definition.run_async(work):
+                    return True
+        return False
+
+
+def error_of(store: Store, execution: ExecutionRecord) -> KitaruExecutionError:
+    """What stands for the result of an execution that failed or was cancelled."""
+    exec_id = execution.exec_id
+    if (replay := execution.taken_over_by) is not None:
+        see = hints.command(store, "get", replay)
+        message = f"Execution {exec_id} was taken over by its replay {replay}. See `{see}`."
+        return KitaruExecutionError(message, exec_id=exec_id)
+    if execution.missed_deadline and execution.deadline is not None:
+        when = moment(execution.deadline).isoformat(" ", "seconds")
+        message = f"Execution {exec_id} was cancelled, since it was not done by its deadline, {when}."
+        return KitaruExecutionError(message, exec_id=exec_id)
+    failure = store.load(execution.failure, View.JSON)
+    if execution.status == ExecutionStatus.CANCELLED:
+        detail = f" {failure['message']}" if failure and failure["type"] == KitaruExecutionError.__name__ else ""
+        return KitaruExecutionError(f"Execution {exec_id} was cancelled.{detail}", exec_id=exec_id)
+    if failure["type"] == KitaruDivergenceError.__name__:
+        return KitaruDivergenceError(failure["message"], exec_id=exec_id)
+    message = f"Execution {exec_id} failed: {failure['type']}: {failure['message']}"
+    return KitaruExecutionError(message, exec_id=exec_id)
 
 
 def handle_or_raise(launcher: Launcher, outcome: AttemptResult) -> FlowHandle:

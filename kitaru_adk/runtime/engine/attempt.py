@@ -37,6 +37,8 @@ class Attempt:
         self.actions_chosen: dict[str, tuple[str, float]] | None = None
         """By call, how and when the questions about calls were answered before this attempt. Read when needed."""
         self.metadata: dict[str, Any] = {}
+        self.awaited_children: set[int] = set()
+        """The numbers of the children that it parks for."""
         self.ran: set[str] = set()
         """The slots of the calls that have really run."""
         self.skipped: list[CheckpointRecord] = []

@@ -82,6 +82,8 @@ class Call(abc.ABC):
     keeps_inputs: bool = True
     is_container: bool = False
     """It only holds other calls: no other execution may answer it whole, and running it again repeats nothing."""
+    is_atomic: bool = False
+    """All that it does is in the commit of its result, so it is never in doubt and its start needs no commit."""
     repeatable: bool = True
     """Turns False while it runs if what it did cannot be applied again."""
     record: CheckpointRecord | None = None

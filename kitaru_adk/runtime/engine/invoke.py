@@ -136,7 +136,8 @@ class CallRun:
         attempt.lifecycle.check()
         record.start()
         self._last_try = record.attempts
-        await attempt.journal.commit(self.io, starting=record, durable=bool(record.asks))
+        if not self.call.is_atomic:
+            await attempt.journal.commit(self.io, starting=record, durable=bool(record.asks))
         attempt.ran.add(record.slot)
         if record.asks:
             await attempt.journal.flush(self.io)
@@ -207,7 +208,7 @@ class CallRun:
     async def _commit(self) -> None:
         if self.outer.orders(self.record):
             self.outer.finish_order.number(self.record)
-        await self.attempt.journal.commit(self.io, ending=self.record)
+        await self.attempt.journal.commit(self.io, ending=self.record, durable=not self.call.is_atomic)
 
 
 async def _shielded(task: "_CallTask") -> Any:

@@ -12,6 +12,7 @@ from kitaru_adk.runtime.engine.lifecycle import Lifecycle
 from kitaru_adk.runtime.interruptions import Cancelled, Parked
 from kitaru_adk.runtime.sync_async import IOMode
 from kitaru_adk.store import Store
+from kitaru_adk.store.attempts import WasCancelled
 from kitaru_adk.store.database import Busy, this_thread
 from kitaru_adk.store.records import (
     Batch,
@@ -23,6 +24,7 @@ from kitaru_adk.store.records import (
     ExecutionStatus,
     Lease,
     MessageRecord,
+    QueuedChild,
     Value,
     WaitRecord,
 )
@@ -40,7 +42,7 @@ class Journal:
 
     def __init__(self, store: Store, history: History, lifecycle: Lifecycle) -> None:
         execution = history.execution
-        self.lease = Lease(execution.number, execution.exec_id, execution.epoch)
+        self.lease = Lease(execution.number, execution.exec_id, execution.epoch, execution.parent_id)
         self.store = store
         self.sealer = store.sealer
         self.guarded = lifecycle.guarded
@@ -101,6 +103,10 @@ class Journal:
             self._batch.messages[message.position] = message
             if taker is not None:
                 self.put_wait(taker)
+
+    def put_child(self, child: QueuedChild) -> None:
+        with self._lock:
+            self._batch.children.append(child)
 
     def put_metadata(self, metadata: Value) -> None:
         with self._lock:
@@ -179,18 +185,21 @@ class Journal:
         self._unflushed = self.store.database.commits
 
     def _commit(self, starting: CheckpointRecord | None, ending: CheckpointRecord | None) -> None:
-        def write(batch: Batch) -> None:
+        def write(batch: Batch) -> bool:
             if ending is not None:
                 ending.ended_at = time.time()  # at each try, because other calls may end while the store is busy
                 batch.checkpoints[ending.position] = ending
                 if self._has_crashed and ending.status == CheckpointStatus.COMPLETED:  # others may run at each attempt
                     batch.ends_crashes, self._has_crashed = True, False
-            self.store.attempts.write(self.lease, batch, starting)
+            status = self.store.attempts.write(self.lease, batch, starting)
+            return bool(batch.children) and status == ExecutionStatus.CANCELLED
 
-        self._write(write)
+        were_children_too_late = self._write(write)
         with self._lock:
             for record in filter(None, (starting, ending)):
                 self._history.add(record)
+        if were_children_too_late:
+            raise WasCancelled
 
     def end(self, ending: Ending) -> ExecutionRecord:
         return self._write(lambda batch: self.store.attempts.end(self.lease, batch, ending))

@@ -292,3 +292,14 @@ def leave_all_scopes() -> None:
     """From here on, the running context belongs to no flow."""
     _scope.set(None)
     current_name.set(None)
+
+
+@contextlib.contextmanager
+def outside_scopes() -> Iterator[None]:
+    """In here, the running context belongs to no flow."""
+    tokens = _scope.set(None), current_name.set(None)
+    try:
+        yield
+    finally:
+        _scope.reset(tokens[0])
+        current_name.reset(tokens[1])

@@ -14,7 +14,7 @@ from kitaru_adk.runtime.engine import tracing
 from kitaru_adk.runtime.engine.attempt import Attempt
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.lifecycle import Lifecycle, superseded
-from kitaru_adk.runtime.engine.replay import Plan, Source
+from kitaru_adk.runtime.engine.replay import Mode, Plan, Source
 from kitaru_adk.runtime.engine.retries import with_retries
 from kitaru_adk.runtime.engine.scope import Scope
 from kitaru_adk.runtime.engine.task_names import name_tasks_on
@@ -23,14 +23,17 @@ from kitaru_adk.runtime.execution import heartbeat, patches
 from kitaru_adk.runtime.execution.registry import Definition, Options
 from kitaru_adk.runtime.execution.views import PendingWait, moment, pending_waits
 from kitaru_adk.runtime.failures import describe_error, message_of
-from kitaru_adk.runtime.host import Host, before_each_attempt
+from kitaru_adk.runtime.host import Host, before_each_attempt, wake_parent
 from kitaru_adk.runtime.interruptions import Abandoned, Cancelled, DryRunOver, Interruption, Parked, Refused
 from kitaru_adk.runtime.sync_async import POLL_SECONDS, IOMode, current_task, on_new_loop
 from kitaru_adk.store import Store
 from kitaru_adk.store.attempts import Superseded
+from kitaru_adk.store.cleanup import removal
 from kitaru_adk.store.records import Batch, Ending, ExecutionRecord, ExecutionStatus, Lease, Value
 
 logger = logging.getLogger("kitaru_adk")
+
+DRY_RUN_STOPPED = "The dry run stopped where "
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Driver:
         self._definition, self._options, self._store, self._execution = definition, options, store, execution
         self._host = host
         self._io: IOMode = definition.io
-        self._lease = Lease(execution.number, execution.exec_id, execution.epoch)
+        self._lease = Lease(execution.number, execution.exec_id, execution.epoch, execution.parent_id)
         self._attempt: Attempt | None = None
         self._plan: Plan | None = None
 
@@ -75,6 +78,11 @@ class Driver:
                     await self._end(Ending(ExecutionStatus.RUNNING))
                 raise
             tracing.note_ending(span, execution, error)
+        if execution.ended_at is not None:
+            await wake_parent(self._io, self._store, execution)
+            if self._plan is not None and self._plan.mode is Mode.DRY_RUN and execution.parent_id is None:
+                database = self._store.database
+                await self._io.run(database, removal.remove_descendants, database, execution.exec_id)
         if self._host.kind == "script":
             self._say_what_next(execution, error)
         return AttemptResult(execution, error)
@@ -94,11 +102,16 @@ class Driver:
                 return Ending(ExecutionStatus.QUEUED), None
             waits = self._attempt.waits
             recheck_in = min(waits.rechecks, default=None)
-            return Ending(ExecutionStatus.WAITING, open_waits=frozenset(waits.open), recheck_in=recheck_in), None
+            return Ending(
+                ExecutionStatus.WAITING,
+                open_waits=frozenset(waits.open),
+                recheck_in=recheck_in,
+                children=frozenset(self._attempt.awaited_children),
+            ), None
         except Cancelled:
             return Ending(ExecutionStatus.CANCELLED), None
         except DryRunOver as over:
-            stop = KitaruExecutionError(f"The dry run stopped where {over}.")
+            stop = KitaruExecutionError(f"{DRY_RUN_STOPPED}{over}.")
             return Ending(ExecutionStatus.CANCELLED, failure=self._described(stop)), None
         except Abandoned as abandoned:
             raise abandoned.error from None
@@ -185,7 +198,8 @@ class Driver:
                     f"Execution {execution.exec_id} is a replay of {execution.source_id}, which has been deleted, "
                     "so it cannot tell which calls have already run. Start a new execution."
                 )
-            source = Source(History.read(store, original), self._plan, history)
+            recorded = History(original) if self._plan.is_new else History.read(store, original)
+            source = Source(recorded, self._plan, history)
         attempt = Attempt(store, history, source, self._options.cache or False, self._host)
         if not is_new or source is not None:
             attempt.journal.flush_before_acting()
@@ -218,13 +232,16 @@ class Driver:
 
     def _say_what_next(self, execution: ExecutionRecord, error: BaseException | None) -> None:
         exec_id, store = execution.exec_id, self._store
-        if execution.status == ExecutionStatus.FAILED and error is not None:
+        if execution.status == ExecutionStatus.FAILED and error is not None and not execution.inline:
             cause = hints.printable(f"{type(error).__name__}: {message_of(error)}")
             logger.warning("Execution %s failed: %s\n%s", exec_id, cause, self._way_on())
         if execution.status != ExecutionStatus.WAITING or self._attempt is None:
             return
         if store.executions.can_continue(execution):  # it is about to be, as after sleep(0)
             return
+        if count := len(self._attempt.awaited_children):
+            listing = hints.command(store, "list", f"--parent={exec_id}")
+            logger.warning("Execution %s is waiting for %d of its children. To see them: %s", exec_id, count, listing)
         for wait in self._attempt.waits.open.values():
             if wait.timer and wait.expires_at is not None:
                 until = moment(wait.expires_at).isoformat(" ", "seconds")

@@ -19,7 +19,7 @@ from kitaru_adk.runtime.execution.driver import AttemptResult, Driver
 from kitaru_adk.runtime.execution.registry import Definition, Options, stop_if_importing
 from kitaru_adk.runtime.execution.views import find_execution
 from kitaru_adk.runtime.failures import describe_error
-from kitaru_adk.runtime.host import Host, wake
+from kitaru_adk.runtime.host import Host, wake, wake_parent
 from kitaru_adk.runtime.sync_async import BLOCKING, IOMode
 from kitaru_adk.runtime.timing import timestamp
 from kitaru_adk.store import Store, reachable
@@ -41,11 +41,14 @@ class Launcher:
     """What it starts is left to a worker. Its coroutines then never suspend."""
 
     async def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AttemptResult:
+        return await self._launch(self._frozen(self.bind(args, kwargs)))
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The flow's arguments by name."""
         try:
-            arguments = self.definition.signature.bind(args, kwargs)
+            return self.definition.signature.bind(args, kwargs)
         except TypeError as error:
             raise KitaruUsageError(f"{self.definition.label} cannot take these arguments: {error}.") from None
-        return await self._launch(self._frozen(arguments))
 
     async def replay(
         self,
@@ -104,7 +107,7 @@ class Launcher:
                 return again or outcome
             if existing := await self._ask(self.store.executions.get, execution.exec_id):
                 await self._ask(self._refuse_other_inputs, existing, source_id, plan, inputs)
-                existing = await self._ask(self._last_to_take_over, existing)
+                existing = await self._ask(self.last_to_take_over, existing)
                 is_over = existing.status in (ExecutionStatus.COMPLETED, ExecutionStatus.CANCELLED)
                 if is_over or self.store.executions.has_live_owner(existing):
                     return AttemptResult(existing)
@@ -119,7 +122,7 @@ class Launcher:
         wake(self.store, execution)
         return AttemptResult(execution)
 
-    def _last_to_take_over(self, execution: ExecutionRecord) -> ExecutionRecord:
+    def last_to_take_over(self, execution: ExecutionRecord) -> ExecutionRecord:
         """The execution that has this one's work now: itself, unless a replay has taken it over."""
         while execution.taken_over_by is not None:
             replay = self.store.executions.get(execution.taken_over_by)
@@ -182,7 +185,9 @@ class Launcher:
         )
         journal = Journal(self.store, History(owned), Lifecycle(owned.exec_id))
         ending = Ending(ExecutionStatus.FAILED, failure=journal.pack(describe_error(error)))
-        return AttemptResult(await self._ask(journal.end, ending), error)
+        failed = await self._ask(journal.end, ending)
+        await wake_parent(self._io, self.store, failed)
+        return AttemptResult(failed, error)
 
     @property
     def _io(self) -> IOMode:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Final
 
-from kitaru_adk.store import Store
+from kitaru_adk.store import Store, children
 from kitaru_adk.store.records import CheckpointRecord
 
 TOKEN_COUNTS: Final = ("input_tokens", "output_tokens", "total_tokens", "cached_input_tokens", "reasoning_tokens")
@@ -94,12 +94,26 @@ class Meter:
         for record in self._records:
             self._children[record.parent].append(record)
         self._known: dict[str, Usage] = {}
+        self._descendants: list[Meter] = []
+
+    @classmethod
+    def of_family(cls, store: Store, exec_id: str, records: Iterable[CheckpointRecord]) -> "Meter":
+        """One whose `total` also counts the descendants of the execution that has these checkpoints."""
+        meter = cls(store, records)
+        if any(record.kind == "flow" for record in meter._records):
+            meter._descendants = [cls(store, calls) for calls in children.metered_calls(store.database, exec_id)]
+        return meter
+
+    def metered(self) -> list[tuple[CheckpointRecord, Usage]]:
+        """Each checkpoint that has tokens of its own, with those."""
+        meters = (self, *self._descendants)
+        return [(record, meter._own(record)) for meter in meters for record in meter._records if record.usage]
 
     def total(self, *, reused: bool | None = None) -> Usage:
         """Of all the model calls, or only of those that were, or were not, reused from another execution."""
-        metered = [record for record in self._records if record.usage]
-        chosen = [self._own(record) for record in metered if reused in (None, bool(record.reused))]
-        if not chosen and any(self._own(record).cost_usd is not None for record in metered):
+        metered = self.metered()
+        chosen = [usage for record, usage in metered if reused in (None, bool(record.reused))]
+        if not chosen and any(usage.cost_usd is not None for _, usage in metered):
             return Usage(cost_usd=0.0)
         return Usage.total(chosen)
 

@@ -10,7 +10,7 @@ from kitaru_adk.runtime.engine.questions import choices_in
 from kitaru_adk.runtime.engine.waits import read_question
 from kitaru_adk.runtime.execution.usage import Meter, Usage
 from kitaru_adk.settings import checked_name
-from kitaru_adk.store import Store, messages
+from kitaru_adk.store import Store, messages, search
 from kitaru_adk.store.records import (
     CheckpointRecord,
     CheckpointStatus,
@@ -73,6 +73,8 @@ class Message:
 class Checkpoint:
     """One recorded call of an execution: a `@checkpoint` function, a turn, a model call or a tool call.
 
+    One of the kind "flow" starts a child, or reads how children stand.
+
     `parent_id` is the `checkpoint_id` of the call that it ran inside.
     """
 
@@ -80,7 +82,7 @@ class Checkpoint:
 
     checkpoint_id: str
     name: str
-    kind: Literal["function", "turn", "model", "tool"]
+    kind: Literal["function", "turn", "model", "tool", "flow"]
     status: CheckpointStatus
     reused: bool
     """Its result came from another execution or from a person, so it never ran in this one."""
@@ -120,6 +122,8 @@ class Execution:
     """When it is cancelled, unless it has finished."""
     missed_deadline: bool
     """It is `cancelled`, and was not done by its deadline."""
+    parent_exec_id: str | None
+    """The execution that started it as a child."""
     _store: Store = field(repr=False, compare=False)
     _record: ExecutionRecord = field(repr=False, compare=False)
 
@@ -160,20 +164,30 @@ class Execution:
         """All its checkpoints, nested ones too, in the order in which they started."""
         return list(map(self._calls.view, self._calls.records))
 
+    @functools.cached_property
+    def children(self) -> "list[Execution]":
+        """The executions that it started, oldest first."""
+        found = search.newest(self._store.database, search.Filter(parent=self.exec_id))
+        return [execution_view(self._store, child) for child in reversed(found)]
+
     @property
     def usage(self) -> Usage:
-        """The tokens and the cost of all its model calls, reused or not."""
-        return self._calls.meter.total()
+        """The tokens and the cost of all its model calls and its descendants', reused or not."""
+        return self._meter.total()
 
     @property
     def spent_usage(self) -> Usage:
         """The part of `usage` that this execution paid for."""
-        return self._calls.meter.total(reused=False)
+        return self._meter.total(reused=False)
 
     @property
     def reused_usage(self) -> Usage:
         """The part of `usage` that came from the source of a replay, or from the cache."""
-        return self._calls.meter.total(reused=True)
+        return self._meter.total(reused=True)
+
+    @functools.cached_property
+    def _meter(self) -> Meter:
+        return Meter.of_family(self._store, self.exec_id, self._calls.records)
 
     @functools.cached_property
     def _calls(self) -> "Calls":
@@ -233,6 +247,7 @@ def execution_view(store: Store, record: ExecutionRecord) -> Execution:
         taken_over_by=record.taken_over_by,
         deadline=_moment_if_any(record.deadline),
         missed_deadline=record.missed_deadline,
+        parent_exec_id=record.parent_id,
         _store=store,
         _record=record,
     )

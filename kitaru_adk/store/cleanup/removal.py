@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Final, NamedTuple
 
-from kitaru_adk.store import executions
+from kitaru_adk.store import children, executions
 from kitaru_adk.store.cleanup import tombstones, walk
 from kitaru_adk.store.cleanup.janitor import Janitor, owned
 from kitaru_adk.store.database import Database, Transaction, marks
@@ -86,6 +86,19 @@ def remove(janitor: Janitor, seen: Sequence[ExecutionRecord]) -> Verdicts:
     return janitor.write(remove)
 
 
+def remove_descendants(database: Database, exec_id: str) -> None:
+    """For a dry run's children, which hold nothing of their own. It does not wait for the janitor's duty."""
+
+    def remove(db: Transaction) -> None:
+        numbers = [each.number for each in children.descendants(db, exec_id)]
+        for start in range(0, len(numbers), walk.PAGE):
+            _delete(db, numbers[start : start + walk.PAGE])
+        tombstones.add(db, numbers, {})
+
+    if database.read(lambda db: children.has_any(db, exec_id)):
+        database.write_alone(remove)
+
+
 def remove_strays(janitor: Janitor) -> None:
     """Delete the rows of executions that were lost in some other way. It reads the whole store."""
 
@@ -109,8 +122,10 @@ def with_vaults(db: Transaction, found: Sequence[ExecutionRecord]) -> list[str]:
 def _delete(db: Transaction, numbers: list[int]) -> None:
     db.execute("INSERT INTO highest_deleted VALUES (?) ON CONFLICT DO NOTHING", (max(numbers),))
     db.execute("DELETE FROM highest_deleted WHERE execution < (SELECT max(execution) FROM highest_deleted)")
+    their_ids = f"SELECT exec_id FROM executions WHERE number IN ({marks(numbers)})"  # which others may come to have
+    db.execute(f"UPDATE executions SET parent_id = NULL, inline = FALSE WHERE parent_id IN ({their_ids})", numbers)
     db.execute(f"DELETE FROM executions WHERE number IN ({marks(numbers)})", numbers)
-    for table in ("tags", "turn_queue", "approvals"):
+    for table in ("awaited", "tags", "turn_queue", "approvals"):
         db.execute(f"DELETE FROM {table} WHERE execution IN ({marks(numbers)})", numbers)
 
 

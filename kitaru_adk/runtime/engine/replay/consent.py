@@ -31,7 +31,7 @@ class Consent:
 
     def __init__(self, journal: Journal, source: Source, replay: History) -> None:
         self.source = source
-        self.takeover = Takeover(journal, source.history, replay.execution)
+        self.takeover = Takeover(journal, source.history, replay.execution, source.plan.obstacle)
         self.is_forked = False
         self._replay = replay
         self._inherited = _unused_calls_behind(journal.store, source.history)
@@ -93,6 +93,12 @@ class Consent:
         if self._inherited and (record.kind, record.name) in self._inherited:
             return Objection("took over an execution that had made a call of that name", None)
         return None
+
+    def why_not_new(self, start: CheckpointRecord) -> str | None:
+        """`objection`, for a child that the source never started."""
+        if self.why_no_repair is None and self._inherited and (start.kind, start.name) in self._inherited:
+            return "took over an execution that had started a child of that name"
+        return self.why_no_repair
 
     def _rivals(self, record: CheckpointRecord) -> Iterator[CheckpointRecord]:
         """The source's calls that this one might repeat, the likeliest first."""

@@ -43,6 +43,10 @@ class Plan:
     live: bool | list[str] = False
     has_overrides: bool = False
     """The user has replaced some of the flow's arguments."""
+    is_new: bool = False
+    """It is a child that the source never started. Its source is its parent's, none of whose calls are its own."""
+    obstacle: str | None = None
+    """For a child: why it may not take its source over, as a clause that follows that one's id."""
 
     @classmethod
     def make(
@@ -70,7 +74,16 @@ class Plan:
     def from_stored(cls, stored: dict[str, Any]) -> "Plan":
         mode = Mode.OFFLINE if stored["offline"] else Mode.DRY_RUN if stored["dry_run"] else Mode.REPLAY
         live, has_overrides = stored.get("live", False), stored.get("has_overrides", False)  # format 1 has neither
-        return cls(stored["at"], stored["outputs_by_name"], stored["outputs_by_slot"], mode, live, has_overrides)
+        return cls(
+            stored["at"],
+            stored["outputs_by_name"],
+            stored["outputs_by_slot"],
+            mode,
+            live,
+            has_overrides,
+            is_new=stored.get("is_new", False),
+            obstacle=stored.get("obstacle"),
+        )
 
     def stored(self) -> dict[str, Any]:
         return {
@@ -81,6 +94,8 @@ class Plan:
             "offline": self.mode is Mode.OFFLINE,
             "live": self.live,
             "has_overrides": self.has_overrides,
+            "is_new": self.is_new,
+            "obstacle": self.obstacle,
         }
 
     def has_options_of(self, other: "Plan") -> bool:

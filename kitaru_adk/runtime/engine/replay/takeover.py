@@ -1,10 +1,8 @@
 """One piece of work is finished once: a replay that goes on with an unfinished source takes it over first."""
 
-import asyncio
-
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.journal import Journal
-from kitaru_adk.runtime.host import wake
+from kitaru_adk.runtime.host import wake_from, wake_parent
 from kitaru_adk.runtime.sync_async import IOMode
 from kitaru_adk.store import takeover
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
@@ -18,11 +16,11 @@ def has_taken_over(replay: ExecutionRecord, source: ExecutionRecord) -> bool:
 class Takeover:
     """Whose the source's work is, as one attempt of a replay knows it. Making one reads the store."""
 
-    def __init__(self, journal: Journal, source: History, replay: ExecutionRecord) -> None:
+    def __init__(self, journal: Journal, source: History, replay: ExecutionRecord, inherited: str | None) -> None:
         self._journal = journal
         self._source = source
         self.is_done = has_taken_over(replay, source.execution)
-        self.obstacle = None if self.is_done else self._find_obstacle()
+        self.obstacle = None if self.is_done else self._find_obstacle() or inherited
         """Why the source cannot be taken over, as a clause that follows its id. None if it can be, or has been."""
 
     def _find_obstacle(self) -> str | None:
@@ -44,10 +42,8 @@ class Takeover:
                 journal.flush_before_acting()
                 await journal.flush(io)
                 self.is_done = True
-                if io.blocking:
-                    wake(journal.store, source.execution)
-                else:
-                    await asyncio.to_thread(wake, journal.store, source.execution)
+                await wake_from(io, journal.store, source.execution)
+                await wake_parent(io, journal.store, source.execution)
             else:
                 self.obstacle = "has moved on since this replay read it"
         return self.is_done
