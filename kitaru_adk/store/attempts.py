@@ -131,7 +131,7 @@ class Attempts:
     def _add_children(self, db: Transaction, new: Sequence[QueuedChild], parent_status: str) -> None:
         for child in new:
             now = self._database.now()
-            row = dataclasses.replace(child.execution, wake_at=now)
+            row = dataclasses.replace(child.execution, wake_at=child.execution.wake_at or now)
             if parent_status == ExecutionStatus.CANCELLED:
                 row.status, row.wake_at, row.ended_at = ExecutionStatus.CANCELLED, None, now
             if (number := insert(db, self._database, row, child.tags)) is not None:
@@ -243,6 +243,15 @@ class Attempts:
         below = [] if self._database.write(cancel_if_childless) else self._database.write_alone(cancel_family)
         self._database.flush()
         return below
+
+
+def _woken_by_deadline(db: Transaction, execution: ExecutionRecord) -> ExecutionRecord:
+    """A parked execution sleeps until its deadline at most."""
+    deadline, is_parked = execution.deadline, execution.status == ExecutionStatus.WAITING
+    if is_parked and deadline is not None and (execution.wake_at is None or deadline < execution.wake_at):
+        execution.wake_at = deadline
+        db.execute("UPDATE executions SET wake_at = ? WHERE number = ?", (deadline, execution.number))
+    return execution
 
 
 def _lease(now: float, seconds: float) -> tuple[float, float, float]:

@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Protocol, o
 from typing_extensions import TypeVar
 
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime.api.children import ChildHandle
+from kitaru_adk.runtime.api.children import ChildHandle, start_child, with_lasting_id
 from kitaru_adk.runtime.api.handle import FlowHandle, handle_or_raise
 from kitaru_adk.runtime.engine.replay import Live, Mode
+from kitaru_adk.runtime.engine.scope import current_scope
 from kitaru_adk.runtime.execution.launcher import Launcher, resume_all
 from kitaru_adk.runtime.execution.registry import Definition, Options, refuse_another_project
 from kitaru_adk.runtime.execution.signature import Signature
 from kitaru_adk.runtime.execution.views import find_execution
 from kitaru_adk.runtime.options import Cache, Retries, checked_config
-from kitaru_adk.runtime.sync_async import ASYNC, BLOCKING, complete
+from kitaru_adk.runtime.sync_async import ASYNC, BLOCKING, IOMode, complete
 from kitaru_adk.runtime.timing import Schedule, When, check_times
 from kitaru_adk.settings import StoreLocation, checked_name, checked_names
 from kitaru_adk.store import open_store
@@ -98,9 +99,8 @@ class Flow(Generic[P, R]):
                 f"{self._definition.label} cannot be submitted with a retry policy in with_options(), which is code "
                 "that no worker has. Give a count there, or the policy to @flow."
             )
-        launcher = self._launcher(may_delay=True)
-        outcome = complete(dataclasses.replace(launcher, queues=True).start(args, kwargs))
-        return FlowHandle(launcher, outcome, is_submitted=True)
+        launcher = dataclasses.replace(self._launcher(may_delay=True), queues=True)
+        return complete(self._start(launcher, args, kwargs, BLOCKING))
 
     async def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator["Event"]:
         """Start the flow and yield its turns' ADK events, partials too. The flow goes on if the reader leaves."""
@@ -151,11 +151,26 @@ class Flow(Generic[P, R]):
         outcome = self._definition.run(launcher.replay(source, at, flow_overrides, outputs, mode, live))
         return handle_or_raise(launcher, outcome)
 
+    async def _start(
+        self, launcher: Launcher, args: tuple[Any, ...], kwargs: dict[str, Any], io: IOMode
+    ) -> FlowHandle[R]:
+        if (scope := current_scope()) is not None:
+            if launcher.store is scope.journal.store:
+                return await start_child(scope, launcher, args, kwargs, io)
+            launcher = await with_lasting_id(scope, launcher, args, kwargs, io)
+        work = launcher.start(args, kwargs)
+        if launcher.queues:
+            return FlowHandle(dataclasses.replace(launcher, queues=False), await work, is_submitted=True)
+        outcome = self._definition.run(work) if io.blocking else await self._definition.run_async(work)
+        return handle_or_raise(launcher, outcome)
+
     def _launcher(self, *, may_delay: bool = False) -> Launcher:
         if self._options.start_at is not None and not may_delay:
             raise KitaruUsageError(
                 f"{self._definition.label} has a start_at, so it cannot be run now. Use {self.name}.submit(...)."
             )
+        if self._options.store is None and (scope := current_scope()) is not None:
+            return Launcher(self._definition, scope.journal.store, self._options)
         return Launcher(self._definition, open_store(self._options.store), self._options)
 
 

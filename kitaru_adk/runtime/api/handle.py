@@ -125,14 +125,14 @@ class FlowHandle(Generic[R]):
                 if outcome := definition.run(work) if io.blocking else await definition.run_async(work):
                     self._outcome = outcome
                     continue
-            if not self._is_submitted and execution.status == ExecutionStatus.WAITING:
-                if await self._carry_on_child(io):
-                    continue
+            is_parked = execution.status == ExecutionStatus.WAITING
+            if is_parked and not self._is_submitted and await self._carry_on_child(io):
+                continue
             if deadline is not None and time.monotonic() >= deadline:
                 raise KitaruTimeoutError(
                     f"Execution {self.exec_id} is still {execution.status} after {timeout:g} s. It was not stopped."
                 )
-            if can_prompt and execution.status == ExecutionStatus.WAITING:
+            if can_prompt and is_parked:
                 asking = (each for each in self._family(execution) if pending_waits(self._store, each))
                 can_prompt = ask_on_terminal(self._store, next(asking, execution))
             await io.sleep(_POLL_SECONDS)

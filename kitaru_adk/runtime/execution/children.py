@@ -100,6 +100,8 @@ class ChildLauncher(Launcher):
     ) -> tuple[ExecutionRecord, dict[str, bytes]]:
         chosen_id = self.options.exec_id if plan is None else None  # in a replay, that is the id of the source's child
         definition, options = self.definition, dataclasses.replace(self.options, exec_id=chosen_id)
+        if plan is not None:  # a replay does not keep to the source's clock
+            options = dataclasses.replace(options, start_at=None, deadline=None)
         child, blobs = new_execution(
             self.store, definition.name, definition.reference, inputs, options, source_id, plan, is_queued=is_queued
         )

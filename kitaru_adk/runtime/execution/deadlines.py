@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 
 from kitaru_adk.errors import KitaruBackendError
-from kitaru_adk.runtime.host import wake
+from kitaru_adk.runtime.host import cancel
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 
@@ -30,8 +30,7 @@ def cancel_if_overdue(store: Store, execution: ExecutionRecord) -> bool:
     """As any cancellation: the calls in flight finish, and no other starts. False if it is not overdue."""
     if not is_overdue(store, execution):
         return False
-    store.attempts.cancel(execution)
-    wake(store, execution)
+    cancel(store, execution)
     return True
 
 
