@@ -36,6 +36,10 @@ def command(store: Store, verb: str, exec_id: str, *options: str) -> str:
     return shlex.join(["kitaru-adk", "executions", verb, *words])
 
 
+def list_children(store: Store, exec_id: str) -> str:
+    return shlex.join(["kitaru-adk", "executions", "list", f"--parent={exec_id}", *store_options(store)])
+
+
 def replay_of_import(store: Store, exec_id: str) -> str:
     return command(store, "replay", exec_id, "--code", "FILE")
 

@@ -58,6 +58,7 @@ command.add_command(cleanup.prune)
 @click.option("--until", metavar="WHEN", help="Only started before then.")
 @click.option("--user", "user_id", metavar="ID", help="Only with a turn of this user.")
 @click.option("--session", "session_id", metavar="ID", help="Only with a turn in this session.")
+@click.option("--parent", metavar="ID", help="Only the children of this execution.")
 @click.option("--limit", type=click.IntRange(1), metavar="N", help=f"By default {_PAGE} as text, and all as JSON.")
 @click.option("--after", metavar="ID", help="Start after this execution, the last of the page before.")
 @pass_output

@@ -3,7 +3,7 @@
 import collections
 import re
 import shlex
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Final
@@ -11,7 +11,7 @@ from typing import Final
 from kitaru_adk import hints
 from kitaru_adk.errors import KitaruBackendError, KitaruStateError, KitaruUsageError
 from kitaru_adk.runtime import find_execution
-from kitaru_adk.store import Store
+from kitaru_adk.store import Store, children
 from kitaru_adk.store.cleanup import removal, tombstones, walk
 from kitaru_adk.store.cleanup.janitor import Janitor
 from kitaru_adk.store.cleanup.removal import Verdicts
@@ -25,11 +25,11 @@ class Deletion:
     """What was deleted or, in a dry run, would be."""
 
     exec_ids: list[str] = field(default_factory=list, repr=False)
-    """Newest first."""
+    """Newest first, and then their children."""
     by_flow: dict[str, dict[str, int]] = field(default_factory=dict)
     """How many, by flow and status."""
     spared: list[str] = field(default_factory=list)
-    """Executions that are old enough, but in use or needed by a replay."""
+    """Executions that are old enough, but in use, needed by a replay, or children of one that stays."""
     vaults: list[str] = field(default_factory=list, repr=False)
     """Deleted executions whose contents the evidence vault still holds."""
     freed_values: int = 0
@@ -51,23 +51,29 @@ class Cleanup:
                 f"If you mean {execution.exec_id}, give its whole id."
             )
         self._refuse_if_spared(self._judge([execution], set()))  # at once, also while a long prune is on duty
+        self._refuse_if_parent_may_run(execution)
         with Janitor(self._database, self._progress).on_duty() as janitor:
+            below = self._database.read(lambda db: children.descendants(db, exec_id))
             if not (verdicts := removal.remove(janitor, [execution])).going:
                 raise KitaruStateError(
                     f"Another process has just deleted, continued or replayed execution {exec_id}, so this one deleted "
                     f"nothing. See `{hints.command(self._store, 'get', exec_id)}`."
                 )
             self._note(deletion, verdicts)
+            numbers = [each.number for each in below]
+            self._go_through(numbers, deletion, lambda page: removal.remove(janitor, page), "Deleting its children")
             self._free(janitor, deletion)
         self._vacuum()
         return deletion
 
     def preview(self, cutoff: float) -> Deletion:
         deletion, gone = Deletion(), set[int]()
-        total = removal.count_ended_before(self._database, cutoff)
-        for page in removal.ended_before(self._database, cutoff):
-            self._note(deletion, self._judge(page, gone))
-            self._progress("Finding old executions", len(deletion.exec_ids) + len(deletion.spared), total)
+        self._go_through(
+            removal.ended_before(self._database, cutoff),
+            deletion,
+            lambda page: self._judge(_older(page, cutoff), gone),
+            "Finding old executions",
+        )
         return deletion
 
     def prune(self, cutoff: float, only: Container[str] | None = None) -> Deletion:
@@ -78,14 +84,36 @@ class Cleanup:
         """
         deletion = Deletion()
         with Janitor(self._database, self._progress).on_duty() as janitor:
-            total = removal.count_ended_before(self._database, cutoff)
-            for page in removal.ended_before(self._database, cutoff):
-                agreed = [each for each in page if only is None or each.exec_id in only]
-                self._note(deletion, removal.remove(janitor, agreed))
-                self._progress("Deleting executions", len(deletion.exec_ids) + len(deletion.spared), total)
+
+            def remove(page: list[ExecutionRecord]) -> Verdicts:
+                agreed = [each for each in _older(page, cutoff) if only is None or each.exec_id in only]
+                return removal.remove(janitor, agreed)
+
+            self._go_through(removal.ended_before(self._database, cutoff), deletion, remove, "Deleting executions")
             self._free(janitor, deletion, searches=cutoff < 0)
         self._vacuum()
         return deletion
+
+    def _go_through(
+        self, numbers: list[int], deletion: Deletion, decide: Callable[[list[ExecutionRecord]], Verdicts], doing: str
+    ) -> None:
+        """Have `decide` see these executions, a generation at a time. It sees a child only if its parent goes."""
+        total = len(deletion.exec_ids) + len(numbers)
+        children_of: dict[str, dict[int, str]] = collections.defaultdict(dict)
+        gone: set[str] = set()
+        while numbers:
+            for page in removal.in_pages(self._database, numbers):
+                free = []
+                for each in page:
+                    if each.parent_id is None or each.parent_id in gone:
+                        free.append(each)
+                    else:
+                        children_of[each.parent_id][each.number] = each.exec_id
+                self._note(deletion, decide(free))
+                self._progress(doing, len(deletion.exec_ids) + len(deletion.spared), total)
+            gone = set(deletion.exec_ids)
+            numbers = [number for parent_id in gone & children_of.keys() for number in children_of.pop(parent_id)]
+        deletion.spared += [exec_id for staying in children_of.values() for exec_id in staying.values()]
 
     def _judge(self, candidates: list[ExecutionRecord], gone: set[int]) -> Verdicts:
         return self._database.read(lambda db: removal.judge(db, self._database, candidates, gone))
@@ -119,6 +147,18 @@ class Cleanup:
                 f"succeeds. {error}"
             ) from error
 
+    def _refuse_if_parent_may_run(self, child: ExecutionRecord) -> None:
+        parent = None if child.parent_id is None else self._store.executions.get(child.parent_id)
+        if (
+            parent
+            and not parent.imported
+            and parent.status not in (ExecutionStatus.COMPLETED, ExecutionStatus.CANCELLED)
+        ):
+            raise KitaruStateError(
+                f"Cannot delete execution {child.exec_id}: its parent {parent.exec_id} is {parent.status} and may "
+                f"need it to go on. Finish the parent, or use `{hints.command(self._store, 'cancel', parent.exec_id)}`."
+            )
+
     def _refuse_if_spared(self, verdicts: Verdicts) -> None:
         for execution in verdicts.busy:
             why = "its process is still finishing the calls in flight. Try again when it has"
@@ -132,6 +172,11 @@ class Cleanup:
                 f"Cannot delete execution {execution.exec_id}: its replay {replay.exec_id} is {replay.status} and "
                 f"needs it to go on. Finish the replay, or use `{hints.command(self._store, verb, replay.exec_id)}`."
             )
+
+
+def _older(page: list[ExecutionRecord], cutoff: float) -> list[ExecutionRecord]:
+    """One may have been retried since it was found."""
+    return [each for each in page if each.ended_at is not None and each.ended_at < cutoff]
 
 
 def tidy_command(store: Store) -> str:

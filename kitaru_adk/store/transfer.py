@@ -1,5 +1,6 @@
 """Reading all the rows of one execution at one moment, and adding all the rows of another."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kitaru_adk.store import attempts, blobs, executions, search
@@ -45,20 +46,28 @@ def read(database: Database, exec_id: str) -> Contents | None:
     return database.write(lambda db: holding_off_writers(db, seen.number), routine=True)
 
 
-def add(database: Database, contents: Contents, tags: list[str]) -> bool:
-    """False, and nothing is written, if its id is taken."""
+class _Taken(Exception):
+    """Rolls back the executions that were added before the one that it holds."""
 
-    def add(db: Transaction) -> bool:
-        if (number := attempts.insert(db, database, contents.execution, tags)) is None:
-            return False
-        blobs.write(db, number, contents.blobs)
-        CHECKPOINTS.write(db, number, *contents.checkpoints)
-        ENTRIES.write(db, number, *contents.entries)
-        WAITS.write(db, number, *contents.waits)
-        MESSAGES.write(db, number, *contents.messages)
-        search.name_sessions(db, id_range(number))
-        return True
 
-    is_added = database.write(add)
+def add(database: Database, family: Sequence[tuple[Contents, list[str]]]) -> Contents | None:
+    """Add all these executions, each with its tags. If the id of one is taken, that one is given and none is added."""
+
+    def add(db: Transaction) -> None:
+        for contents, tags in family:
+            if (number := attempts.insert(db, database, contents.execution, tags)) is None:
+                raise _Taken(contents)
+            blobs.write(db, number, contents.blobs)
+            CHECKPOINTS.write(db, number, *contents.checkpoints)
+            ENTRIES.write(db, number, *contents.entries)
+            WAITS.write(db, number, *contents.waits)
+            MESSAGES.write(db, number, *contents.messages)
+            search.name_sessions(db, id_range(number))
+
+    try:
+        database.write(add)
+    except _Taken as taken:
+        refused: Contents = taken.args[0]
+        return refused
     database.flush()
-    return is_added
+    return None

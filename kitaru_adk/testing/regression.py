@@ -9,7 +9,7 @@ from typing import Any
 from kitaru_adk.client import comparison, exports
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime import Flow, FlowHandle, Host, Launcher, Mode, Options, find_execution, key_after_export
-from kitaru_adk.store import Store, open_store
+from kitaru_adk.store import Store, children, open_store
 from kitaru_adk.store.records import CheckpointStatus, ExecutionRecord, ExecutionStatus, WaitRecord, WaitStatus
 from kitaru_adk.values import View
 
@@ -31,8 +31,9 @@ def replay_export(flow: Flow[Any], path: str | os.PathLike[str], *, outputs: dic
     if not isinstance(flow, Flow):
         raise KitaruUsageError(f"replay_export() takes a @flow function, then the export's path; got {flow!r}.")
     export = exports.read(Path(path))
-    parked_at = {key_after_export(wait) for wait in export.contents.waits if wait.status == WaitStatus.PENDING}
-    for wait in export.contents.waits:
+    waits = [wait for contents in export.family for wait in contents.waits]
+    parked_at = {key_after_export(wait) for wait in waits if wait.status == WaitStatus.PENDING}
+    for wait in waits:
         if wait.status == WaitStatus.WITHDRAWN and wait.settled_at is not None:  # its expiry failed the execution
             wait.status = WaitStatus.EXPIRED
 
@@ -51,7 +52,10 @@ def replay_export(flow: Flow[Any], path: str | os.PathLike[str], *, outputs: dic
             if unused := (outputs or {}).keys() - used:
                 raise AssertionError(f"outputs names {min(unused)!r}, and the flow made no such call.")
             return FlowHandle(launcher, outcome).get()
-        asked = [wait for wait in store.executions.waits(replay.number) if wait.status == WaitStatus.WITHDRAWN]
+        family = [replay, *store.database.read(lambda db: children.descendants(db, replay.exec_id))]
+        calls = [call for each in family for call in store.executions.checkpoints(each.number)]
+        waits = [wait for each in family for wait in store.executions.waits(each.number)]
+        asked = [wait for wait in waits if wait.status == WaitStatus.WITHDRAWN]
         would_run = any(call.status == CheckpointStatus.WOULD_RUN for call in calls)
         if asked and not would_run and all(key_after_export(wait) in parked_at for wait in asked):
             return StillWaiting(asked[0].name)

@@ -111,6 +111,13 @@ def steps(tag: str, count: int = 2) -> int:
 
 
 @flow
+def family(tag: str, count: int) -> int:
+    """A parent of `steps` called "TAG.0", "TAG.1" and so on. Each attempt notes "TAG body"."""
+    _note(f"{tag} body")
+    return sum(kitaru_adk.gather(*[steps.submit(f"{tag}.{number}") for number in range(count)]))
+
+
+@flow
 def nap(tag: str, seconds: float) -> str:
     step(f"{tag} before")
     kitaru_adk.sleep(seconds)

@@ -23,6 +23,7 @@ def summary(execution: Execution) -> dict[str, Any]:
         "deadline": execution.deadline,
         "missed_deadline": execution.missed_deadline,
         "original_exec_id": execution.original_exec_id,
+        "parent_exec_id": execution.parent_exec_id,
         "taken_over_by": execution.taken_over_by,
         "imported": execution.imported,
         "tags": execution.tags,

@@ -10,20 +10,21 @@ from kitaru_adk.cli.display.next_steps import next_steps
 from kitaru_adk.client.executions import Executions
 from kitaru_adk.errors import KitaruExecutionError
 from kitaru_adk.runtime import Execution
-from kitaru_adk.store import Store
+from kitaru_adk.store import Store, children
 from kitaru_adk.store.records import ExecutionStatus
 
 
 class Report:
     def __init__(self, store: Store, execution: Execution) -> None:
         self._execution, self._waits = execution, Executions(store).pending_waits(execution.exec_id)
-        self._steps = next_steps(store, execution, self._waits)
+        self._children = children.count_by_status(store.database, execution.exec_id)
+        self._steps = next_steps(store, execution, self._waits, self._children)
 
     def shape(self) -> dict[str, Any]:
         return execution_json.details(self._execution, self._waits, self._steps)
 
     def drawing(self) -> Iterator[TextType]:
-        return execution_text.details(self._execution, self._waits, self._steps)
+        return execution_text.details(self._execution, self._waits, self._steps, self._children)
 
 
 def unless_well(execution: Execution) -> KitaruExecutionError | None:

@@ -46,7 +46,9 @@ _OUR_FRAME: Final = f'  File "{Path(kitaru_adk.__file__).parent}/'
 
 def listing(executions: list[Execution]) -> Iterator[TextType]:
     tags = "TAGS" if any(execution.tags for execution in executions) else ""
-    rows: list[list[TextType]] = [[styled(title, "dim") for title in ("ID", "FLOW", "STATUS", "STARTED", "TOOK", tags)]]
+    has_children = any(execution.parent_exec_id for execution in executions)
+    titles = ("ID", "FLOW", "STATUS", "STARTED", "TOOK", *(["PARENT"] if has_children else []), tags)
+    rows: list[list[TextType]] = [[styled(title, "dim") for title in titles]]
     for execution in executions:
         rows.append(
             [
@@ -55,13 +57,16 @@ def listing(executions: list[Execution]) -> Iterator[TextType]:
                 _state(execution),
                 layout.local_time(execution.started_at),
                 _took(execution),
+                *([execution.parent_exec_id or ""] if has_children else []),
                 styled(", ".join(execution.tags), "dim"),
             ]
         )
     return layout.table(rows, right={4})
 
 
-def details(execution: Execution, waits: list[PendingWait], steps: list[NextCommand]) -> Iterator[TextType]:
+def details(
+    execution: Execution, waits: list[PendingWait], steps: list[NextCommand], children: dict[str, int]
+) -> Iterator[TextType]:
     yield joined(styled(execution.exec_id, "bold"), "  ", _state(execution))
     is_asleep = execution.status is ExecutionStatus.WAITING and not waits
     is_delayed = (
@@ -72,6 +77,8 @@ def details(execution: Execution, waits: list[PendingWait], steps: list[NextComm
         layout.facts(
             [
                 ("flow", execution.flow_name),
+                ("child of", execution.parent_exec_id),
+                ("children", ", ".join(f"{count} {status}" for status, count in children.items())),
                 ("replay of", execution.original_exec_id),
                 ("taken over by", execution.taken_over_by),
                 ("imported", "from an export" if execution.imported else None),

@@ -14,7 +14,23 @@ class NextCommand(NamedTuple):
     command: str
 
 
-def next_steps(store: Store, execution: Execution, waits: list[PendingWait]) -> list[NextCommand]:
+def next_steps(
+    store: Store, execution: Execution, waits: list[PendingWait], children: dict[str, int]
+) -> list[NextCommand]:
+    """`children` counts the execution's children by status."""
+    waits_for_children = any(not ExecutionStatus(status).is_finished for status in children)
+    steps = _own_steps(store, execution, waits, waits_for_children)
+    if children:
+        steps.append(NextCommand("To see its children", hints.list_children(store, execution.exec_id)))
+    parent = store.executions.get(execution.parent_exec_id) if execution.parent_exec_id else None
+    if parent is not None and parent.status == ExecutionStatus.WAITING and store.executions.can_continue(parent):
+        steps.append(NextCommand("Its parent is ready to go on", hints.command(store, "resume", parent.exec_id)))
+    return steps
+
+
+def _own_steps(
+    store: Store, execution: Execution, waits: list[PendingWait], waits_for_children: bool
+) -> list[NextCommand]:
     def step(purpose: str, verb: str, *options: str) -> NextCommand:
         return NextCommand(purpose, hints.command(store, verb, execution.exec_id, *options))
 
@@ -36,7 +52,7 @@ def next_steps(store: Store, execution: Execution, waits: list[PendingWait]) -> 
     ]
     if execution.wake_at is not None and execution.wake_at <= datetime.now(UTC):
         return [*steps, step("It is ready to go on", "resume")]
-    return steps or [step("Once it has slept", "resume")]
+    return steps or [step("Once its children can go on" if waits_for_children else "Once it has slept", "resume")]
 
 
 def _example(wait: PendingWait) -> str:

@@ -122,8 +122,8 @@ class _Comparer:
             answers=[change for _, changes in answers for change in changes],
             outcome=outcome,
             parting=parting,
-            spending_a=spending(self._calls[0]),
-            spending_b=spending(self._calls[1]),
+            spending_a=spending(store, a.exec_id, self._calls[0]),
+            spending_b=spending(store, b.exec_id, self._calls[1]),
         )
 
     def _row(self, depth: int, old: CheckpointRecord | None, new: CheckpointRecord | None) -> Row:

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from kitaru_adk.runtime import Calls
+from kitaru_adk.runtime import Calls, Meter
+from kitaru_adk.store import Store, children
+from kitaru_adk.store.records import CheckpointRecord
 
 
 @dataclass(frozen=True)
@@ -18,19 +20,25 @@ class Tally:
 
 @dataclass(frozen=True)
 class Spending:
-    """An execution's calls, split into those that it reused and those that it paid for."""
+    """An execution's calls and its descendants', split into those that it reused and those that it paid for."""
 
     reused: Tally
     spent: Tally
 
 
-def spending(calls: Calls) -> Spending:
-    holders = {record.parent for record in calls.records}
+def spending(store: Store, exec_id: str, calls: Calls) -> Spending:
+    below = store.database.read(lambda db: children.descendants(db, exec_id))
+    family = [calls.records, *(store.executions.checkpoints(each.number) for each in below)]
+    meter = Meter.of_family(store, exec_id, calls.records)
 
     def tally(*, reused: bool) -> Tally:
-        chosen = [record for record in calls.records if record.reused == reused and (reused or record.attempts)]
-        count = sum(record.kind != "turn" or record.slot not in holders for record in chosen)
-        usage = calls.meter.total(reused=reused)
-        return Tally(count, usage.total_tokens, usage.cost_usd)
+        usage = meter.total(reused=reused)
+        return Tally(sum(_count(records, reused=reused) for records in family), usage.total_tokens, usage.cost_usd)
 
     return Spending(reused=tally(reused=True), spent=tally(reused=False))
+
+
+def _count(records: list[CheckpointRecord], *, reused: bool) -> int:
+    holders = {record.parent for record in records}
+    chosen = [record for record in records if record.reused == reused and (reused or record.attempts)]
+    return sum(record.kind != "flow" and (record.kind != "turn" or record.slot not in holders) for record in chosen)

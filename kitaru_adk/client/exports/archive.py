@@ -1,5 +1,7 @@
 """The file: gzipped JSON Lines. A header, then the execution, its checkpoints, entries, waits, messages and blobs.
 
+Each descendant follows in the same way, after a row that names its parent.
+
 A row has the fields of its record. Files outlive releases, as tests' fixtures, so one of an older format may lack
 fields, which then get their defaults.
 """
@@ -10,6 +12,7 @@ import hashlib
 import os
 import typing
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Final
 
@@ -93,12 +96,25 @@ class Invalid(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Export:
-    contents: Contents
+    family: list[Contents]
+    """The execution, and then its descendants, each after its parent."""
     digest: str
 
+    @property
+    def contents(self) -> Contents:
+        return self.family[0]
 
-def lines(contents: Contents) -> list[bytes]:
+
+def lines(family: list[Contents]) -> list[bytes]:
     """All but the header."""
+    body = _lines_of(family[0])
+    for child in family[1:]:
+        body.append(orjson.dumps({"child_of": child.execution.parent_id}, option=orjson.OPT_APPEND_NEWLINE))
+        body += _lines_of(child)
+    return body
+
+
+def _lines_of(contents: Contents) -> list[bytes]:
     groups: list[list[Any]] = [
         [contents.execution],
         contents.checkpoints,
@@ -154,7 +170,7 @@ def read(path: Path) -> Export:
             raise Invalid(f"it is not a whole gzip file, as `executions export` writes ({error})") from None
     if (len(body), body.count(b"\n"), digest([body])) != (header["bytes"], header["rows"], header["sha256"]):
         raise Invalid("its contents do not match the size and hash in its header. Export it again")
-    return Export(_contents(body.removesuffix(b"\n").split(b"\n"), header["version"]), header["sha256"])
+    return Export(_family(body.removesuffix(b"\n").split(b"\n"), header["version"]), header["sha256"])
 
 
 def _header(line: bytes) -> dict[str, Any]:
@@ -180,12 +196,31 @@ def _object(line: bytes) -> dict[str, Any]:
     return found if type(found) is dict else {}
 
 
-def _contents(body: list[bytes], version: int) -> Contents:
+def _family(body: list[bytes], version: int) -> list[Contents]:
+    rows = enumerate(map(_object, body), 2)
+    first, parent_id = _contents(rows, version)
+    family = {first.execution.exec_id: first}
+    while parent_id is not None:
+        if parent_id not in family:
+            raise Invalid("a child does not come after its parent")
+        child, next_parent_id = _contents(rows, version)
+        if family.setdefault(child.execution.exec_id, child) is not child:
+            raise Invalid("two executions have one id")
+        child.execution.parent_id = parent_id
+        parent_id = next_parent_id
+    return list(family.values())
+
+
+def _contents(rows: Iterator[tuple[int, dict[str, Any]]], version: int) -> tuple[Contents, str | None]:
+    """Takes the numbered rows of one execution. Also gives the parent of the next, if one follows."""
     required = {kind: _TYPES[kind].keys() if version == VERSION else _WITHOUT_DEFAULT[kind] for kind in _KINDS}
     records: dict[str, list[Any]] = {kind: [] for kind in _KINDS}
     blobs: dict[str, bytes] = {}
-    for number, line in enumerate(body, 2):
-        match list(_object(line).items()):
+    next_parent_id = None
+    for number, row in rows:
+        match list(row.items()):
+            case [("child_of", str(next_parent_id))]:
+                break
             case [("blob", {"address": str(address), "data": str(text)})]:
                 if digest([data := text.encode()]) != address:
                     raise Invalid(f"the value on line {number} does not match its hash")
@@ -200,7 +235,8 @@ def _contents(body: list[bytes], version: int) -> Contents:
     if len(records["execution"]) != 1:
         raise Invalid(f"it holds {len(records['execution'])} executions, and must hold one")
     execution = dataclasses.replace(records["execution"][0], message_count=len(records["message"]))
-    return Contents(execution, records["checkpoint"], records["entry"], records["wait"], blobs, records["message"])
+    contents = Contents(execution, records["checkpoint"], records["entry"], records["wait"], blobs, records["message"])
+    return contents, next_parent_id
 
 
 def _fields(kind: str, record: Any) -> dict[str, Any]:

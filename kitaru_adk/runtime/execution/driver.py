@@ -240,7 +240,7 @@ class Driver:
         if store.executions.can_continue(execution):  # it is about to be, as after sleep(0)
             return
         if count := len(self._attempt.awaited_children):
-            listing = hints.command(store, "list", f"--parent={exec_id}")
+            listing = hints.list_children(store, exec_id)
             logger.warning("Execution %s is waiting for %d of its children. To see them: %s", exec_id, count, listing)
         for wait in self._attempt.waits.open.values():
             if wait.timer and wait.expires_at is not None:

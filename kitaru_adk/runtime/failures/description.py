@@ -212,4 +212,7 @@ def _slots(cls: type) -> list[str]:
 
 
 def _builtin_base(cls: type) -> Any:
-    return next(b for b in cls.__mro__ if issubclass(b, BaseException) and getattr(builtins, b.__name__, None) is b)
+    """Of several, the one that gives instances their layout: no other's `__new__` can make one."""
+    while getattr(builtins, cls.__name__, None) is not cls and cls.__base__ is not None:
+        cls = cls.__base__
+    return cls

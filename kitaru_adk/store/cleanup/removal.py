@@ -1,7 +1,7 @@
 """Which executions may be deleted, and deleting them."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Final, NamedTuple
 
 from kitaru_adk.store import children, executions
@@ -23,22 +23,21 @@ class Verdicts(NamedTuple):
     """Each with a replay of it that may still run."""
 
 
-def ended_before(database: Database, cutoff: float) -> Iterator[list[ExecutionRecord]]:
-    """In pages, newest first: a failed replay thus goes before the source that it needs."""
+def ended_before(database: Database, cutoff: float) -> list[int]:
+    """Their numbers."""
+    query = "SELECT number FROM executions WHERE ended_at < ?"  # with ORDER BY it would walk past all the young ones
+    return [number for (number,) in database.read(lambda db: db.execute(query, (cutoff,)).fetchall())]
+
+
+def in_pages(database: Database, numbers: Iterable[int]) -> Iterator[list[ExecutionRecord]]:
+    """Those that still exist, newest first: a failed replay thus goes before the source that it needs."""
 
     def page(some: list[int]) -> list[ExecutionRecord]:
         found = database.read(lambda db: executions.select(db, f"WHERE number IN ({marks(some)})", *some))
-        still_old = (each for each in found if each.ended_at is not None and each.ended_at < cutoff)
-        return sorted(still_old, key=lambda each: -each.number)
+        return sorted(found, key=lambda each: -each.number)
 
-    query = "SELECT number FROM executions WHERE ended_at < ?"  # with ORDER BY it would walk past all the young ones
-    numbers = sorted((n for (n,) in database.read(lambda db: db.execute(query, (cutoff,)).fetchall())), reverse=True)
-    return (page(numbers[start : start + walk.PAGE]) for start in range(0, len(numbers), walk.PAGE))
-
-
-def count_ended_before(database: Database, cutoff: float) -> int:
-    query = "SELECT count(*) FROM executions WHERE ended_at < ?"
-    return int(database.read(lambda db: db.execute(query, (cutoff,)).fetchall())[0][0])
+    ordered = sorted(numbers, reverse=True)
+    return (page(ordered[start : start + walk.PAGE]) for start in range(0, len(ordered), walk.PAGE))
 
 
 def judge(db: Transaction, database: Database, candidates: Sequence[ExecutionRecord], gone: set[int]) -> Verdicts:
