@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import math
+import operator
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -30,6 +31,13 @@ _FORMATS: Final[dict[str, tuple[type, str]]] = {
     "duration": (timedelta, "a duration such as PT90M or P3D"),
     "uuid": (UUID, "a UUID"),
 }
+_BOUNDS: Final = {
+    "minimum": (operator.ge, "at least"),
+    "exclusiveMinimum": (operator.gt, "more than"),
+    "maximum": (operator.le, "at most"),
+    "exclusiveMaximum": (operator.lt, "less than"),
+}
+_ABSENT: Final = object()
 _HINTS: Final = {
     "decimal": "a number with a point, such as 12.50",
     "json": "JSON",
@@ -44,6 +52,8 @@ class Field:
     name: str
     """Its name in the form."""
     label: str
+    within: tuple[str, ...] = ()
+    """The labels of the models around it. The whole answer's is empty."""
     kind: Kind
     schema: Schema
     root: Schema
@@ -72,6 +82,8 @@ class Field:
 
     def text_of(self, value: Any) -> str:
         """What one would type to give this value."""
+        if value is _ABSENT:
+            return self.initial
         if value is None or self.is_secret:
             return ""
         return (
@@ -86,12 +98,14 @@ class Field:
         text = typed.get(self.name, "").replace("\r\n", "\n")  # as a browser sends every line break
         if self.is_nullable and not text:
             return None
+        if self.within and self.is_required and not text:
+            self._refuse("must be filled in")
         if self.kind == "string":
             return self._formatted(text.strip()) if self.format else text
         if self.kind in ("integer", "number"):
             return self._number(text)
         if self.kind == "decimal" and not text.startswith('"'):  # `float | str` has the same schema, and takes "text"
-            return text.strip() if _DECIMAL.fullmatch(text.strip()) else self._refuse(f"must be {self.hint}")
+            return self._decimal(text.strip())
         if self.kind in ("json", "any") and self.is_secret and not text.lstrip().startswith(("{", "[")):
             return text  # a key of digits is no number
         try:
@@ -112,6 +126,16 @@ class Field:
             self._refuse(f"must be {self.hint}")
         return text
 
+    def _decimal(self, text: str) -> str:
+        """Its schema has bounds only for a number, and it is sent as a string."""
+        if not _DECIMAL.fullmatch(text):
+            self._refuse(f"must be {self.hint}")
+        bounds = next(option for option in _options(self.schema, self.root) if option.get("type") == "number")
+        for name, (holds, words) in _BOUNDS.items():
+            if name in bounds and not holds(float(text), bounds[name]):
+                self._refuse(f"must be {words} {bounds[name]:.15g}")
+        return text
+
     def _number(self, text: str) -> int | float:
         with contextlib.suppress(ValueError):
             return int(text)
@@ -122,7 +146,8 @@ class Field:
         return number if math.isfinite(number) else self._refuse("must be a number")
 
     def _refuse(self, cause: str) -> NoReturn:
-        raise KitaruWaitValidationError(f"{self.label} {cause}. Nothing was recorded.")
+        place = ": ".join(filter(None, (*self.within, self.label)))
+        raise KitaruWaitValidationError(f"{place} {cause}. Nothing was recorded.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,7 +168,8 @@ class Group:
         return self.is_required or self._is_touched(typed)
 
     def read(self, typed: Mapping[str, str]) -> dict[str, Any] | None:
-        if self.is_nullable and not self._is_touched(typed):
+        is_blank = not any(typed.get(each.name) for each, _ in _fields(self))
+        if self.is_nullable and (is_blank or not self._is_touched(typed)):
             return None
         return {key: member.read(typed) for key, member in self.members.items() if member.is_given(typed)}
 
@@ -199,7 +225,7 @@ def _fields(part: Field | Group, value: Any = None) -> Iterator[tuple[Field, Any
         yield part, value
         return
     for key, member in part.members.items():
-        yield from _fields(member, value.get(key) if isinstance(value, dict) else None)
+        yield from _fields(member, value.get(key, _ABSENT) if isinstance(value, dict) else value)
 
 
 class _Builder:
@@ -207,6 +233,7 @@ class _Builder:
         self._root, self._secret_names = root, secret_names
         self._numbers = itertools.count()
         self._enclosing: list[Any] = []
+        self._labels: list[str] = []
 
     def part(
         self,
@@ -233,11 +260,12 @@ class _Builder:
             and not is_secret
             and properties not in self._enclosing
         ):
-            return Group(label=label or "", members=self._members(shape, levels - 1, default), **shared)
+            return Group(label=label or "", members=self._members(shape, label or "", levels - 1, default), **shared)
         kind, choices = _kind(shape, others)
         return Field(
             name="value" if label is None else f"field{next(self._numbers)}",
             label=label or "Answer",
+            within=tuple(self._labels),
             kind=kind,
             schema=outer,
             root=self._root,
@@ -249,8 +277,9 @@ class _Builder:
             **shared,
         )
 
-    def _members(self, model: Schema, levels: int, default: Any) -> dict[str, Field | Group]:
+    def _members(self, model: Schema, label: str, levels: int, default: Any) -> dict[str, Field | Group]:
         self._enclosing.append(model["properties"])  # a model may hold itself
+        self._labels.append(label)
         members = {
             key: self.part(
                 schema,
@@ -263,6 +292,7 @@ class _Builder:
             for key, schema in model["properties"].items()
         }
         self._enclosing.pop()
+        self._labels.pop()
         return members
 
 

@@ -135,13 +135,34 @@ def test_a_half_filled_form_outlasts_newer_questions_and_a_restart(browser):
     assert resume("note") == "Call them, "
 
 
-def test_a_secret_is_in_no_draft(page):
+def test_an_update_leaves_a_refused_form_its_focus_and_its_choices(page):
+    run(flows.shipping, "parcel")
+    page.goto("/inbox")
+    for label, text in (("Boxes", "0"), ("Fee", "1"), ("City", "Trom")):
+        page.get_by_label(label).fill(text)
+    page.get_by_label("Speed").select_option("express")
+    page.get_by_label("Insured").select_option("Yes")
+    page.get_by_label("City").press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("boxes")
+    run(flows.asking, "later", "Is it urgent?")
+    update(page)
+    expect(page.locator(".question")).to_have_count(2)
+    page.keyboard.type("sø")
+    expect(page.get_by_label("City")).to_have_value("Tromsø")
+    expect(page.get_by_label("Insured")).to_have_value("true")
+
+
+def test_a_secret_outlasts_an_update_and_is_in_no_draft(page):
     run(flows.banking, "order")
     page.goto("/inbox")
     page.get_by_label("Answer").fill("s3cret-t0ken")
     page.get_by_label("Comment").fill("Mine")
     drafts = page.evaluate("JSON.stringify(localStorage)")
     assert ("Mine" in drafts, "s3cret" in drafts) == (True, False)
+    run(flows.asking, "later", "Is it urgent?")
+    update(page)
+    expect(page.locator(".question")).to_have_count(2)
+    expect(page.get_by_label("Answer")).to_have_value("s3cret-t0ken")
 
 
 def test_the_page_says_who_answered_first_and_how(page):

@@ -25,14 +25,19 @@ function morph(old, fresh) {
   else morphChildren(old, fresh);
 }
 
+// Not `node.id`, which for a form is its field of that name.
+const identityOf = (node) => node.getAttribute?.("id") || node.nodeName;
+
 // A child is matched by its id, or else is the next of its kind that has none.
 function morphChildren(old, fresh) {
-  const spare = Map.groupBy(old.childNodes, (node) => node.id || node.nodeName);
-  const pairs = [...fresh.childNodes].map((node) => [spare.get(node.id || node.nodeName)?.shift(), node]);
+  const spare = Map.groupBy(old.childNodes, identityOf);
+  const pairs = [...fresh.childNodes].map((node) => [spare.get(identityOf(node))?.shift(), node]);
   for (const node of [...spare.values()].flat()) node.remove();
   let next = old.firstChild;
   for (const [kept, node] of pairs) {
     if (kept) morph(kept, node);
+    // An element that is moved loses its focus and its scroll, so the text between elements moves instead.
+    while (kept instanceof Element && next instanceof Text) next = next.nextSibling;
     if (kept && kept === next) next = next.nextSibling;
     else old.insertBefore(kept ?? node, next);
   }
