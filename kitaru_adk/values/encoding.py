@@ -17,10 +17,10 @@ from kitaru_adk.values.limits import CONTAINER_BYTES, MAX_BYTES, MAX_DEPTH, NUMB
 from kitaru_adk.values.markers import Digest, Link, Packed, Private, Secret, Sensitive, Withheld
 from kitaru_adk.values.sections import SECTION_BYTES, Sectioned
 
-_BLOB_BYTES: Final = 1024
+BLOB_BYTES: Final = 1024
 _REMEMBERED_BYTES: Final = 256
 REF_BYTES: Final = 76
-_TAGGED_BYTES: Final = 32
+TAGGED_BYTES: Final = 32
 _DIGEST_BYTES: Final = 64
 _MARKERS: Final = (Packed, Digest, Link, Secret, Private, Sensitive, Withheld)
 _JSON_SCALARS: Final = frozenset({int, float, bool, type(None)})
@@ -48,7 +48,7 @@ def is_small_scalar(value: Any) -> bool:
     """Whether plain JSON is both its stored and its fingerprinted form."""
     kind = type(value)
     if kind is str:
-        return len(value) < _BLOB_BYTES and bool(value.isascii())
+        return len(value) < BLOB_BYTES and bool(value.isascii())
     if kind is int:
         return bool(-(2**63) <= value < 2**63)
     if kind is float:  # releases of orjson differ in how they write an exponent
@@ -82,7 +82,9 @@ class Encoder:
 
     def document(self, value: Any, what: str) -> bytes:
         try:
-            return self.dump(self.tree(value, 0))
+            tree = self.tree(value, 0)
+            self.check_size(0)
+            return self.dump(tree)
         except _Refusal as refusal:
             raise _explained(refusal, what) from None
         except RecursionError:
@@ -100,7 +102,7 @@ class Encoder:
     def tree(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if kind is str:
-            if len(value) < _BLOB_BYTES and value.isascii() and self.hide is None:
+            if len(value) < BLOB_BYTES and value.isascii() and self.hide is None:
                 self.size += len(value) + 3
                 return value
         elif kind in _JSON_SCALARS:
@@ -144,7 +146,7 @@ class Encoder:
         if self.size - start < _REMEMBERED_BYTES:
             return tree
         self.check_size(0)
-        if self.size - start >= _BLOB_BYTES and not self.in_secret:
+        if self.size - start >= BLOB_BYTES and not self.in_secret:
             tree = self.cut(tree, start)
         sizes = self.size - start, self.cut_size - cut_before
         self.repeats[identity, depth, self.in_secret, self.hide] = value, tree, *sizes
@@ -201,7 +203,7 @@ class Encoder:
             return value
         tag, write = scalars.WRITERS[type(value)]
         fields = write(value)
-        self.size += max(_TAGGED_BYTES, size if isinstance(value, bytes | bytearray) else len(str(fields[0])))
+        self.size += max(TAGGED_BYTES, size if isinstance(value, bytes | bytearray) else len(str(fields[0])))
         return [tag, *fields]
 
     def items(self, values: Collection[Any], depth: int) -> list[Any]:
@@ -225,7 +227,7 @@ class Encoder:
         trees = values.copy()
         try:
             for name, value in values.items():
-                if type(value) is str and len(value) < _BLOB_BYTES and value.isascii() and self.hide is None:
+                if type(value) is str and len(value) < BLOB_BYTES and value.isascii() and self.hide is None:
                     self.size += len(name) + len(value) + 7  # most are such, so spare the call
                 else:
                     self.size += len(name) + 4

@@ -20,6 +20,8 @@ class Packed:
     """The fingerprint, which a packed value needs in order to be part of a key."""
     exact_digest: str | None = None
     """Set if it holds one of the `natives`, which format 1 left out of a key or reduced to their JSON form."""
+    is_plain: bool = field(default=False, compare=False)
+    """Whether `plain_copy` of the value gives what decoding this would."""
 
 
 @dataclass(frozen=True, slots=True)

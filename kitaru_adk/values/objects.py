@@ -29,12 +29,13 @@ def model_fields(model: Any) -> dict[str, Any]:
     """The fields without those that are None or empty by default, so that a new optional field changes no key."""
     cls: Any = type(model)
     names, valued, empty = _model_layout(cls)
-    fields = {
-        name: value for name, value in model.__dict__.items() if (value is not None or name in valued) and name in names
-    }
-    for name, kind in empty.items():
-        if type(fields.get(name)) is kind and not fields[name]:
-            del fields[name]
+    fields = {}
+    for name, value in model.__dict__.items():
+        if value is None:
+            if name in valued:
+                fields[name] = None
+        elif name in names and (type(value) is not empty.get(name) or value):
+            fields[name] = value
     return fields
 
 
@@ -78,6 +79,22 @@ def build_model(cls: Any, fields: dict[str, Any], extras: dict[str, Any]) -> Any
     put(model, "__pydantic_extra__", extras.get("extra", {} if cls.model_config.get("extra") == "allow" else None))
     put(model, "__pydantic_private__", extras.get("private", {} if cls.__private_attributes__ else None))
     return model
+
+
+def shallow_copy(model: Any) -> Any:
+    """Of a model that holds nothing but its fields. What a cached property has left on it is dropped."""
+    cls: Any = type(model)
+    names = _model_layout(cls)[0]
+    if model.__dict__.keys() != names.keys() or cls.__pydantic_root_model__:
+        fields = model_fields(model)
+        return build_model(cls, fields, model_extras(model, fields, for_key=False))
+    copy = object.__new__(cls)
+    put = object.__setattr__
+    put(copy, "__dict__", model.__dict__.copy())
+    put(copy, "__pydantic_fields_set__", model.__pydantic_fields_set__.copy())
+    put(copy, "__pydantic_extra__", None if model.__pydantic_extra__ is None else {})
+    put(copy, "__pydantic_private__", {} if cls.__private_attributes__ else None)
+    return copy
 
 
 def dataclass_fields(instance: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import orjson
 from kitaru_adk.values import known_secrets, sealing
 from kitaru_adk.values.encoding import REF_BYTES, Encoder, Fallback, is_small_scalar
 from kitaru_adk.values.markers import Digest, Packed, Withheld
+from kitaru_adk.values.plain import PlainEncoder
 
 
 def pack(
@@ -19,15 +20,21 @@ def pack(
     fallback: Fallback | None = None,
 ) -> Packed:
     """Encode a value for the store. `what` names it in the error if that cannot be done."""
-    return _pack(value, sealer, what, envelope, fallback)[0]
+    return _pack_plain(value, PlainEncoder(for_key=False)) or _pack(value, sealer, what, envelope, fallback)[0]
+
+
+def _pack_plain(value: Any, encoder: PlainEncoder) -> Packed | None:
+    """None if the value is not plain, or quotes a secret."""
+    data = encoder.document(value)
+    if data is None or any(map(known_secrets.quotes_declared, (data, *encoder.blobs.values(), *encoder.binary))):
+        return None
+    return Packed(data.decode(), encoder.blobs, is_plain=not encoder.has_markers)
 
 
 def _pack(
     value: Any, sealer: sealing.Sealer, what: str, envelope: bool, fallback: Fallback | None
 ) -> tuple[Packed, bool]:
     """The packed value, and whether it holds one of the `natives`."""
-    if is_small_scalar(value) and not known_secrets.quotes_declared(data := orjson.dumps(value)):
-        return Packed(data.decode(), {}), False
     encoder = Encoder(sealer, fallback, envelope=envelope)
     data = encoder.document(value, what)
     # Searching each string would be slow, and few values quote a secret: those are written a second time.
@@ -44,7 +51,8 @@ def fingerprint(value: Any, what: str = "A value", *, envelope: bool = True, fal
         return value.value
     if type(value) in (Packed, Withheld) and value.digest:
         return str(value.digest)
-    return hashlib.sha256(Encoder(None, fallback, envelope=envelope).document(value, what)).hexdigest()
+    data = PlainEncoder(for_key=True).document(value)
+    return hashlib.sha256(data or Encoder(None, fallback, envelope=envelope).document(value, what)).hexdigest()
 
 
 def exact_fingerprint(value: Any, fallback: Fallback) -> str:
@@ -58,7 +66,12 @@ def freeze(value: Any, sealer: sealing.Sealer, what: str, *, fallback: Fallback 
     """Pack a value together with its fingerprint."""
     if is_small_scalar(value) and not known_secrets.quotes_declared(data := orjson.dumps(value)):
         return Packed(data.decode(), {}, hashlib.sha256(data).hexdigest())
-    packed, has_natives = _pack(value, sealer, what, False, fallback)
+    encoder = PlainEncoder(for_key=False)
+    packed = _pack_plain(value, encoder)
+    if packed is not None and encoder.is_also_key:
+        packed.digest = hashlib.sha256(orjson.dumps(encoder.written, option=orjson.OPT_SORT_KEYS)).hexdigest()
+        return packed
+    packed, has_natives = (packed, False) if packed else _pack(value, sealer, what, False, fallback)
     packed.digest = fingerprint(value, what, fallback=fallback)
     if has_natives:
         packed.exact_digest = exact_fingerprint(value, fallback) if fallback else packed.digest

@@ -15,7 +15,10 @@ from rich.progress import Progress
 
 from kitaru_adk import configure
 
-BENCHMARKS = ["turns", "checkpoints", "resuming", "concurrency", "growth", "listing", "deleting", "dashboard", "gate"]
+BENCHMARKS = [
+    *("turns", "postgres", "function_calls", "checkpoints", "concurrency"),
+    *("resuming", "growth", "listing", "deleting", "dashboard", "gate"),
+]
 
 
 async def collect(name):

@@ -6,8 +6,8 @@ COLOURS = {"runner_call": "#7fb8a4", "calls": "#14795a", "ADK's SQLite sessions"
 
 
 def draw(figures, path):
-    chart = Figure(figsize=(9, 4.2), layout="constrained")
-    panels = chart.subplots(2, 2, sharex=True, sharey=True).flat
+    chart = Figure(figsize=(9, 5.8), layout="constrained")
+    panels = chart.subplots(3, 2, sharex=True, sharey=True).flat
     for figure, panel in zip(figures, panels, strict=True):
         bare = figure.times["bare ADK"]
         added = [(figure.times[name] - bare) / bare for name in COLOURS]

@@ -11,14 +11,17 @@ from dataclasses import dataclass
 class Figure:
     measure: str
     value: float
-    """A ratio within this run."""
+    """A ratio within this run, unless it `is_count`."""
     detail: str
     is_share: bool = False
+    is_count: bool = False
     times: dict[str, float] | None = None
     """For the chart: each contender's seconds."""
 
     @property
     def shown(self):
+        if self.is_count:
+            return f"{self.value:.0f}"
         return f"{self.value:.0%}" if self.is_share else f"{self.value:.2f}x"
 
 

@@ -10,7 +10,7 @@ from kitaru_adk import flow
 from tests.benchmarks.agents import bare_turn, durable_turn, fetch, make_runner, new_id
 from tests.benchmarks.figures import Figure, medians, ms
 
-CASES = [(10, 16, 25), (10, 10_000, 25), (100, 16, 5), (100, 10_000, 5)]
+CASES = [(1, 16, 40), (1, 10_000, 40), (10, 16, 25), (10, 10_000, 25), (100, 16, 5), (100, 10_000, 5)]
 runners = {}
 
 
@@ -28,8 +28,8 @@ fetch_step = DBOS.step()(fetch)
 
 
 @contextlib.contextmanager
-def dbos_launched():
-    DBOS(config={"name": "bench", "system_database_url": "sqlite:///dbos.db", "log_level": "ERROR"})
+def dbos_launched(url):
+    DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
     DBOS.launch()
     try:
         yield
@@ -37,8 +37,12 @@ def dbos_launched():
         DBOS.destroy()
 
 
+def case_name(calls, size):
+    return f"{calls} call{'s' if calls > 1 else ''} of {'16 B' if size == 16 else '10 KB'}"
+
+
 async def measure():
-    with dbos_launched():
+    with dbos_launched("sqlite:///dbos.db"):
         for calls, size, rounds in CASES:
             runners["plain"] = make_runner(calls, size)
             runners["SQLite"] = make_runner(calls, size, sessions=SqliteSessionService("sessions.db"))
@@ -54,7 +58,7 @@ async def measure():
             bare = times["bare ADK"]
             multiples = ", ".join(f"{name} {seconds / bare:.2f}x" for name, seconds in list(times.items())[1:])
             yield Figure(
-                f"{calls} calls of {'16 B' if size == 16 else '10 KB'}: time added, against what DBOS adds",
+                f"{case_name(calls, size)}: time added, against what DBOS adds",
                 (times["calls"] - bare) / (times["DBOS"] - bare),
                 f"bare {ms(bare)}; {multiples}",
                 is_share=True,

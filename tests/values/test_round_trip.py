@@ -9,6 +9,7 @@ from hypothesis import given, settings
 
 from kitaru_adk import KitaruStateError, values
 from kitaru_adk.values import limits
+from kitaru_adk.values.encoding import Encoder
 from tests.values.samples import SEALER, Box, Order, Pair, anatomy, read, round_trip
 from tests.values.strategies import anything, seeded
 
@@ -32,7 +33,7 @@ def test_a_stored_value_never_measures_more_than_was_allowed_for_it(value):
     for less in (limits.Extent(size - 1, 200), limits.Extent(2**30, depth - 1)):
         if less.size > 1024 and less.depth >= 0:
             with mock.patch.object(limits, "VALUE", less), pytest.raises(values.UnstorableError):
-                values.pack(value, SEALER)
+                Encoder(SEALER, None, envelope=False).document(value, "It")
 
 
 @pytest.mark.parametrize("tag", ["$ref", "$link", "$sealed"])

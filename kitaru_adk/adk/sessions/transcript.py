@@ -12,6 +12,7 @@ from kitaru_adk.adk.sessions.events import StoredEvent
 from kitaru_adk.adk.sessions.newer_state import NewerState
 from kitaru_adk.adk.sessions.state import CommittedState, Frozen
 from kitaru_adk.runtime import ASYNC, Scope
+from kitaru_adk.values.plain import plain_copy
 
 
 class Transcript:
@@ -69,7 +70,7 @@ class Transcript:
         with self._scope.journal.guarded():
             packed, loose_keys = events.pack(event, store.sealer)
             data = journal.pack({"event": packed, "loose": loose_keys} if loose_keys else {"event": packed})
-            copy: Event = store.peek(packed)
+            copy: Event = plain_copy(event) if packed.is_plain else store.peek(packed)
         copy.actions.state_delta.update({key: event.actions.state_delta[key] for key in loose_keys})
         if earlier is not None and earlier in self.expected.own:
             self.expected.own.remove(earlier)

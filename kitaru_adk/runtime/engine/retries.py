@@ -18,6 +18,12 @@ async def with_retries(
 ) -> T:
     if not retries:
         return await once()
+    first_errors: list[Exception] = []
+    if isinstance(retries, int):
+        try:
+            return await once()  # setting tenacity up costs more than recording a call, so it waits for a failure
+        except Exception as error:
+            first_errors.append(error)
     policy = _backoff(retries) if isinstance(retries, int) else retries
 
     def should_retry(state: tenacity.RetryCallState) -> bool:
@@ -39,6 +45,8 @@ async def with_retries(
     )
 
     async def call() -> T:  # tenacity awaits only a coroutine function, and `once` may be a lambda
+        if first_errors:
+            raise first_errors.pop()
         return await once()
 
     result: T = await retrying(call)
