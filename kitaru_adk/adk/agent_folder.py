@@ -111,6 +111,13 @@ def _app(folder: Path) -> App:
 def loading() -> Iterator[None]:
     """A command loads an agent folder in here."""
     _quieten_adk()
+    with own_variables_kept():
+        yield
+
+
+@contextlib.contextmanager
+def own_variables_kept() -> Iterator[None]:
+    """An agent that is loaded in here cannot set this library's environment variables."""
     before = dict(os.environ)
     try:
         yield

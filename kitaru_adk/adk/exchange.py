@@ -2,13 +2,17 @@
 
 import contextvars
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kitaru_adk.errors import KitaruStateError
 
 
 class Conflict(KitaruStateError):
     """A request is refused because of another: the session is busy, its name is taken, or it answers too late."""
+
+
+class HandedBack(KitaruStateError):
+    """The server is shutting down before the turn has ended. The same request, sent to another, goes on with it."""
 
 
 @dataclass
@@ -20,6 +24,8 @@ class Exchange:
     """Is given the id of the request's turn, before its first event."""
     conflict: Conflict | None = None
     """Why the request was refused, for a route that would bury the error in a stream."""
+    with_artifacts: set[str] = field(default_factory=set)
+    """The ids of its events so far that have saved an artifact."""
     is_cancelled: bool = False
     """Its reader is about to be stopped because the client has asked for that, and not because the client has left."""
 

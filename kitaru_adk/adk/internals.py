@@ -7,6 +7,9 @@ from typing import Any, Final
 from google.adk.agents.context import Context
 from google.adk.agents.invocation_context import InvocationContext
 from google.adk.agents.llm.task._finish_task_tool import FinishTaskTool
+from google.adk.auth.auth_credential import _redact_credential_secrets
+from google.adk.events._internal_metadata import public_event
+from google.adk.events.event import Event
 from google.adk.runners import Runner
 from google.adk.tools._confirmation_utils import apply_confirmation_gate
 from google.adk.tools._node_tool import NodeTool
@@ -20,6 +23,7 @@ from google.adk.workflow._tool_node import _ToolNode
 from google.adk.workflow.utils._rehydration_utils import _unwrap_response
 from google.genai import types
 from pydantic import TypeAdapter
+from pydantic_core import to_json
 
 REQUEST_PREFIX: Final = "adk_request_"
 CONFIRMATION_REQUEST: Final = "adk_request_confirmation"
@@ -149,6 +153,19 @@ def nested_agent_loader(agents_dir: Path) -> Any:
     from google.adk.cli.utils._nested_agent_loader import NestedAgentLoader
 
     return NestedAgentLoader(str(agents_dir))
+
+
+def server_of(app: Any) -> Any:
+    """The `ApiServer` that has made this FastAPI app. Only its handlers hold it."""
+    handler = next(route.endpoint for route in app.routes if getattr(route, "path", None) == "/run_sse")
+    return inspect.getclosurevars(handler).nonlocals["self"]
+
+
+def json_for_clients(event: Event) -> bytes:
+    """An event as ADK's servers send it: without its internal metadata, and without the secrets of credentials."""
+    return to_json(
+        _redact_credential_secrets(public_event(event).model_dump(exclude_none=True, by_alias=True, mode="json"))
+    )
 
 
 class ToolForwarding:

@@ -25,7 +25,7 @@ import copy
 import functools
 import sys
 import weakref
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any, TypeVar
 
 from google.adk.agents.base_agent import BaseAgent
@@ -390,6 +390,18 @@ def install_serving() -> None:
     _patch(Runner, "__init__", _around_runner_init)
     _patch(Runner, "rewind_async", _around_rewind)
     _patch_a2a()
+
+
+@contextlib.contextmanager
+def adks_command_serving(make_app: Any) -> Iterator[None]:
+    """In here, `adk api_server` makes its app with this function. All else that its options mean stays ADK's."""
+    from google.adk.cli import fast_api
+
+    original, fast_api.get_fast_api_app = fast_api.get_fast_api_app, make_app
+    try:
+        yield
+    finally:
+        fast_api.get_fast_api_app = original
 
 
 def watched(runner: Any, *plugins: BasePlugin) -> Any:

@@ -17,6 +17,7 @@ from kitaru_adk.errors import KitaruError
 
 _MODULES: Final = (
     "run",
+    "serve",
     "executions",
     "worker",
     "schedules",

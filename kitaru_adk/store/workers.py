@@ -65,3 +65,9 @@ def overdue(database: Database, flows: Collection[str]) -> list[ExecutionRecord]
     clause = "WHERE deadline <= ? AND ended_at IS NULL"
     late = database.read(lambda db: executions.select(db, clause, database.now()))
     return [found for found in late if found.flow in flows]
+
+
+def with_work(database: Database, flows: Collection[str]) -> set[str]:
+    """Those of these flows that have an execution to continue."""
+    crashed = {execution.flow for execution in ownerless(database, flows)}
+    return crashed | {flow for flow in flows if due(database, flow, (-1.0, 0), 1)}

@@ -94,7 +94,7 @@ class Worker:
             ):
                 if not may_run or self.leaving.is_set():
                     return
-                outcome = await launcher.definition.run_async(launcher.resume(execution))
+                outcome = await self._attempt(launcher, execution)
         except BaseException as error:
             if isinstance(error, GeneratorExit):
                 raise
@@ -109,6 +109,9 @@ class Worker:
     def set_aside_until(self, execution: ExecutionRecord) -> float:
         """When, by `time.monotonic`, it is worth trying again an execution that could not be continued. Else 0."""
         return self._set_aside.get(execution.number, _NOT_PAUSED).until
+
+    async def _attempt(self, launcher: Launcher, execution: ExecutionRecord) -> AttemptResult | None:
+        return await launcher.definition.run_async(launcher.resume(execution))
 
     def _is_unclaimed(self, seen: ExecutionRecord) -> bool:
         found = self.store.executions.get(seen.exec_id)

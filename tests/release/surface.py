@@ -15,8 +15,15 @@ from kitaru_adk.client.comparison import Change, Comparison, Match, Parting, Row
 from kitaru_adk.client.executions import Executions
 from kitaru_adk.client.retention import Deletion
 from kitaru_adk.dashboard import actions, pages
+from kitaru_adk.serving import turns
 
-MODULES = ["kitaru_adk", "kitaru_adk.testing", "kitaru_adk.governance", "kitaru_adk.governance.evidence"]
+MODULES = [
+    "kitaru_adk",
+    "kitaru_adk.testing",
+    "kitaru_adk.governance",
+    "kitaru_adk.governance.evidence",
+    "kitaru_adk.serving",
+]
 RETURNED = [Executions, Deletion, Comparison, Parting, Row, Match, Change, Spending, Tally]
 """Programs get these from calls, and import none of them."""
 MADE_BY_US = {"Flow", "FlowHandle", "Execution", "Checkpoint", "PendingWait", "CrashReport", "Opening", "Verification"}
@@ -35,6 +42,8 @@ def lines():
     for route in (*pages.router.routes, *actions.router.routes):
         query = " ".join(parameter.name for parameter in route.dependant.query_params)
         yield f"dashboard {' '.join(route.methods)} {route.path} {query}".strip()
+    for route in turns.router.routes:
+        yield f"serving {' '.join(route.methods)} {route.path}"
 
 
 def _describe(name, thing):

@@ -1,4 +1,5 @@
 import asyncio
+from pathlib import Path
 
 import pytest
 from google.adk.apps import App
@@ -8,6 +9,7 @@ from google.adk.sessions import InMemorySessionService
 from kitaru_adk import Durable
 from kitaru_adk.adk.served import folders, plugin
 from tests.serving import shop
+from tests.serving.servers import Server
 
 
 @pytest.fixture(autouse=True)
@@ -52,3 +54,20 @@ async def until(condition):
 async def leave(reader):
     reader.cancel()
     await asyncio.wait([reader])
+
+
+@pytest.fixture
+def serve():
+    """Starts servers of the folder `agents`, which has the shop unless the test has written another."""
+    servers = []
+
+    def start(*arguments):
+        if not Path("agents").exists():
+            shop.write_folder()
+        servers.append(Server(*arguments))
+        return servers[-1].start()
+
+    yield start
+    for server in servers:
+        server.kill()
+        print(server.log.read_text()[-6000:])

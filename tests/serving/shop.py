@@ -11,6 +11,8 @@ from google.genai import types
 from kitaru_adk.testing import ScriptedModel, call, last_user_text
 from tests.support.ledger import Ledger
 
+ONE_PURCHASE = {"model": 3, "charge": 1, "ship": 1}
+
 
 async def step(name):
     """Count a call. It fails while `NAME.fails` exists, and stands still while `NAME.held` does."""

@@ -16,12 +16,10 @@ from kitaru_adk.governance import Governance
 from kitaru_adk.testing import ScriptedModel, call
 from tests.serving import shop
 from tests.serving.conftest import Chat, leave, until
-from tests.serving.shop import bought, hold, release, story
+from tests.serving.shop import ONE_PURCHASE, bought, hold, release, story
 from tests.support.leaks import places_holding
 
 pytestmark = pytest.mark.both_stores
-
-ONE_PURCHASE = {"model": 3, "charge": 1, "ship": 1}
 
 
 def named(name):

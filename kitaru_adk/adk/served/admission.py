@@ -61,15 +61,13 @@ class Admission:
             await self._check()
             turn = self._start(exec_id)
             await turn.is_stored.wait()
+        if turn.was_refused:  # another process admitted a message in the same moment. The later leaves no trace
+            await asyncio.wait([turn.task])
+            await asyncio.to_thread(Cleanup(self._store).delete, exec_id)
+            raise self._busy()
         if turn.task.done():
             turn.task.result()  # such as a value that cannot be stored
         return Admitted(exec_id, turn)
-
-    async def withdraw_if_refused(self, admitted: Admitted) -> None:
-        """Two processes may each admit a message to a session that takes one at a time. The later leaves no trace."""
-        if admitted.turn is not None and admitted.turn.was_refused:
-            await asyncio.to_thread(Cleanup(self._store).delete, admitted.exec_id)
-            raise self._busy()
 
     def _name(self) -> str | None:
         config, exchange = self._request.run_kwargs.get("run_config"), current_exchange.get()

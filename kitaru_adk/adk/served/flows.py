@@ -14,7 +14,7 @@ from kitaru_adk.adk.handoffs import first_answer, responses, waits
 from kitaru_adk.adk.results import ADKHandoffRequest, ADKRunRequest
 from kitaru_adk.adk.runner import KitaruADKRunner
 from kitaru_adk.adk.serialization import as_message
-from kitaru_adk.adk.served.live import live_turns
+from kitaru_adk.adk.served.live import LiveTurn, live_turns
 from kitaru_adk.adk.sessions.events import EVENT
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.runtime import ASYNC, Definition, Launcher, Options, Scope, current_scope
@@ -136,22 +136,26 @@ class _Line:
         scope, own = self._scope, self.turns.get(self._execution.exec_id)
         is_first_attempt = self._execution.epoch == 1
         if own is not None:
+            if is_first_attempt and self._on_busy == "reject":
+                await self._give_way_if_busy(own)
             own.is_stored.set()
         if not is_first_attempt and self._execution.session_key and not (own and own.readers):
             await scope.journal.ask_store(ASYNC, served.mark_unread, self._store.database, scope.exec_id, True)
         while earlier := await scope.journal.ask_store(ASYNC, self._earlier):
             if not scope.admits_calls:  # the server is shutting down
                 raise scope.park()
-            running = [
-                each for each in earlier if is_busy_with(self._store, each) and each.number not in self._continued
-            ]
-            if running and is_first_attempt and own is not None and self._on_busy == "reject":
-                own.was_refused = True
-                with scope.journal.guarded():
-                    raise WasCancelled
             if is_first_attempt and self._on_busy == "interrupt":
-                await self._interrupt(running)
+                await self._interrupt([each for each in earlier if self._is_busy_with(each)])
             await self._see_to(earlier[0])
+
+    async def _give_way_if_busy(self, own: LiveTurn) -> None:
+        if any(map(self._is_busy_with, await self._scope.journal.ask_store(ASYNC, self._earlier))):
+            own.was_refused = True
+            with self._scope.journal.guarded():
+                raise WasCancelled
+
+    def _is_busy_with(self, execution: ExecutionRecord) -> bool:
+        return is_busy_with(self._store, execution) and execution.number not in self._continued
 
     async def finish_earlier_turns(self) -> None:
         """Let the executions whose questions this turn has answered come to their end."""

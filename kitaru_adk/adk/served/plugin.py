@@ -140,7 +140,8 @@ class ServedRunner(patches.Served):
             admitted = await admission.admit()
             async with contextlib.aclosing(self._read(launcher, admitted, exchange, abort_signal)) as events:
                 async for event in events:
-                    await admission.withdraw_if_refused(admitted)
+                    if event.actions.artifact_delta:
+                        exchange.with_artifacts.add(event.id)
                     yield event
         except Conflict as conflict:
             exchange.conflict = conflict

@@ -10,6 +10,7 @@ from google.adk.events.event import Event
 from google.genai import types
 
 from kitaru_adk.adk import internals
+from kitaru_adk.adk.exchange import HandedBack
 from kitaru_adk.adk.served.flows import POLL_SECONDS
 from kitaru_adk.adk.served.live import LiveTurn, live_turns
 from kitaru_adk.errors import KitaruStateError
@@ -64,9 +65,11 @@ class Reader:
             if execution.status == ExecutionStatus.CANCELLED and not is_owned:
                 break
             if is_owned:
+                self._stop_if_leaving()
                 await asyncio.sleep(POLL_SECONDS)
             elif self._store.executions.can_continue(execution):
-                turn = self._resume(execution)
+                self._stop_if_leaving()
+                turn = self._turns.resume(execution, self._launcher, contextvars.copy_context())
             else:
                 break
         if notice := await self._ending(execution):
@@ -112,12 +115,11 @@ class Reader:
     async def _recorded(self, after: str | None) -> list[Event]:
         return await ASYNC.run(self._store.database, recorded_events, self._store, self._exec_id, after)
 
-    def _resume(self, execution: ExecutionRecord) -> LiveTurn:
+    def _stop_if_leaving(self) -> None:
         if self._launcher.host.leaving.is_set():
-            raise KitaruStateError(
-                f"The server is shutting down, and has handed turn {self._exec_id} on. Send the same request again."
+            raise HandedBack(
+                f"The server is shutting down, and turn {self._exec_id} has not ended. Send the same request again."
             )
-        return self._turns.resume(execution, self._launcher, contextvars.copy_context())
 
     async def _ending(self, execution: ExecutionRecord) -> Event | None:
         """The event that says why the stream ends, unless ADK's own last event does."""

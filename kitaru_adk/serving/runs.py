@@ -1,0 +1,107 @@
+"""What ADK's `/run` and `/run_sse` gain: `Idempotency-Key`, the turn's id, SSE ids, and statuses for refusals."""
+
+from typing import Final
+
+import orjson
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kitaru_adk.adk.exchange import Conflict, Exchange, HandedBack, current_exchange
+from kitaru_adk.adk.served.reading import NOTICE
+
+_DATA: Final = b"data: "
+_TURN_HEADER: Final = "Turn-Id"
+
+
+class RunMiddleware:
+    """ADK's own handlers still do the work. They are told of the request, and heard from, through an `Exchange`."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not _is_run(scope):
+            return await self._app(scope, receive, send)
+        key = Headers(scope=scope).get("idempotency-key")
+        if key is not None and not key.strip():
+            detail = "The header Idempotency-Key is blank. Give each message a key of its own, or leave the header out."
+            return await JSONResponse({"detail": detail}, 400)(scope, receive, send)
+        response = _Response(key, send)
+        token = current_exchange.set(response.exchange)
+        try:
+            await self._app(scope, receive, response.send)
+        except Conflict:
+            if not response.is_refused:
+                raise
+        except HandedBack as error:
+            await JSONResponse({"detail": str(error)}, 503, {"Retry-After": "1"})(scope, receive, send)
+        finally:
+            current_exchange.reset(token)
+        if response.is_refused:
+            await JSONResponse({"detail": str(response.exchange.conflict)}, 409)(scope, receive, send)
+        return None
+
+
+def _is_run(scope: Scope) -> bool:
+    if scope["type"] != "http" or scope["method"] != "POST":
+        return False
+    return not {"/run", "/run_sse"}.isdisjoint((scope["path"], scope["path"].removeprefix(scope.get("root_path", ""))))
+
+
+class _Response:
+    """`/run_sse` says 200 before it asks the runner. That is held back until the request has been admitted."""
+
+    def __init__(self, key: str | None, send: Send) -> None:
+        self.exchange = Exchange(request_id=key, on_admitted=self._admitted)
+        self._send = send
+        self._start: Message | None = None
+        self._is_stream = False
+        self._turn_id: str | None = None
+
+    @property
+    def is_refused(self) -> bool:
+        return self.exchange.conflict is not None and self._turn_id is None
+
+    async def send(self, message: Message) -> None:
+        if self.is_refused:
+            return
+        if message["type"] == "http.response.start":
+            self._start = message
+            self._is_stream = Headers(raw=message["headers"]).get("content-type", "").startswith("text/event-stream")
+            return
+        await self._begin()
+        if self._is_stream and message.get("body", b"").startswith(_DATA):
+            message = {**message, "body": self._with_id(message["body"])}
+        await self._send(message)
+
+    async def _admitted(self, turn_id: str) -> None:
+        self._turn_id = turn_id
+        await self._begin()
+
+    async def _begin(self) -> None:
+        start, self._start = self._start, None
+        if start is None:
+            return
+        if self._turn_id is not None:
+            MutableHeaders(scope=start).update(
+                {_TURN_HEADER: self._turn_id, "Access-Control-Expose-Headers": _TURN_HEADER}
+            )
+        await self._send(start)
+
+    def _with_id(self, chunk: bytes) -> bytes:
+        try:
+            event = orjson.loads(chunk[len(_DATA) :])
+        except orjson.JSONDecodeError:  # an error's text may hold half a surrogate pair
+            return chunk
+        if "id" not in event or event.get("partial") or NOTICE in event.get("customMetadata", ()):
+            return chunk
+        # ADK sends an event with artifacts in two halves. A client has all of it only after the second.
+        if event["id"] in self.exchange.with_artifacts and not event["actions"].get("artifactDelta"):
+            return chunk
+        return id_line(event["id"]) + chunk
+
+
+def id_line(event_id: str) -> bytes:
+    """Empty for an id that SSE cannot carry: a custom agent may choose any."""
+    return f"id: {event_id}\n".encode() if event_id.isascii() and event_id.isprintable() else b""
