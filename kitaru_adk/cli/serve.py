@@ -26,7 +26,7 @@ class _WithAdksOptions(Command):
 @click.argument("agents_dir", type=click.Path(exists=True, file_okay=False, resolve_path=True))
 @click.option("--web", is_flag=True, help="Also serve ADK's browser UI.")
 @pass_output
-def command(output: Output, web: bool, **options: Any) -> None:
+def command(output: Output, /, web: bool, **options: Any) -> None:
     """Serve agent folders as `adk api_server` does, with durable turns.
 
     It continues turns that crashed or whose wait is over. On SIGTERM or Ctrl-C the calls in flight finish and the turns

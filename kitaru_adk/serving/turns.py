@@ -38,7 +38,10 @@ class Turn(BaseModel):
     @classmethod
     def of(cls, execution: ExecutionRecord) -> "Turn":
         return cls(
-            id=execution.exec_id, status=execution.status, started_at=execution.started_at, ended_at=execution.ended_at
+            id=execution.exec_id,
+            status=ExecutionStatus(execution.status),
+            started_at=execution.started_at,
+            ended_at=execution.ended_at,
         )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from google.adk.agents import LlmAgent
 from google.adk.auth import AuthConfig
 from google.adk.auth.auth_schemes import CustomAuthScheme
-from google.adk.events import RequestInput
+from google.adk.events import Event, RequestInput
 from google.adk.models.base_llm import BaseLlm
 from google.adk.tools import BaseTool, FunctionTool
 from google.adk.tools.agent_tool import AgentTool
@@ -198,3 +198,27 @@ async def test_a_request_for_input_carries_the_json_schema_of_its_type():
 
     [request] = calls_in(await Chat(Workflow(name="form", edges=[("START", ask)])).say("go"))
     assert request.args["response_schema"] == internals.json_schema(list[int])
+
+
+def test_adks_server_is_found_from_its_app_and_asks_itself_for_each_runner():
+    from google.adk.cli.api_server import ApiServer
+
+    server = ApiServer(**dict.fromkeys(SERVICES_OF_A_SERVER), agents_dir=".")
+    assert internals.server_of(server.get_fast_api_app()) is server
+    assert "await self.get_runner_async(" in inspect.getsource(ApiServer)
+
+
+SERVICES_OF_A_SERVER = (
+    "agent_loader",
+    *(f"{kind}_service" for kind in ("session", "memory", "artifact", "credential")),
+    "eval_sets_manager",
+    "eval_set_results_manager",
+)
+
+
+def test_an_event_for_clients_has_adks_names_and_no_secret():
+    credential = {"authType": "oauth2", "oauth2": {"clientId": "shop", "clientSecret": "hush"}}
+    config = {"authScheme": {"type": "oauth2"}, "rawAuthCredential": credential}
+    part = types.Part.from_function_call(name=internals.CREDENTIAL_REQUEST, args={"authConfig": config})
+    sent = internals.json_for_clients(Event(author="clerk", content=types.ModelContent(part)))
+    assert b'"functionCall"' in sent and b"shop" in sent and b"hush" not in sent

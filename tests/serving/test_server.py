@@ -194,8 +194,9 @@ def test_answered_waits_go_on_with_no_client_also_after_a_restart(serve, client,
 
 
 @thorough
-def test_a_retry_that_falls_due_is_made_after_a_restart(serve, client, ledger):
-    app_with("kitaru_adk.Durable(store='own.db', call_checkpoint_policy=shop.RETRIED)")
+def test_an_app_with_a_store_of_its_own_goes_on_retrying_after_a_restart(serve, ledger):
+    policy = "kitaru_adk.ADKCallCheckpointPolicy(tool_checkpoint_config={'retries': 20})"
+    app_with(f"kitaru_adk.Durable(store='own.db', call_checkpoint_policy={policy})")
     Path("ship.fails").touch()
     server = serve()
     session = server.session().create()

@@ -10,7 +10,7 @@ from kitaru_adk.adk.served.flows import POLL_SECONDS, session_key
 from kitaru_adk.adk.served.live import live_turns
 from kitaru_adk.runtime import ASYNC, current_execution_id
 from kitaru_adk.settings import StoreLocation
-from kitaru_adk.store import Store, open_store, served
+from kitaru_adk.store import Store, open_store, served, store_exists
 
 _stores: weakref.WeakKeyDictionary[BaseSessionService, set[StoreLocation | None]] = weakref.WeakKeyDictionary()
 """For each service that is watched, the stores that hold turns of its sessions."""
@@ -41,7 +41,7 @@ def watch_deletions(service: BaseSessionService, store: StoreLocation | None) ->
 
         async def delete_session(*, app_name: str, user_id: str, session_id: str, **options: Any) -> None:
             key = session_key(app_name, user_id, session_id)
-            opened = {open_store(location) for location in stores}
+            opened = {open_store(location) for location in stores if store_exists(location)}
             for each in opened:
                 await cancel_unfinished(each, key)
             await delete(app_name=app_name, user_id=user_id, session_id=session_id, **options)
