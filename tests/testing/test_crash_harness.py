@@ -167,7 +167,7 @@ def test_a_random_result_is_not_blamed_on_a_crash():
 
 def test_a_divergence_is_reported_with_its_crash_point_and_its_files(tmp_path):
     message = failure_of(running(lambda: charge(os.getpid()) and None), folder=tmp_path / "kept")
-    assert "following the start of checkpoint charge()" in message
+    assert "After a kill at crash point 4 (after commit)" in message  # the one that records the call's start
     assert "KitaruDivergenceError" in message
     kept = Path(message.rpartition("Its files are in ")[2].removesuffix("."))
     assert KitaruClient(kept / "work/.kitaru/store.db").executions.get("order").status == "failed"

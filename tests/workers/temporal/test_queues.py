@@ -139,7 +139,7 @@ def test_a_retry_submitted_as_the_workflow_ends_is_not_lost(fleet, tell, reaches
 def test_a_long_history_is_left_behind(fleet, tell, reaches, client, temporal, monkeypatch):
     monkeypatch.setattr(workflow, "_EVENTS_PER_RUN", 5)
     fleet.start(modules=[flows.__name__])
-    tell(lambda: submit(flows.nap, "A", 1))
+    tell(lambda: submit(flows.nap, "A", 1.5))
     reaches("completed", "A")
     [started] = histories.details(histories.events(temporal, "A"), "workflowExecutionStarted")
     assert started["continuedExecutionRunId"]
