@@ -2,26 +2,29 @@
 
 from dbos import DBOS, SetWorkflowID
 from dbos_google_adk import DBOSPlugin
+from google.adk.apps import App
+from google.adk.cli.fast_api import get_fast_api_app
 from google.adk.runners import Runner
 
-from tests.peers.turns import APP, turn
+from tests.peers.servers import serve_app
+from tests.peers.turns import AGAIN, APP, turn
 
 
 def _launch(scenario):
-    agent = scenario.agent(tool=DBOS.step())
-    runner = Runner(app_name=APP, agent=agent, plugins=[DBOSPlugin()], session_service=scenario.sessions())
+    app = App(name=APP, root_agent=scenario.agent(tool=DBOS.step()), plugins=[DBOSPlugin()])
+    runner = Runner(app=app, session_service=scenario.sessions())
 
     @DBOS.workflow()
-    async def order():
-        return await turn(runner)
+    async def order(**how):
+        return await turn(runner, **how)
 
     DBOS(config={"name": APP, "system_database_url": "sqlite:///dbos.db", "enable_otlp": False})
     DBOS.launch()
-    return order
+    return order, app
 
 
 async def start(scenario):
-    order = _launch(scenario)
+    order, _ = _launch(scenario)
     with SetWorkflowID(scenario.name):
         return await order()
 
@@ -29,3 +32,18 @@ async def start(scenario):
 async def recover(scenario):
     _launch(scenario)
     return await (await DBOS.retrieve_workflow_async(scenario.name)).get_result()
+
+
+async def send_again(scenario):
+    order, _ = _launch(scenario)
+    await order(new_message=AGAIN)
+    return await (await DBOS.retrieve_workflow_async(scenario.name)).get_result()
+
+
+async def serve(scenario):
+    return await serve_app(_launch(scenario)[1], get_fast_api_app)
+
+
+async def replay(scenario):
+    _launch(scenario)
+    return await (await DBOS.fork_workflow_async(scenario.name, 1)).get_result()

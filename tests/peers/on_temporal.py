@@ -1,9 +1,12 @@
 """Temporal, as the README of temporalio-google-adk sets it up. Any worker on the queue continues what was pending."""
 
 import os
+import uuid
 from datetime import timedelta
 
 from temporalio import activity, workflow
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.client import Client
 from temporalio.worker import Worker
 
@@ -49,3 +52,21 @@ async def start(scenario):
 async def recover(scenario):
     async with await _worker(scenario) as worker:
         return await worker.client.get_workflow_handle(scenario.name).result()
+
+
+serve = start  # which refuses: ADK's server would have to be workflow code too
+
+
+async def replay(scenario):
+    async with await _worker(scenario) as worker:
+        client = worker.client
+        history = await client.get_workflow_handle(scenario.name).fetch_history()
+        first = next(event for event in history.events if event.HasField("workflow_task_completed_event_attributes"))
+        reset = ResetWorkflowExecutionRequest(
+            namespace=client.namespace,
+            workflow_execution=WorkflowExecution(workflow_id=scenario.name),
+            workflow_task_finish_event_id=first.event_id,
+            request_id=str(uuid.uuid4()),
+        )
+        await client.workflow_service.reset_workflow_execution(reset)
+        return await client.get_workflow_handle(scenario.name).result()

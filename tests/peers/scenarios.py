@@ -77,6 +77,9 @@ class Scenario:
     options: dict = dataclasses.field(default_factory=dict)
     is_parallel: bool = False
     is_persistent: bool = False
+    instruction: str = "Sell."
+    course: str = "kill_and_recover"
+    """The function of `courses` that puts a product through it."""
 
     @property
     def model(self):
@@ -84,7 +87,8 @@ class Scenario:
 
     def agent(self, model=str, tool=lambda function: function):
         """`model` and `tool` are the edits that a product asks for."""
-        return Agent(name=APP, model=model(self.model), tools=[tool(each) for each in self.tools], **self.options)
+        tools = [tool(each) for each in self.tools]
+        return Agent(name=APP, model=model(self.model), tools=tools, instruction=self.instruction, **self.options)
 
     def sessions(self):
         return stored_sessions() if self.is_persistent else InMemorySessionService()
@@ -100,6 +104,9 @@ SCENARIOS = {
         Scenario("model-callback", options={"before_model_callback": count_callback}),
         Scenario("stored-session", is_persistent=True),
         Scenario("tool-error", tools=(reserve, mail)),
+        Scenario("second-message", is_persistent=True, course="kill_and_send_again"),
+        Scenario("served", is_persistent=True, course="kill_the_server"),
+        Scenario("prompt-change", course="change_the_prompt"),
     ]
 }
 

@@ -5,6 +5,7 @@ from google.genai import types
 APP = "shop"
 SESSION = {"user_id": "u", "session_id": "s"}
 MESSAGE = types.Content(role="user", parts=[types.Part(text="Buy it.")])
+AGAIN = types.Content(role="user", parts=[types.Part(text="Did it go through?")])
 
 
 async def session_of(sessions):
