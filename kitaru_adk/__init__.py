@@ -69,6 +69,7 @@ if TYPE_CHECKING:
         wait_for_human_input,
         wait_for_tool_confirmation,
     )
+    from kitaru_adk.backtests import backtest
 
 __all__ = [
     "ADKCallCheckpointPolicy",
@@ -103,6 +104,7 @@ __all__ = [
     "PendingWait",
     "Schedule",
     "Usage",
+    "backtest",
     "build_credential_request",
     "build_human_input_request",
     "build_tool_confirmation_message",
@@ -136,7 +138,9 @@ runtime.before_each_attempt.append(_watch_adk)
 
 def __getattr__(name: str) -> Any:
     if name in __all__:  # importing ADK takes a second, so it waits until a name needs it
-        return getattr(importlib.import_module("kitaru_adk.adk"), name)
+        return getattr(
+            importlib.import_module("kitaru_adk.backtests" if name == "backtest" else "kitaru_adk.adk"), name
+        )
     raise AttributeError(f"module 'kitaru_adk' has no attribute {name!r}")
 
 

@@ -20,7 +20,7 @@ FILES = {
     "jobs.py": "from kitaru_adk import flow\n\n@flow\ndef job(): ...",
 }
 FEATURES = [
-    ("dashboard", "jinja2", "dashboard --port 0"),
+    ("dashboard", "uvicorn", "dashboard --port 0"),
     ("governance", "cel_expr_python", "policy check condition.yaml"),
     ("governance", "phonenumbers", "policy check pii.yaml"),
     ("postgres", "psycopg", "executions list --store postgresql://127.0.0.1:{port}/absent"),

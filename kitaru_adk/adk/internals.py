@@ -38,6 +38,9 @@ REJECTION: Final = {"error": "This tool call is rejected."}
 NODE_BODY: Final = "_run_impl"
 """The generator in which a `FunctionNode` calls its function."""
 
+AGENT_BODY: Final = "_run_async_impl"
+"""The generator in which an agent does its work, between its callbacks."""
+
 A2A_SESSION_STEP: Final = "_prepare_session"
 """The method of `A2aAgentExecutor` that is given a request after its runner has been made, and before it is run."""
 

@@ -17,6 +17,7 @@ or a governed run.
 | | and a runner with the `Durable` plugin is served |
 | `Runner`'s `__init__` and `rewind_async` | such a runner's flow is made, and its turns are cancelled |
 | `A2aAgentExecutor`'s `execute`, `_prepare_session` and `cancel` | to learn a message's id, and why a run is stopped |
+| a remote agent's body; the methods of a session, artifact, memory or credential service | a backtest intercepts them |
 """
 
 import abc
@@ -40,7 +41,8 @@ from google.adk.tools.agent_tool import AgentTool
 from google.adk.workflow import BaseNode, FunctionNode
 
 from kitaru_adk.adk import internals, usage
-from kitaru_adk.adk.calls import after_tool, live_state, unrecorded
+from kitaru_adk.adk.attempt_state import adk_state
+from kitaru_adk.adk.calls import after_tool, live_state, remote, unrecorded
 from kitaru_adk.adk.calls.code import run_code
 from kitaru_adk.adk.calls.model import generate_responses
 from kitaru_adk.adk.calls.node import run_function_node
@@ -48,10 +50,11 @@ from kitaru_adk.adk.calls.tool import RUNS_OTHER_NODES, ToolCall, run_tool
 from kitaru_adk.adk.exchange import Exchange, current_exchange
 from kitaru_adk.adk.gates import gated_calls, nodes, tracekit
 from kitaru_adk.adk.gates.base import GateNotifier, active_gates, approaching, gated_run, is_governed, new_gates
+from kitaru_adk.adk.sessions import redirection
 from kitaru_adk.adk.sessions.recording_service import RecordingSessionService, transcript_of
 from kitaru_adk.adk.sessions.transcript import Transcript
-from kitaru_adk.adk.turn_context import ModelSite, enclosing_turn, model_site
-from kitaru_adk.runtime import Scope, current_scope
+from kitaru_adk.adk.turn_context import ModelSite, enclosing_turn, model_site, recording_place
+from kitaru_adk.runtime import Mode, Scope, current_scope
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -153,7 +156,8 @@ def _around_node(original: Any) -> Any:
             items = original(self, ctx=ctx, node_input=node_input)
             return nodes.screened_items(self, ctx, items) if active_gates() else items
 
-        return run() if enclosing_turn() is None else run_function_node(self, ctx, node_input, run)
+        is_plain = enclosing_turn() is None and recording_place(None) is None
+        return run() if is_plain else run_function_node(self, ctx, node_input, run)
 
     return body
 
@@ -288,7 +292,8 @@ def _around_runner(original: Any) -> Any:
         if scope is None or isinstance(runner.session_service, RecordingSessionService):
             return original(runner, **arguments)
         if enclosing_turn(scope) is None:
-            unrecorded.warn_of_plain_runner(runner, scope)
+            if not scope.records_everything:
+                unrecorded.warn_of_plain_runner(runner, scope)
             return original(runner, **arguments)
         return nested(runner, scope, arguments)
 
@@ -303,6 +308,8 @@ def _around_runner(original: Any) -> Any:
     def run_async(self: Any, **arguments: Any) -> Any:
         if served := _served(self):
             return served.run(**arguments)
+        if (scope := current_scope()) is not None and scope.mode is Mode.BACKTEST and enclosing_turn(scope) is None:
+            self = tracekit.adapted(watched(self))
         return (governed if is_governed(self) else run)(self, arguments)
 
     return run_async
@@ -314,7 +321,7 @@ def _patch_models(cls: Any = BaseLlm) -> None:
         _patch_models(subclass)
 
 
-def _patch_new_model(cls: Any, **options: Any) -> None:
+def _patch_new_model(cls: Any, /, **options: Any) -> None:
     """For a class that is defined during a turn, as when a callback imports a spare model."""
     super(BaseLlm, cls).__pydantic_init_subclass__(**options)
     _patch(cls, "generate_content_async", _around_model)
@@ -404,11 +411,71 @@ def adks_command_serving(make_app: Any) -> Iterator[None]:
         fast_api.get_fast_api_app = original
 
 
+def _around_service(kind: type, name: str) -> Callable[[Any], Any]:
+    def around(original: Any) -> Any:
+        async def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if (scope := current_scope()) is None or not redirection.applies(self):
+                return await original(self, *args, **kwargs)
+            return await adk_state(scope).sessions.redirect(self, kind, name, args, kwargs)
+
+        return method
+
+    return around
+
+
+def _around_remote_agent(original: Any) -> Any:
+    def body(self: Any, ctx: Any) -> Any:
+        return remote.run_remote_agent(self, ctx, lambda: original(self, ctx))
+
+    return body
+
+
+def _cover_service(kind: type, cls: type) -> None:
+    for name in redirection.METHODS[kind]:
+        if hasattr(cls, name) and not cls.__module__.startswith("kitaru_adk."):
+            _patch(cls, name, _around_service(kind, name))
+
+
+def _cover_agent(cls: type) -> None:
+    if remote.is_remote(cls):
+        _patch(cls, internals.AGENT_BODY, _around_remote_agent)
+
+
+def _cover_subclasses(base: Any, hook: str, cover: Callable[[type], None]) -> None:
+    """Those that exist, and through this hook those that are imported later."""
+
+    def on_subclass(cls: Any, /, **options: Any) -> None:
+        getattr(super(base, cls), hook)(**options)
+        cover(cls)
+
+    setattr(base, hook, classmethod(on_subclass))
+    waiting = base.__subclasses__()
+    while waiting:
+        cover(cls := waiting.pop())
+        waiting += cls.__subclasses__()
+
+
+@functools.cache
+def install_backtests() -> None:
+    """From now on, a backtest also intercepts what is called outside a turn, and remote agents."""
+    install()
+    _cover_models()
+    _cover_subclasses(BaseAgent, "__pydantic_init_subclass__", _cover_agent)
+    for kind in redirection.METHODS:
+        _cover_subclasses(kind, "__init_subclass__", functools.partial(_cover_service, kind))
+
+
+def _cover_models() -> None:
+    _patch_models()
+    BaseLlm.__pydantic_init_subclass__ = classmethod(_patch_new_model)  # type: ignore[method-assign, assignment]
+
+
 def watched(runner: Any, *plugins: BasePlugin) -> Any:
     """A shallow copy of a runner, whose calls reach the recording functions. These plugins go before its own."""
     install()
-    _patch_models()
-    BaseLlm.__pydantic_init_subclass__ = classmethod(_patch_new_model)  # type: ignore[method-assign, assignment]
+    _cover_models()
+    if (scope := current_scope()) is not None and scope.mode is Mode.BACKTEST:
+        install_backtests()  # the flow may have imported ADK only now
     runner = copy.copy(runner)
     runner.plugin_manager = manager = copy.copy(runner.plugin_manager)
     first = [_WATCHER, *plugins]

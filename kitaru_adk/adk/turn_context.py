@@ -62,8 +62,15 @@ class TurnContext:
         config = rules.for_model() if kind == "model" else rules.for_tool(name)
         if config is not None and (wrapping or self.auto_wrap):
             return config
+        if (scope := current_scope()) is not None and scope.records_everything:
+            return config or {}
         self._note_untracked(kind, name, by_choice=config is None)
         return None
+
+    def records_tool(self, name: str, wrapping: "Wrapping | None") -> bool:
+        """Whether it is set to be recorded, and not only intercepted by a backtest."""
+        is_reached = self.records_calls and bool(wrapping or self.auto_wrap)
+        return is_reached and self.rules(wrapping).for_tool(name) is not None
 
     def _note_untracked(self, kind: str, name: str, *, by_choice: bool) -> None:
         reason = "its checkpoint config is False" if by_choice else "it is not wrapped, and auto_wrap is off"
@@ -101,7 +108,12 @@ class Wrapping:
 
 
 def recording_place(wrapping: Wrapping | None) -> tuple[Scope, TurnContext] | None:
-    """Where a call would be recorded. A wrapper works in any flow; a bare model or tool only in a turn."""
+    """Where a call would be recorded. A wrapper works in any flow; a bare model or tool only in a turn.
+
+    A backtest intercepts every call, so there any place will do.
+    """
     scope = current_scope()
+    if scope is not None and scope.records_everything:
+        return scope, enclosing_turn(scope) or TurnContext()
     turn_context = scope and (enclosing_turn(scope) or (wrapping and TurnContext()))
     return (scope, turn_context) if scope and turn_context and turn_context.records_calls else None

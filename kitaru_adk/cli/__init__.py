@@ -19,6 +19,7 @@ _MODULES: Final = (
     "run",
     "serve",
     "executions",
+    "backtest",
     "worker",
     "schedules",
     "approvals",

@@ -10,10 +10,11 @@ from rich import filesize
 from rich.text import TextType
 
 from kitaru_adk import hints
-from kitaru_adk.cli.display import layout, progress
+from kitaru_adk.cli.display import layout
 from kitaru_adk.cli.display.layout import counted, joined, some_of, styled
 from kitaru_adk.cli.options import Command, pass_output
 from kitaru_adk.cli.output import Output
+from kitaru_adk.client import progress
 from kitaru_adk.client.retention import Cleanup, Deletion, age_in_seconds, tidy_command
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime import has_terminal

@@ -44,6 +44,7 @@ def command() -> None:
 command.add_command(diff.diff)
 command.add_command(exports.export)
 command.add_command(exports.import_)
+command.add_command(exports.evalset)
 command.add_command(cleanup.delete)
 command.add_command(cleanup.prune)
 

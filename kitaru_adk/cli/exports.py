@@ -1,11 +1,12 @@
-"""`kitaru-adk executions export` and `import`."""
+"""`kitaru-adk executions export`, `import` and `evalset`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 from kitaru_adk.cli.display import execution_json
-from kitaru_adk.cli.options import Command, pass_output
+from kitaru_adk.cli.options import Command, checked_name, pass_output
 from kitaru_adk.cli.output import Output
 from kitaru_adk.client import exports
 from kitaru_adk.client.executions import Executions
@@ -38,4 +39,24 @@ def import_(output: Output, file: str) -> None:
     output.item(
         lambda: execution_json.summary(execution) | {"path": file, "added": is_new},
         lambda: message.format(execution.exec_id),
+    )
+
+
+@click.command(cls=Command)
+@click.option("--flow", metavar="NAME", required=True, callback=checked_name, help="The flow, or the served app.")
+@click.option("--since", metavar="WHEN", help="Only started since then: an age such as 7d, or a date and time.")
+@click.option("--until", metavar="WHEN", help="Only started before then.")
+@click.option("--tag", "tags", metavar="TAG", multiple=True, help="Only with this tag. Repeat it to require several.")
+@click.option("--limit", type=click.IntRange(1), metavar="N", help="Only the newest N executions.")
+@click.option("--to", metavar="FILE", required=True, help="The file. An earlier eval set there is replaced.")
+@pass_output
+def evalset(output: Output, /, flow: str, to: str, **choice: Any) -> None:
+    """Write recorded conversations as an eval set for `adk eval`."""
+    from kitaru_adk.backtests import evalsets, selection  # they import ADK, which no other command here needs
+
+    cases = evalsets.write(open_existing_store(), flow, selection.Selection(**choice), Path(to)).eval_cases
+    turns = sum(len(case.conversation or ()) for case in cases)
+    output.item(
+        lambda: {"path": to, "cases": len(cases), "turns": turns},
+        lambda: f"Wrote {to}. Conversations: {len(cases):,}. Turns: {turns:,}.",
     )

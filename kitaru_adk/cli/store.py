@@ -8,10 +8,11 @@ import click
 from rich import filesize
 from rich.text import TextType
 
-from kitaru_adk.cli.display import layout, progress
+from kitaru_adk.cli.display import layout
 from kitaru_adk.cli.display.layout import counted, some_of, styled
 from kitaru_adk.cli.options import Group, pass_output
 from kitaru_adk.cli.output import Output
+from kitaru_adk.client import progress
 from kitaru_adk.client.retention import tidy_command
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.store import Store, open_existing_store

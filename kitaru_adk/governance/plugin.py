@@ -7,12 +7,14 @@ from typing import Any
 from kitaru_adk.adk import patches
 from kitaru_adk.adk.gates.base import Gate, GatePlugin, activate_gate, active_gates, approaching
 from kitaru_adk.errors import KitaruUsageError
+from kitaru_adk.governance.backtested import BacktestGate
 from kitaru_adk.governance.deciders import FunctionDecider
 from kitaru_adk.governance.decisions import Decider, GatedCall
 from kitaru_adk.governance.gate import PolicyGate
 from kitaru_adk.governance.policy import Policy
 from kitaru_adk.governance.setup import Setup
 from kitaru_adk.governance.signer.client import SignerClient
+from kitaru_adk.runtime import Mode, current_scope
 from kitaru_adk.settings import StoreLocation, checked_seconds
 
 
@@ -65,6 +67,8 @@ class Governance(GatePlugin):
         patches.install()
 
     def gate(self) -> Gate:
+        if (scope := current_scope()) is not None and scope.mode is Mode.BACKTEST:
+            return BacktestGate(self, self._setup, scope)
         return PolicyGate(self, self._setup)
 
     async def before_tool_callback(self, *, tool: Any, tool_args: Any, tool_context: Any) -> None:

@@ -18,6 +18,7 @@ from kitaru_adk.runtime.engine.concurrency.timeouts import timeouts_paused
 from kitaru_adk.runtime.engine.delivery import Delivery
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.input_diff import GROUPS, changed_names, contrast, describe_changes
+from kitaru_adk.runtime.engine.interception import model_seconds
 from kitaru_adk.runtime.engine.journal import Journal
 from kitaru_adk.runtime.engine.lifecycle import Overtaken
 from kitaru_adk.runtime.engine.permission import permit_unrecorded
@@ -30,7 +31,7 @@ from kitaru_adk.runtime.engine.task_names import name_tasks_on
 from kitaru_adk.runtime.engine.waits import Question, key_after_export, read_question
 from kitaru_adk.runtime.execution.answers import give_answer
 from kitaru_adk.runtime.execution.deadlines import cancel_if_overdue
-from kitaru_adk.runtime.execution.driver import AttemptResult
+from kitaru_adk.runtime.execution.driver import DRY_RUN_STOPPED, AttemptResult
 from kitaru_adk.runtime.execution.events import WITHDRAWN, recorded_events
 from kitaru_adk.runtime.execution.launcher import (
     Launcher,
@@ -79,11 +80,13 @@ from kitaru_adk.runtime.sync_async import (
     running_loop,
 )
 from kitaru_adk.runtime.timing import Schedule
+from kitaru_adk.runtime.trial import Note, Trial
 
 __all__ = [
     "ASYNC",
     "BLOCKING",
     "CRASH_LIMIT",
+    "DRY_RUN_STOPPED",
     "GROUPS",
     "MAX_ID_LENGTH",
     "TOKEN_COUNTS",
@@ -112,6 +115,7 @@ __all__ = [
     "Message",
     "Meter",
     "Mode",
+    "Note",
     "Options",
     "Overtaken",
     "PendingWait",
@@ -119,6 +123,7 @@ __all__ = [
     "Question",
     "Schedule",
     "Scope",
+    "Trial",
     "Usage",
     "ask_all",
     "ask_on_terminal",
@@ -157,6 +162,7 @@ __all__ = [
     "log",
     "make_question",
     "message_of",
+    "model_seconds",
     "moment",
     "name_tasks_on",
     "on_new_loop",

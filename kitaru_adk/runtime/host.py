@@ -10,6 +10,7 @@ from typing import Any, Final, Literal
 from kitaru_adk import extras, settings
 from kitaru_adk.errors import KitaruError
 from kitaru_adk.runtime.sync_async import BLOCKING, IOMode, complete
+from kitaru_adk.runtime.trial import Trial
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 
@@ -34,6 +35,8 @@ class Host:
     """Is given each event as it happens, if someone is streaming the flow."""
     leaving: threading.Event = field(default_factory=threading.Event)
     """Once this is set, the calls in flight finish and the execution goes back into the queue."""
+    trial: Trial | None = None
+    """Set if this is a run of a backtest's case."""
 
 
 def wake(store: Store, execution: ExecutionRecord) -> None:

@@ -45,6 +45,10 @@ class Store:
     def blob(self, address: str) -> bytes:
         return blobs.read(self.database, address)
 
+    def stands_for(self, other: "Store") -> bool:
+        """Whether a flow that runs in this store, and names the other for a child, means this one."""
+        return other is self
+
     def answer(self, number: int, wait: WaitRecord, value: Packed) -> WaitRecord:
         return waits.answer(self.database, number, wait.position, value)
 

@@ -1,4 +1,4 @@
-"""Replaying an exported execution against today's code, with nothing really called."""
+"""Replaying an exported execution against today's code, with nothing really called: a backtest at its strictest."""
 
 import os
 import tempfile
@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kitaru_adk.backtests import sandbox
 from kitaru_adk.client import comparison, exports
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime import Flow, FlowHandle, Host, Launcher, Mode, Options, find_execution, key_after_export
-from kitaru_adk.store import Store, children, open_store
-from kitaru_adk.store.records import CheckpointStatus, ExecutionRecord, ExecutionStatus, WaitRecord, WaitStatus
+from kitaru_adk.runtime import Flow, FlowHandle, Host
+from kitaru_adk.store import Store
+from kitaru_adk.store.records import CheckpointStatus, ExecutionRecord, ExecutionStatus, WaitRecord
+from kitaru_adk.store.scratch import ScratchStore
 from kitaru_adk.values import View
 
 
@@ -31,35 +33,22 @@ def replay_export(flow: Flow[Any], path: str | os.PathLike[str], *, outputs: dic
     if not isinstance(flow, Flow):
         raise KitaruUsageError(f"replay_export() takes a @flow function, then the export's path; got {flow!r}.")
     export = exports.read(Path(path))
-    waits = [wait for contents in export.family for wait in contents.waits]
-    parked_at = {key_after_export(wait) for wait in waits if wait.status == WaitStatus.PENDING}
-    for wait in waits:
-        if wait.status == WaitStatus.WITHDRAWN and wait.settled_at is not None:  # its expiry failed the execution
-            wait.status = WaitStatus.EXPIRED
-
     with tempfile.TemporaryDirectory(prefix="kitaru-adk-") as folder:
-        store = open_store(Path(folder, "store.db"))
-        exports.add(store, export)
-        source = find_execution(store, export.contents.execution.exec_id)
-        launcher = Launcher(flow._definition, store, Options(retries=0), Host("test"))
-        outcome = flow._definition.run(launcher.replay(source, None, None, outputs, Mode.OFFLINE))
-        if outcome.error is not None:
-            raise outcome.error
-        replay = outcome.execution
-        calls = store.executions.checkpoints(replay.number)
+        store, definition = ScratchStore(Path(folder, "store.db"), None), flow._definition
+        source = sandbox.copy_in(store, export)
+        replayed = definition.run(sandbox.replay(store, definition, source, Host("test"), outputs=outputs))
+        if replayed.outcome.error is not None:
+            raise replayed.outcome.error
+        replay = replayed.outcome.execution
         if replay.status == ExecutionStatus.COMPLETED:
-            used = {name for call in calls for name in (call.name, call.origin)}
+            used = {name for call in store.executions.checkpoints(replay.number) for name in (call.name, call.origin)}
             if unused := (outputs or {}).keys() - used:
                 raise AssertionError(f"outputs names {min(unused)!r}, and the flow made no such call.")
-            return FlowHandle(launcher, outcome).get()
-        family = [replay, *store.database.read(lambda db: children.descendants(db, replay.exec_id))]
-        calls = [call for each in family for call in store.executions.checkpoints(each.number)]
-        waits = [wait for each in family for wait in store.executions.waits(each.number)]
-        asked = [wait for wait in waits if wait.status == WaitStatus.WITHDRAWN]
-        would_run = any(call.status == CheckpointStatus.WOULD_RUN for call in calls)
-        if asked and not would_run and all(key_after_export(wait) in parked_at for wait in asked):
-            return StillWaiting(asked[0].name)
-        raise AssertionError("\n".join([f"{path} no longer replays.", *_reasons(store, source, replay, asked)]))
+            return FlowHandle(replayed.launcher, replayed.outcome).get()
+        if replayed.is_still_waiting:
+            return StillWaiting(replayed.asked[0].name)
+        reasons = _reasons(store, source, replay, replayed.asked)
+        raise AssertionError("\n".join([f"{path} no longer replays.", *reasons]))
 
 
 def _reasons(store: Store, source: ExecutionRecord, replay: ExecutionRecord, asked: list[WaitRecord]) -> list[str]:

@@ -9,6 +9,7 @@ from google.adk.auth import AuthConfig
 from google.adk.auth.auth_schemes import CustomAuthScheme
 from google.adk.events import Event, RequestInput
 from google.adk.models.base_llm import BaseLlm
+from google.adk.runners import InMemoryRunner
 from google.adk.tools import BaseTool, FunctionTool
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.workflow import FunctionNode, Workflow, node
@@ -29,6 +30,15 @@ def clerk(*steps, **options):
 
 def calls_in(events):
     return [asked for event in events for asked in event.get_function_calls()]
+
+
+async def test_an_agent_does_its_work_in_its_body(monkeypatch):
+    async def body(self, ctx):
+        yield Event(author=self.name, output="done")
+
+    monkeypatch.setattr(LlmAgent, internals.AGENT_BODY, body)
+    events = await InMemoryRunner(agent=clerk()).run_debug("Hello", quiet=True)
+    assert [event.output for event in events] == ["done"]
 
 
 async def test_tool_callbacks_run_until_one_answers():

@@ -29,6 +29,14 @@ def test_the_refund_is_paid_once_each_time_it_is_run_and_the_commands_shown_work
     assert [line.split()[1] for line in replay.out.splitlines() if line.startswith("   ran ")] == ["send_email"]
 
 
+def test_the_backtest_catches_the_refunds_that_a_kinder_prompt_would_make_and_makes_none(tmp_path):
+    run = scripts.run("backtest_prompt.py")
+    assert (run.code, run.err) == (0, "")
+    assert "`refund` is now called in 3 more cases" in run.out
+    assert "The refunds are still those for A-101, A-104." in run.out
+    assert "ticket-A-105" in (tmp_path / "backtest.html").read_text()
+
+
 def test_the_adapter_reports_its_turn_and_stores_nothing(store):
     run = scripts.run("google_adk_adapter.py")
     assert (run.code, run.err) == (0, "")

@@ -23,10 +23,28 @@ MODULES = [
     "kitaru_adk.governance",
     "kitaru_adk.governance.evidence",
     "kitaru_adk.serving",
+    "kitaru_adk.backtests",
 ]
 RETURNED = [Executions, Deletion, Comparison, Parting, Row, Match, Change, Spending, Tally]
 """Programs get these from calls, and import none of them."""
-MADE_BY_US = {"Flow", "FlowHandle", "Execution", "Checkpoint", "PendingWait", "CrashReport", "Opening", "Verification"}
+MADE_BY_US = {
+    "Case",
+    "ChangeGroup",
+    "Estimate",
+    "Line",
+    "Note",
+    "Report",
+    "Run",
+    "Totals",
+    "Flow",
+    "FlowHandle",
+    "Execution",
+    "Checkpoint",
+    "PendingWait",
+    "CrashReport",
+    "Opening",
+    "Verification",
+}
 """Their constructors are not for programs to call."""
 INTERNAL = {"KitaruADKModel.wrapping", "Governance.gate", "Change.excerpts"}
 """Without an underscore only because another of our modules uses them."""

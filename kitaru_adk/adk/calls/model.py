@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from kitaru_adk import values
 from kitaru_adk.adk import internals, usage
 from kitaru_adk.adk.attempt_state import adk_state
+from kitaru_adk.adk.calls import other_model
 from kitaru_adk.adk.calls.error_responses import ErrorResponse, is_only_an_error
 from kitaru_adk.adk.gates import gated_calls
 from kitaru_adk.adk.gates.base import GatedCheckpoint, Step, active_gates
@@ -37,6 +38,8 @@ def generate_responses(
     """The responses to a request, from its record if it has one. `send` really calls the model."""
     site, step = model_site.get(), None
     site = site if site is not None and site.request is request else None
+    if (other := other_model.in_place_of(model, request, is_agents=site is not None)) is not None:
+        model, send = other, functools.partial(other.generate_content_async, request, stream)
     model_name = getattr(model, "model", "")
     called = gated_calls.called_model(model, request)
     if active_gates() and not gated_calls.is_being_sent(request, called):

@@ -12,10 +12,12 @@ from kitaru_adk import values
 from kitaru_adk.adk import internals
 from kitaru_adk.adk.calls.acting import before_unrecorded
 from kitaru_adk.adk.calls.effects import renewed
+from kitaru_adk.adk.calls.from_events import SourceEvents
 from kitaru_adk.adk.calls.tool import ToolCall
 from kitaru_adk.adk.relay import Relay
 from kitaru_adk.adk.serialization import keyed_form
-from kitaru_adk.runtime import ASYNC
+from kitaru_adk.runtime import ASYNC, IOMode
+from kitaru_adk.store.records import CheckpointRecord
 from kitaru_adk.values import Packed, Sealer, UnstorableError
 
 
@@ -94,6 +96,9 @@ class NodeCall(ToolCall):
 
     async def substitute(self, value: Any) -> Any:
         return [Event(output=value)]
+
+    async def unrecorded_in_source(self, io: IOMode) -> list[CheckpointRecord]:
+        return await SourceEvents(self.scope, self.name, io).node_runs(is_recorded=self.is_set_to_record)
 
     async def before_repeating(self) -> Any:
         answer = self.context.resume_inputs.get(internals.NODE_CONFIRMATION_PREFIX + self.lane.node_path)

@@ -6,10 +6,13 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Final
 
+from google.adk.tools.agent_tool import AgentTool
+
 from kitaru_adk import values
 from kitaru_adk.adk import internals
 from kitaru_adk.adk.calls import acting, after_tool, live_state
 from kitaru_adk.adk.calls.effects import Watch, apply_effects
+from kitaru_adk.adk.calls.from_events import SourceEvents
 from kitaru_adk.adk.gates import gated_calls
 from kitaru_adk.adk.gates.base import GatedCheckpoint, active_gates
 from kitaru_adk.adk.handoffs import reapproval
@@ -19,7 +22,7 @@ from kitaru_adk.adk.sessions.events import Lane
 from kitaru_adk.adk.sessions.recording_service import transcript_of
 from kitaru_adk.adk.sessions.state import Frozen, ToolBatch, fingerprints
 from kitaru_adk.adk.turn_context import TurnContext, Wrapping, recording_place
-from kitaru_adk.runtime import ASYNC, Adopted, Given, Scope, changed_names, contrast, perform
+from kitaru_adk.runtime import ASYNC, Adopted, Given, IOMode, Scope, changed_names, contrast, perform
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
 from kitaru_adk.values import Packed, Sealer, UnstorableError
 
@@ -68,6 +71,7 @@ class ToolCall(GatedCheckpoint):
     context: Any
     invoke: Callable[[], Awaitable[Any]]
     ignored_keys: frozenset[str]
+    is_set_to_record: bool
     batch: ToolBatch = field(init=False)
     watch: Watch = field(init=False)
     answers: dict[str, Any] = field(init=False)
@@ -98,6 +102,7 @@ class ToolCall(GatedCheckpoint):
             config=acting.with_own_hint(config, tool),
             keeps_inputs=rules.keeps_inputs,
             ignored_keys=rules.ignored_keys,
+            is_set_to_record=turn_context.records_tool(name, wrapping),
             scope=scope,
             turn_context=turn_context,
             tool=tool,
@@ -140,6 +145,10 @@ class ToolCall(GatedCheckpoint):
             for name, packed in group.items()
             if packed.exact_digest
         }
+
+    @property
+    def only_holds_calls(self) -> bool:
+        return isinstance(self.tool, AgentTool) and type(self.tool).run_async is AgentTool.run_async
 
     async def perform(self) -> Any:
         try:
@@ -272,6 +281,12 @@ class ToolCall(GatedCheckpoint):
         if adopted.left_out:
             self.turn_context.warn(f"For {self.label}, {adopted.reason}.")
         return adopted
+
+    async def unrecorded_in_source(self, io: IOMode) -> list[CheckpointRecord]:
+        return await SourceEvents(self.scope, self.name, io).tool_calls(is_recorded=self.is_set_to_record)
+
+    def effects_elsewhere(self, effects: Any) -> Any:
+        return acting.adopted(None, effects, has_same_state=True).effects
 
     async def before_repeating(self) -> Given | None:
         confirmation = self.context.tool_confirmation

@@ -13,7 +13,9 @@ from google.adk.plugins.base_plugin import BasePlugin
 from google.genai import types
 
 from kitaru_adk.adk import internals
+from kitaru_adk.adk.gates.absent import AbsentGate
 from kitaru_adk.adk.gates.base import Gate, GatePlugin, Refusal, Step, active_gates, invocation_of
+from kitaru_adk.runtime import Mode, current_scope
 
 _MODULE: Final = "tracekit.integrations.google_adk"
 _REPLACED: Final = {
@@ -49,6 +51,8 @@ class _StandIn(GatePlugin):
                 setattr(self, name, getattr(plugin, name))
 
     def gate(self) -> Gate:
+        if (scope := current_scope()) is not None and scope.mode is Mode.BACKTEST:
+            return AbsentGate(self, "Tracekit")
         return _TracekitGate(self, self._plugin)
 
 

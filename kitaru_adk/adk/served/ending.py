@@ -8,6 +8,7 @@ from google.adk.sessions.base_session_service import BaseSessionService
 
 from kitaru_adk.adk.served.flows import POLL_SECONDS, session_key
 from kitaru_adk.adk.served.live import live_turns
+from kitaru_adk.adk.sessions import redirection
 from kitaru_adk.runtime import ASYNC, current_execution_id
 from kitaru_adk.settings import StoreLocation
 from kitaru_adk.store import Store, open_store, served, store_exists
@@ -40,6 +41,9 @@ def watch_deletions(service: BaseSessionService, store: StoreLocation | None) ->
         delete = service.delete_session
 
         async def delete_session(*, app_name: str, user_id: str, session_id: str, **options: Any) -> None:
+            if redirection.applies(service):  # by the class's method, which may have been patched only since
+                await type(service).delete_session(service, app_name=app_name, user_id=user_id, session_id=session_id)
+                return
             key = session_key(app_name, user_id, session_id)
             opened = {open_store(location) for location in stores if store_exists(location)}
             for each in opened:

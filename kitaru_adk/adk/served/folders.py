@@ -22,7 +22,7 @@ from kitaru_adk.adk.served import flows
 from kitaru_adk.adk.served.plugin import flows_in_process, served_runner
 from kitaru_adk.adk.served.sources import parts_of
 from kitaru_adk.errors import KitaruStateError
-from kitaru_adk.runtime import ASYNC, Definition, Scope, on_new_loop
+from kitaru_adk.runtime import ASYNC, Definition, Mode, Scope, on_new_loop
 
 _named_folders: dict[str, Path] = {}
 """By flow, the folder of agents that was named on the command line. It goes before the one on record."""
@@ -72,8 +72,12 @@ def _flow_in(agents_dir: Path, app_name: str) -> Definition:
 
     @contextlib.asynccontextmanager
     async def lend(scope: Scope) -> AsyncIterator[flows.Serving]:
-        reference = await scope.journal.load(ASYNC, scope.history.execution.reference)
-        yield load(json.dumps(_in_folder(agents_dir, app_name, reference["maker"][1])))
+        past = scope.source_history if scope.mode is Mode.BACKTEST else None
+        is_trusted = past is not None and not past.execution.imported  # a file must not name code to import
+        recorded = past if past is not None and is_trusted else scope.history
+        source = (await scope.journal.load(ASYNC, recorded.execution.reference))["maker"][1]
+        source = _in_folder(agents_dir, app_name, source)
+        yield load(json.dumps(source if past is None else source | {"parts": []}))  # a backtest may try other plugins
 
     _named_folders[flows.FLOW_PREFIX + app_name] = agents_dir
     return flows.served_flow(app_name, lend, _in_folder(agents_dir, app_name, None))

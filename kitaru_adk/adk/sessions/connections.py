@@ -13,6 +13,7 @@ from typing import Any, Final
 
 from google.adk.sessions.base_session_service import BaseSessionService
 
+from kitaru_adk.adk.sessions import redirection
 from kitaru_adk.background import in_background
 from kitaru_adk.runtime import is_on_own_loop
 
@@ -56,7 +57,7 @@ def share_across_loops(service: BaseSessionService) -> None:
 def _in_background(method: Callable[..., Coroutine[Any, Any, Any]]) -> Callable[..., Coroutine[Any, Any, Any]]:
     @functools.wraps(method)
     async def forwarded(self: BaseSessionService, *args: Any, **kwargs: Any) -> Any:
-        if self not in _shared:
+        if self not in _shared or redirection.applies(self):  # the background loop would not know of the backtest
             return await method(self, *args, **kwargs)
         running = asyncio.wrap_future(in_background(method(self, *args, **kwargs)))
         try:

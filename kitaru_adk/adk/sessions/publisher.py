@@ -25,6 +25,7 @@ from kitaru_adk.adk.sessions.state import is_shared
 from kitaru_adk.adk.sessions.window import Anchor
 from kitaru_adk.errors import KitaruStateError
 from kitaru_adk.runtime import ASYNC, Scope
+from kitaru_adk.store.records import CheckpointRecord
 from kitaru_adk.store.turn_queue import QueuedTurn
 
 ASSIGNED_ID: Final = "assigned session id"
@@ -235,6 +236,9 @@ class SessionPublisher:
         if self._holds_only_recent:
             self._held = None
         return unfinished
+
+    def expect(self, turn: CheckpointRecord, answered_ids: Collection[str | None]) -> None:
+        """This turn, whose message answers these calls, is about to `open` the session."""
 
     def shows_newer_state(self, *, has_others: bool) -> bool:
         """Whether calls that still have to run see what has been written since their turn began."""

@@ -1,16 +1,18 @@
 """The sessions that one attempt has used, and the one place where a turn's services are chosen."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from google.adk.runners import Runner
 
-from kitaru_adk.adk.sessions import fork
+from kitaru_adk.adk.sessions import fork, redirection
+from kitaru_adk.adk.sessions.backtested import BacktestedSession, RecordedStarts
 from kitaru_adk.adk.sessions.connections import share_across_loops
 from kitaru_adk.adk.sessions.fork import ReplayedSession, SourceTurns
 from kitaru_adk.adk.sessions.publisher import ASSIGNED_ID, SessionPublisher
 from kitaru_adk.adk.sessions.services import Place, Sandbox, Services
 from kitaru_adk.adk.sessions.snapshot import SessionSnapshot
-from kitaru_adk.runtime import ASYNC, Scope
+from kitaru_adk.runtime import ASYNC, Mode, Scope
 from kitaru_adk.store.records import CheckpointRecord
 
 
@@ -33,6 +35,7 @@ class Sessions:
         self._skipped: list[tuple[CheckpointRecord, SessionSnapshot]] = []
         self._skipped_count = 0
         self._source: SourceTurns | None = None
+        self._starts: RecordedStarts | None = None
         self._assigned_ids: dict[Place, dict[str, str]] | None = None
 
     async def for_turn(self, runner: Runner, user: str, session_id: str) -> TurnServices:
@@ -42,8 +45,11 @@ class Sessions:
         is_sandboxed = scope.mode.is_dry_run
         services = self._sandbox.around(real) if is_sandboxed else real
         place = await self._place(runner.app_name, user, session_id.strip())
+        starts = await self._recorded_starts() if scope.mode is Mode.BACKTEST else None
         if (publisher := self._known.get(key := (id(real.sessions), place))) is None:
-            if scope.source_history is None:
+            if starts is not None:
+                publisher = BacktestedSession(scope, services, place, starts)
+            elif scope.source_history is None:
                 publisher = SessionPublisher(scope, services, place)
             else:
                 publisher = ReplayedSession(scope, services, place, is_sandboxed=is_sandboxed)
@@ -63,6 +69,17 @@ class Sessions:
             if previous is not publisher:
                 publisher.follow(previous)
         return TurnServices(services, publisher)
+
+    async def redirect(self, real: object, kind: type, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """In a backtest: make in the sandbox a call that was made of a real service, whose base class is `kind`."""
+        stand_in = self._sandbox.stand_in(real, kind)
+        return await redirection.redirected(stand_in, await self._recorded_starts(), name, args, kwargs)
+
+    async def _recorded_starts(self) -> RecordedStarts:
+        if self._starts is None:
+            starts = await self._scope.journal.ask_store(ASYNC, RecordedStarts, self._scope)
+            self._starts = self._starts or starts  # a turn beside this one may have been quicker
+        return self._starts
 
     async def take_skipped(self, place: Place) -> list[tuple[CheckpointRecord, SessionSnapshot]]:
         """This session's turns that lie inside a checkpoint that was reused whole, and are not yet restored."""

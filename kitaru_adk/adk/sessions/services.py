@@ -1,5 +1,8 @@
 """The services through which a turn reaches the world, and stand-ins that keep a replay's writes away from them."""
 
+import contextvars
+import functools
+import inspect
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -31,6 +34,9 @@ LetsThrough: TypeAlias = Callable[[object, str | None], Awaitable[bool]]
 """Whether a write may reach this real service. The string is the session's id, for an artifact that belongs to one."""
 
 _IN_MEMORY: Final = (InMemorySessionService, InMemoryArtifactService, InMemoryMemoryService, InMemoryCredentialService)
+
+in_stand_in = contextvars.ContextVar("kitaru_adk.in_stand_in", default=False)
+"""A stand-in is at work, so the calls that it makes of other services are meant for those."""
 
 
 @dataclass(frozen=True)
@@ -86,16 +92,19 @@ class Sandbox:
 
     def around(self, real: Services, lets_through: LetsThrough = _never) -> Services:
         """Stand-ins for these services, which keep every write that is not let through."""
-        sessions, artifacts, memory, credentials = real.sessions, real.artifacts, real.memory, real.credentials
-        if artifacts is not None:
-            artifacts = _Artifacts(artifacts, self._kept_from(artifacts, dict), lets_through)
-        if memory is not None:
-            memory = _Memory(memory, self._kept_from(memory, _Memories), lets_through)
-        if credentials is not None and not isinstance(credentials, SessionStateCredentialService):
-            kept = self._kept_from(credentials, InMemoryCredentialService)
-            credentials = _Credentials(credentials, kept, lets_through)
-        sessions = _Sessions(sessions, self._kept_from(sessions, dict), lets_through)
-        return Services(sessions, artifacts, memory, credentials)
+        return Services(
+            self.stand_in(real.sessions, BaseSessionService, lets_through),
+            self.stand_in(real.artifacts, BaseArtifactService, lets_through),
+            self.stand_in(real.memory, BaseMemoryService, lets_through),
+            self.stand_in(real.credentials, BaseCredentialService, lets_through),
+        )
+
+    def stand_in(self, real: object, kind: type, lets_through: LetsThrough = _never) -> Any:
+        """For one service, whose base class is `kind`."""
+        if real is None or isinstance(real, SessionStateCredentialService):
+            return real
+        stand_in, make_kept = _STAND_INS[kind]
+        return stand_in(real, self._kept_from(real, make_kept), lets_through)
 
     def _kept_from(self, service: object, make: Callable[[], T]) -> T:
         # A flow may make a new object for the same persistent service at each turn.
@@ -104,7 +113,24 @@ class Sandbox:
         return kept
 
 
+def _as_stand_in(method: Callable[..., Awaitable[T]]) -> Callable[..., Awaitable[T]]:
+    @functools.wraps(method)
+    async def marked(*args: Any, **kwargs: Any) -> T:
+        token = in_stand_in.set(True)
+        try:
+            return await method(*args, **kwargs)
+        finally:
+            in_stand_in.reset(token)
+
+    return marked
+
+
 class _StandIn:
+    def __init_subclass__(cls) -> None:
+        for name, method in list(vars(cls).items()):
+            if inspect.iscoroutinefunction(method):
+                setattr(cls, name, _as_stand_in(method))
+
     def __init__(self, real: Any, kept: Any, lets_through: LetsThrough) -> None:
         self.real = real
         self._kept = kept
@@ -117,9 +143,19 @@ class _StandIn:
         return await self._lets_through(self.real, session_id)
 
 
-class _Sessions(_StandIn, BaseSessionService):
+class KeptSessions(_StandIn, BaseSessionService):
+    """The stand-in for a session service."""
+
     real: BaseSessionService
     _kept: dict[Place, Session | None]
+
+    def holds(self, place: Place) -> bool:
+        """Whether the sandbox has its own word on this session."""
+        return place in self._kept
+
+    def keep(self, place: Place, session: Session | None) -> None:
+        """From now on this is the session, or there is none, whatever the real service has."""
+        self._kept[place] = session
 
     async def create_session(
         self, *, app_name: str, user_id: str, state: Any = None, session_id: str | None = None, **options: Any
@@ -283,3 +319,11 @@ class _Credentials(_StandIn, BaseCredentialService):
 
     async def save_credential(self, auth_config: Any, callback_context: Any) -> None:
         await (self.real if await self._is_real() else self._kept).save_credential(auth_config, callback_context)
+
+
+_STAND_INS: Final[dict[type, tuple[type[_StandIn], Callable[[], object]]]] = {
+    BaseSessionService: (KeptSessions, dict),
+    BaseArtifactService: (_Artifacts, dict),
+    BaseMemoryService: (_Memory, _Memories),
+    BaseCredentialService: (_Credentials, InMemoryCredentialService),
+}

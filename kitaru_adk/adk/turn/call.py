@@ -18,7 +18,7 @@ from google.genai import types
 
 from kitaru_adk import values
 from kitaru_adk.adk import internals, members, patches
-from kitaru_adk.adk.calls import error_responses
+from kitaru_adk.adk.calls import error_responses, other_model
 from kitaru_adk.adk.gates import tracekit
 from kitaru_adk.adk.gates.base import is_governed, without_results
 from kitaru_adk.adk.handoffs import first_answer, reapproval
@@ -123,6 +123,7 @@ class Turn(EnclosingTurn):
             "answered calls": Digest(values.fingerprint(keyed_form(answered))),
             "state": values.Sectioned(item for item in self._frozen(session).items() if item[0] not in ignored),
             **agent_tree.description(self.tree, self.scope.journal.sealer),
+            **other_model.as_input(self.scope, self.tree),
         }
 
     async def keyed_inputs(self) -> tuple[str, dict[str, Any]]:
@@ -144,6 +145,7 @@ class Turn(EnclosingTurn):
         )
         await hold_session(self.publisher, self.locks, self.record.slot, is_new=self.start is None)
         if self.start is None:
+            self.publisher.expect(self.record, self.answered_ids)
             opened = await self.publisher.open(self.request.initial_state, self._window())
             self._session = opened.session
             self.start, self._unwritten_start = await self.publisher.snapshots.take(

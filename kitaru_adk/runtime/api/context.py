@@ -4,12 +4,15 @@ from typing import Any
 
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruContextError
+from kitaru_adk.runtime.engine.replay import Mode
 from kitaru_adk.runtime.engine.scope import current_scope
 
 
 def current_execution_id() -> str | None:
-    """The id of the execution that this code runs in, or None outside a flow."""
+    """The id of the execution that this code runs in, or None outside a flow. In a backtest, the recorded one's."""
     scope = current_scope()
+    if scope and scope.mode is Mode.BACKTEST and (source := scope.attempt.source) and not source.plan.is_new:
+        return source.history.execution.exec_id  # a session or a prompt that is named after it is then unchanged
     return scope.exec_id if scope else None
 
 

@@ -169,9 +169,11 @@ class Flow(Generic[P, R]):
             raise KitaruUsageError(
                 f"{self._definition.label} has a start_at, so it cannot be run now. Use {self.name}.submit(...)."
             )
-        if self._options.store is None and (scope := current_scope()) is not None:
-            return Launcher(self._definition, scope.journal.store, self._options)
-        return Launcher(self._definition, open_store(self._options.store), self._options)
+        if (scope := current_scope()) is None:
+            return Launcher(self._definition, open_store(self._options.store), self._options)
+        own = scope.journal.store
+        store = own if self._options.store is None else open_store(self._options.store)
+        return Launcher(self._definition, own if own.stands_for(store) else store, self._options)
 
 
 def _in_background(work: Coroutine[Any, Any, FlowHandle[R]]) -> asyncio.Task[FlowHandle[R]]:

@@ -13,6 +13,7 @@ from kitaru_adk.runtime.engine.waits import Answer, Question
 from kitaru_adk.runtime.interruptions import Parked
 from kitaru_adk.runtime.sync_async import running_loop
 from kitaru_adk.settings import UNSET, checked_name, checked_seconds
+from kitaru_adk.store.records import WaitStatus
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -89,6 +90,8 @@ def sleep(seconds: float | timedelta) -> None:
     duration = _seconds(seconds, "sleep(): seconds")
     if duration is None:
         raise KitaruUsageError("sleep() needs a number of seconds; got None.")
+    if (trial := scope.host.trial) is not None and not _is_source_asleep(scope) and trial.skips_sleep():
+        duration = 0.0
     # The duration is no part of its identity, and zero skips no recorded sleep, so sleep(max(0, end - now)) works.
     timer = Question(name="sleep", about="sleep", timer=True, expires_in=duration)
     _check_may_ask(scope)
@@ -98,6 +101,11 @@ def sleep(seconds: float | timedelta) -> None:
         has_passed = scope.waits.outwait(timer, _SHORT_SLEEP_SECONDS if may_block else 0.0)
     if not has_passed:
         raise scope.end_dry_run("wait 'sleep' would be asked") if scope.mode.is_dry_run else scope.park()
+
+
+def _is_source_asleep(scope: Scope) -> bool:
+    waits = scope.source_history.waits if scope.source_history else []
+    return any(wait.timer and wait.status in (WaitStatus.PENDING, WaitStatus.WITHDRAWN) for wait in waits)
 
 
 def flow_body(function: str) -> Scope:

@@ -59,7 +59,7 @@ class Call(abc.ABC):
     3. `inputs`, for its key.
     4. If another execution has a result under that key: `wait_for_order`, `reuse_blocker`, `apply`. It ends there.
     5. `wait_for_order`. In a replay: `adopt` and `apply` if a person chooses the source's result, and it ends there.
-       Otherwise `before_repeating`.
+       Otherwise `before_repeating`. A backtest looks among `unrecorded_in_source` too, and asks no one.
     6. If someone supplied its result: `check_substitute`, `substitute`. Otherwise, for each try: `admit`, `run`.
     7. `pack`, `effects` and `usage`, whose values are committed together.
     """
@@ -107,6 +107,11 @@ class Call(abc.ABC):
     def acts(self) -> bool:
         """Whether it is an acting call, which a replay runs only when asked to."""
         return not self.is_container and not self.config.get("read_only") and bool(self.acting_parts)
+
+    @property
+    def only_holds_calls(self) -> bool:
+        """Whether all that it does is in the calls nested in it, so that a backtest may enter it."""
+        return False
 
     def signature(self) -> str:
         """What tells this call from the others in its scope, and is the same on every attempt."""
@@ -185,6 +190,14 @@ class Call(abc.ABC):
     async def adopt(self, original: CheckpointRecord, result: Any, effects: Any) -> Adopted | Given:
         """What it can take of the result and the effects of the source's call, whose key is not its own."""
         return Adopted(result, effects)
+
+    async def unrecorded_in_source(self, io: IOMode) -> list[CheckpointRecord]:
+        """In a backtest: records for the source's calls of this name that have no checkpoint."""
+        return []
+
+    def effects_elsewhere(self, effects: Any) -> Any:
+        """The effects of a call of the source, less what only made sense among the calls around that one."""
+        return effects
 
     async def shown_arguments(self, arguments: dict[str, Any], io: IOMode) -> dict[str, Any]:
         """Its arguments or an earlier call's, given as JSON, as a question to a person may show them."""

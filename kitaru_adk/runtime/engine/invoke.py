@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import logging
+import time
 from typing import Any, NoReturn
 
 from kitaru_adk import probes
@@ -106,7 +107,12 @@ class CallRun:
         if limit is not None and not (attempt.mode.is_dry_run and self.call.is_container):
             self._place = Place(limit, self.scope, self.call, self.io, is_retry=is_retry)
             await self._place.take()  # before the gate, whose approval would be spent on a try that then parks
+        if self.call.kind == "model" and (trial := attempt.host.trial) and not trial.budget.may_spend():
+            trial.ran_out = True
+            raise self.scope.end_dry_run("its budget is spent")
         await self.call.admit(self.scope, self.io)
+        if attempt.host.trial is not None and not record.attempts:
+            record.started_at = time.time()  # a wait under a rate limit is no part of a model's latency
         await self._start()
         if self._place is not None:
             await self._place.confirm()

@@ -32,9 +32,11 @@ from kitaru_adk.values import View
 
 @dataclass(frozen=True)
 class Reuse:
-    """A person says to take the result of this call of the source, although its inputs were others."""
+    """A person or a backtest says to take the result of this call of the source, although its inputs were others."""
 
     original: CheckpointRecord
+    takes_all: bool = False
+    """Its effects are applied whatever state they were made on, which only a backtest's sandbox can afford."""
 
 
 @dataclass(eq=False)

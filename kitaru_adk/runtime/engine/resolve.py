@@ -10,18 +10,20 @@ from typing import Any, Final
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime.engine import tracing
-from kitaru_adk.runtime.engine.call import Call, Given
+from kitaru_adk.runtime.engine.call import Adopted, Call, Given
 from kitaru_adk.runtime.engine.delivery import Delivery
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.input_diff import as_digests, changed_names, contrast, describe_changes
+from kitaru_adk.runtime.engine.interception import Interception, model_seconds, note_reuse
 from kitaru_adk.runtime.engine.invoke import CallRun
 from kitaru_adk.runtime.engine.permission import Permission, Reuse
-from kitaru_adk.runtime.engine.replay import Source, is_finished, is_undecided
+from kitaru_adk.runtime.engine.replay import Mode, Source, is_finished, is_undecided
 from kitaru_adk.runtime.engine.scope import Scope
 from kitaru_adk.runtime.engine.task_names import task_name
 from kitaru_adk.runtime.failures import rebuild_error
 from kitaru_adk.runtime.interruptions import Cancelled, Interruption
 from kitaru_adk.runtime.sync_async import POLL_SECONDS, IOMode
+from kitaru_adk.runtime.trial import Trial
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus, Influence
 
 _GRACE_SECONDS: Final = 1.0
@@ -169,7 +171,7 @@ class _Decision:
                 output = call.check_substitute(output)
             await call.wait_for_order(None, recorded=True)
             return await CallRun(self.scope, call, record, self.io).finish_with(Given(output, "output was replaced"))
-        if call.is_container:
+        if call.is_container or (self.is_backtest and await self.interception().is_opened()):
             return await self.run()
         if original is not None and original.key == record.key:
             record.reason = source.reason_to_run(original)
@@ -216,7 +218,8 @@ class _Decision:
 
     def cache_lifetime(self) -> bool | timedelta:
         own = self.call.config.get("cache")
-        return not self.call.is_container and (self.attempt.cache if own is None else own)
+        may_be_cached = not self.call.is_container and self.scope.host.trial is None  # no case answers another's call
+        return may_be_cached and (self.attempt.cache if own is None else own)
 
     def cache_key(self) -> str:
         """Equal calls in one execution are separate calls, so each occurrence has a cache entry of its own."""
@@ -234,6 +237,8 @@ class _Decision:
         if self.scope.orders(record):
             self.scope.finish_order.number(record)
         attempt.journal.put_copy(history, original, record)
+        if (trial := self.scope.host.trial) is not None:
+            note_reuse(trial, self.call, history, original)
         await attempt.journal.commit(self.io)
         await self.call.apply(effects)
         attempt.note_reuse(record)
@@ -241,11 +246,14 @@ class _Decision:
             raise rebuild_error(await attempt.journal.load(self.io, record.failure))
         return result
 
-    async def adopt(self, source: Source, original: CheckpointRecord) -> Any:
-        """Take what can be taken of a call of the source whose inputs were others, as a person has said to."""
-        call, journal = self.call, self.attempt.journal
+    async def adopt(self, source: Source, reuse: Reuse) -> Any:
+        """Take what can be taken of a call of the source whose inputs were others."""
+        call, journal, original = self.call, self.attempt.journal, reuse.original
         result, effects = await journal.load(self.io, original.result), await journal.load(self.io, original.effects)
-        adopted = await call.adopt(original, result, effects)
+        if reuse.takes_all:
+            adopted: Adopted | Given = Adopted(result, call.effects_elsewhere(effects))
+        else:
+            adopted = await call.adopt(original, result, effects)
         source.use_up(original, self.record)
         if isinstance(adopted, Given):
             return await CallRun(self.scope, call, self.record, self.io).finish_with(adopted)
@@ -262,7 +270,9 @@ class _Decision:
         """Run the call, unless a person who is asked first supplies a result."""
         record, call, attempt = self.record, self.call, self.attempt
         instead = None
-        if not attempt.mode.is_dry_run:
+        if self.is_backtest:
+            instead = await self.interception().obtain()
+        elif not attempt.mode.is_dry_run:
             instead = await Permission(self.scope, call, record, self.inputs, self.io).obtain()
         elif not call.is_container:
             record.status = CheckpointStatus.WOULD_RUN
@@ -270,6 +280,36 @@ class _Decision:
             raise self.scope.end_dry_run(f"{call.label} would run: {record.reason}")
         if isinstance(instead, Reuse):
             assert attempt.source is not None
-            return await self.adopt(attempt.source, instead.original)
+            return await self.adopt(attempt.source, instead)
+        if instead is None and not call.is_container and (trial := self.scope.host.trial) is not None:
+            return await self.run_in_trial(trial)
         call_run = CallRun(self.scope, call, record, self.io, self.cache_key() if self.cache_lifetime() else None)
         return await (call_run.run() if instead is None else call_run.finish_with(instead))
+
+    async def run_in_trial(self, trial: Trial) -> Any:
+        """Run the call within the budget, unless the same trial did so before it was interrupted."""
+        record, call, attempt = self.record, self.call, self.attempt
+        cache_key = None if call.kind == "turn" else trial.cache_key(attempt.exec_id, record)
+        if cache_key and (found := await attempt.journal.ask_store(self.io, attempt.find_cached, cache_key, 0.0)):
+            history, original = found
+            if not history.children.get(original.slot):  # else the calls inside it may have changed again
+                effects = await attempt.journal.load(self.io, original.effects)
+                if call.reuse_blocker(effects) is None:
+                    return await self.reuse(history, original, effects, "made before an interruption")
+        call_run = CallRun(self.scope, call, record, self.io, cache_key)
+        if call.kind != "model":
+            return await call_run.run()
+        try:
+            return await call_run.run()
+        finally:
+            if record.attempts:
+                trial.model_seconds += model_seconds(attempt.history, record)
+                trial.budget.note_paid(record)
+
+    @property
+    def is_backtest(self) -> bool:
+        return self.attempt.mode is Mode.BACKTEST
+
+    def interception(self) -> Interception:
+        assert self.attempt.source is not None
+        return Interception(self.scope, self.call, self.record, self.inputs, self.io, self.attempt.source)

@@ -15,6 +15,7 @@ from kitaru_adk.runtime.engine.cancellations import CancellationTracker
 from kitaru_adk.runtime.engine.failure_tracking import CLEANUP, FailureTracker
 from kitaru_adk.runtime.engine.history import Claims, History
 from kitaru_adk.runtime.engine.ordering import FinishOrder
+from kitaru_adk.runtime.engine.replay import Mode
 from kitaru_adk.runtime.engine.task_names import TaskName, current_name
 from kitaru_adk.runtime.engine.waits import Answer, Question
 from kitaru_adk.runtime.interruptions import DryRunOver, Interruption, Parked, Refused
@@ -111,6 +112,11 @@ class Scope:
     def source_history(self) -> History | None:
         """In a replay, what its source recorded."""
         return self.attempt.source.history if self.attempt.source else None
+
+    @property
+    def records_everything(self) -> bool:
+        """In a backtest: every model call and tool call comes to the engine, whether or not it is set to."""
+        return self.mode is Mode.BACKTEST or self.host.trial is not None
 
     @property
     def skipped(self) -> list[CheckpointRecord]:

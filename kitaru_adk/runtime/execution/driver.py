@@ -189,7 +189,7 @@ class Driver:
     def _read_attempt(self, is_first_try: bool) -> Attempt:
         store, execution = self._store, self._execution
         is_new = is_first_try and execution.epoch == 1
-        history = History(execution) if is_new else History.read(store, execution)
+        history = History(execution) if is_new and not execution.message_count else History.read(store, execution)
         source = None
         if self._plan is not None and execution.source_id is not None:
             original = store.executions.get(execution.source_id)

@@ -98,11 +98,10 @@ def test_it_writes_to_no_session_artifact_or_store(ledger, store, service, monke
     assert (shop.session_ids(), shop.bills(), ledger.calls, Path(".kitaru").exists()) == ([], [], [], False)
 
 
-@pytest.mark.parametrize("unrecorded", ["model", "tool"])
-def test_a_call_that_is_never_recorded_does_not_run_either(ledger, unrecorded):
-    policy = ADKCallCheckpointPolicy(**{f"{unrecorded}_checkpoint_config": False})
+def test_a_model_that_is_never_recorded_does_not_run_either(ledger):
+    policy = ADKCallCheckpointPolicy(model_checkpoint_config=False)
     record(Shop(ledger, call_checkpoint_policy=policy).visit, "pay now")
-    with pytest.raises(AssertionError, match=f"{unrecorded} '.*' would run: its checkpoint config is False"):
+    with pytest.raises(AssertionError, match="model 'model' would run: not in the source"):
         replay_export(Shop(ledger, call_checkpoint_policy=policy).visit, "x.gz")
     assert ledger.calls == []
 

@@ -23,12 +23,12 @@ class Mode(enum.Enum):
     """It reuses the results of a source, and runs what has changed."""
     DRY_RUN = enum.auto()
     """A replay that stops at the first thing that would really happen."""
-    OFFLINE = enum.auto()
-    """A dry run for a test: recorded errors are raised again, and a call that the source never made may be given."""
+    BACKTEST = enum.auto()
+    """A dry run that intercepts every call, and raises recorded errors again. With a `Trial`, its models run."""
 
     @property
     def is_dry_run(self) -> bool:
-        return self in (Mode.DRY_RUN, Mode.OFFLINE)
+        return self in (Mode.DRY_RUN, Mode.BACKTEST)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Plan:
         """`at` and the keys of `outputs` are names or ids of the source's checkpoints."""
         by_name, by_slot = {}, {}
         for selector, output in outputs.items():
-            is_new = mode is Mode.OFFLINE and selector not in source.checkpoints
+            is_new = mode is Mode.BACKTEST and selector not in source.checkpoints
             if is_new or _select(source, selector, "outputs").name == selector:
                 by_name[selector] = output
             else:
@@ -72,7 +72,7 @@ class Plan:
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Plan":
-        mode = Mode.OFFLINE if stored["offline"] else Mode.DRY_RUN if stored["dry_run"] else Mode.REPLAY
+        mode = Mode.BACKTEST if stored["offline"] else Mode.DRY_RUN if stored["dry_run"] else Mode.REPLAY
         live, has_overrides = stored.get("live", False), stored.get("has_overrides", False)  # format 1 has neither
         return cls(
             stored["at"],
@@ -91,7 +91,7 @@ class Plan:
             "outputs_by_name": self.outputs_by_name,
             "outputs_by_slot": self.outputs_by_slot,
             "dry_run": self.mode.is_dry_run,
-            "offline": self.mode is Mode.OFFLINE,
+            "offline": self.mode is Mode.BACKTEST,
             "live": self.live,
             "has_overrides": self.has_overrides,
             "is_new": self.is_new,

@@ -53,6 +53,8 @@ class Source:
         self._namesakes: dict[str, CheckpointRecord | None] = {}
         """By slot, what each call with new arguments most likely replaces."""
         self._replaced: set[str] = set()
+        self._unrecorded: dict[tuple[str, str], list[CheckpointRecord]] = {}
+        """In a backtest, by kind and name: records that were made up for the calls that left only events."""
         for record in history.checkpoints.values():
             if record.task.endswith(CLEANUP):
                 self.cleanups.setdefault(record.parent, []).append(record)
@@ -119,6 +121,21 @@ class Source:
         with self._lock:
             return list(self._unused[kind, name].values())
 
+    def named(self, kind: str, name: str) -> list[CheckpointRecord]:
+        """All the calls of this name, used or not."""
+        recorded = (call for call in self.history.checkpoints.values() if (call.kind, call.name) == (kind, name))
+        return [*recorded, *self._unrecorded.get((kind, name), ())]
+
+    def has_looked_for(self, kind: str, name: str) -> bool:
+        """Whether `add_unrecorded` has been called for this name."""
+        return (kind, name) in self._unrecorded
+
+    def add_unrecorded(self, kind: str, name: str, records: list[CheckpointRecord]) -> None:
+        """Count these among the unused calls, unless a call beside this one has been quicker."""
+        with self._lock:
+            if self._unrecorded.setdefault((kind, name), records) is records:
+                self._unused[kind, name].update((record.slot, record) for record in records)
+
     def is_unused(self, original: CheckpointRecord) -> bool:
         """Whether this call's result is still to be had."""
         return original.slot in self._unused[original.kind, original.name]
@@ -148,7 +165,7 @@ class Source:
         """Why the call must run even if its inputs are unchanged."""
         if original.slot in self._forced:
             return self._forced[original.slot]
-        if self.plan.mode is Mode.OFFLINE and original.failure is not None:
+        if self.plan.mode is Mode.BACKTEST and original.failure is not None:
             return None
         if original.status == CheckpointStatus.FAILED:
             return "failed in the source"
