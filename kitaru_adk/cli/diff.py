@@ -92,7 +92,7 @@ def _drawing(found: Comparison) -> Iterator[TextType]:
     if parting is None:
         yield from ("", styled("They do not differ.", "bold"))
     else:
-        yield from layout.section(f"They part at {_place(parting)}", _changes(parting.changes) or _lone(parting))
+        yield from layout.section(f"First difference: {_place(parting)}", _changes(parting.changes) or _lone(parting))
     yield from layout.section("Checkpoints", layout.table(list(_rows(found.rows))))
     for title, changes in (("Answers", found.answers), ("Outcome", found.outcome)):
         if parting is not None and changes != parting.changes:

@@ -37,6 +37,8 @@ class Exchange:
 
     execution: ExecutionRecord
     checkpoint: Checkpoint
+    spent: Usage
+    reused: Usage
     lines: list[Line]
     left_out: int
     """How many earlier lines the turn has."""
@@ -47,7 +49,10 @@ class Exchange:
 class Chat:
     exchanges: list[Exchange]
     """Oldest first."""
-    usage: Usage
+    sessions: list[tuple[str | None, ...]]
+    """The app, the user and the id of each session that the turns are in."""
+    spent: Usage
+    reused: Usage
     earlier: int | None
     """What to pass as `before` for the page before this one."""
 
@@ -74,12 +79,15 @@ class _Reader:
         turns = [Turn(self._store, execution, record) for _, execution, record in reversed(shown)]
         results = _results(turns)
         exchanges = [self._exchange(turn, results) for turn in turns]
-        spent = (
-            exchange.checkpoint.usage
-            for exchange, turn in zip(exchanges, turns, strict=True)
-            if exchange.checkpoint.usage and not self._is_inside(turn, turns)
+        outer = [exchange for exchange, turn in zip(exchanges, turns, strict=True) if not self._is_inside(turn, turns)]
+        named = (turn.record for turn in turns if turn.record.session_id is not None)
+        return Chat(
+            exchanges=exchanges,
+            sessions=list(dict.fromkeys((record.app_name, record.user_id, record.session_id) for record in named)),
+            spent=Usage.total(exchange.spent for exchange in outer),
+            reused=Usage.total(exchange.reused for exchange in outer),
+            earlier=shown[-1][0] if len(newest_first) > len(shown) else None,
         )
-        return Chat(exchanges, Usage.total(spent), shown[-1][0] if len(newest_first) > len(shown) else None)
 
     def _calls_of(self, execution: ExecutionRecord) -> Calls:
         if execution.number not in self._calls:
@@ -102,9 +110,12 @@ class _Reader:
                 kind="question", at=wait.opened_at, question=questions.of_wait(self._store, turn.execution, wait)
             )
             lines.insert(sum(line.at <= asked.at for line in lines), asked)
+        calls = self._calls_of(turn.execution)
         return Exchange(
             execution=turn.execution,
-            checkpoint=self._calls_of(turn.execution).view(turn.record),
+            checkpoint=calls.view(turn.record),
+            spent=calls.meter.of(turn.record, reused=False) or Usage(),
+            reused=calls.meter.of(turn.record, reused=True) or Usage(),
             lines=lines[-_MOST_LINES:],
             left_out=max(len(lines) - _MOST_LINES, 0),
             finish_reason=next((said.finish_reason for said in reversed(turn.messages) if said.finish_reason), None),

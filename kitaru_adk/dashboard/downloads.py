@@ -9,7 +9,7 @@ from typing import Any, Final
 from fastapi import HTTPException, Response
 
 from kitaru_adk.client.conversations import Turn
-from kitaru_adk.dashboard import calls
+from kitaru_adk.dashboard import calls, messages
 from kitaru_adk.dashboard.questions import Question
 from kitaru_adk.store import Store
 from kitaru_adk.store.records import CheckpointRecord, ExecutionRecord
@@ -37,9 +37,15 @@ def of_question(question: Question) -> Response:
     return _saved(asked | {"details": question.details, "answer": answer}, "question")
 
 
+def of_message(store: Store, execution: ExecutionRecord, position: int) -> Response:
+    if (message := messages.at(store, execution, position)) is None:
+        raise HTTPException(404, f"Execution {execution.exec_id} has no message {position}.")
+    return _saved(message.value, "message")
+
+
 def of_attachment(store: Store, execution: ExecutionRecord, slot: str, digest: str) -> Response:
-    messages = Turn(store, execution, _call(store, execution, slot)).messages
-    for file in (part.value for message in messages for part in message.parts if part.kind == "attachment"):
+    said = Turn(store, execution, _call(store, execution, slot)).messages
+    for file in (part.value for message in said for part in message.parts if part.kind == "attachment"):
         if file.digest == digest and file.mime_type in IMAGE_TYPES:
             return Response(file.data, media_type=file.mime_type)
         if file.digest == digest:

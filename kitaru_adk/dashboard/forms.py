@@ -45,6 +45,10 @@ _HINTS: Final = {
 }
 
 
+class _MistypedError(Exception):
+    """Its arguments each say what is wrong with one field."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Field:
     """One control of a form."""
@@ -147,7 +151,7 @@ class Field:
 
     def _refuse(self, cause: str) -> NoReturn:
         place = ": ".join(filter(None, (*self.within, self.label)))
-        raise KitaruWaitValidationError(f"{place} {cause}. Nothing was recorded.")
+        raise _MistypedError(f"{place} {cause}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,7 +175,16 @@ class Group:
         is_blank = not any(typed.get(each.name) for each, _ in _fields(self))
         if self.is_nullable and (is_blank or not self._is_touched(typed)):
             return None
-        return {key: member.read(typed) for key, member in self.members.items() if member.is_given(typed)}
+        answer, slips = {}, list[str]()
+        for key, member in self.members.items():
+            try:
+                if member.is_given(typed):
+                    answer[key] = member.read(typed)
+            except _MistypedError as error:
+                slips += error.args
+        if slips:
+            raise _MistypedError(*slips)
+        return answer
 
     def _is_touched(self, typed: Mapping[str, str]) -> bool:
         return any(typed.get(each.name, "") != each.initial for each, _ in _fields(self))
@@ -203,7 +216,11 @@ class Form:
         return isinstance(only, Field) and only.kind == "boolean" and not (only.is_nullable or only.is_secret)
 
     def read(self, typed: Mapping[str, str]) -> Any:
-        return self.whole.read(typed)
+        """The answer. Its error names every field that cannot be read."""
+        try:
+            return self.whole.read(typed)
+        except _MistypedError as error:
+            raise KitaruWaitValidationError(" ".join((*error.args, "Nothing was recorded."))) from None
 
     def texts_of(self, answer: Any) -> dict[str, str]:
         """What one would type to give this answer."""

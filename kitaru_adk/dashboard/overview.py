@@ -87,11 +87,14 @@ class Overview:
     charts: dict[str, Chart]
     failures: list[Failure]
     failures_read: int
+    children: dict[str, collections.Counter[str]]
+    """By flow and state, the children that these executions started."""
 
 
 def of_flow(store: Store, flow: str, period: str) -> Overview:
     buckets = _buckets(store.database.now(), *PERIODS[period])
-    runs, crashed = search.runs(store.database, flow, buckets[0].start.timestamp()), set(search.crashed(store.database))
+    since = buckets[0].start.timestamp()
+    runs, crashed = search.runs(store.database, flow, since), set(search.crashed(store.database))
     later = iter(buckets)
     bucket = next(later)
     for run in runs:
@@ -117,7 +120,19 @@ def of_flow(store: Store, flow: str, period: str) -> Overview:
         },
         failures=_failures(store, failed),
         failures_read=len(failed),
+        children=_children(store, flow, since, crashed),
     )
+
+
+def _children(store: Store, flow: str, since: float, crashed: set[int]) -> dict[str, collections.Counter[str]]:
+    counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for child_flow, status, count in search.children_of_runs(store.database, flow, since):
+        counts[child_flow][status] = count
+    for child in search.numbered(store.database, list(crashed)) if counts else ():
+        parent = store.executions.get(child.parent_id) if child.parent_id else None
+        if parent is not None and parent.flow == flow and parent.started_at >= since:
+            counts[child.flow].update(running=-1, crashed=1)
+    return {child_flow: +states for child_flow, states in counts.items()}
 
 
 def _buckets(now: float, width: timedelta, count: int) -> list[Bucket]:

@@ -7,11 +7,12 @@ from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, R
 from kitaru_adk import settings
 from kitaru_adk.client import comparison, periods
 from kitaru_adk.client.executions import Executions
-from kitaru_adk.dashboard import chat, downloads, overview, panel, questions, rendering, standing
+from kitaru_adk.client.schedules import scheduled_flows
+from kitaru_adk.dashboard import chat, children, downloads, messages, overview, panel, questions, rendering, standing
 from kitaru_adk.dashboard.paging import page_of
 from kitaru_adk.dashboard.timeline import STATES, Timeline
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError
-from kitaru_adk.runtime import execution_view, find_execution
+from kitaru_adk.runtime import Meter, execution_view, find_execution
 from kitaru_adk.store import Store, open_existing_store, search
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 
@@ -52,9 +53,11 @@ def executions(
     until: str = "",
     user: str = "",
     session: str = "",
+    parent: str = "",
 ) -> Response:
     """`q` is the beginning of an id."""
     typed = {"q": q, "flow": flow, "since": since, "until": until, "user": user, "session": session, "tag": tag}
+    typed["parent"] = parent
     shown: dict[str, Any] = {"typed": typed, "status": status, "after": after, "statuses": list(ExecutionStatus)}
     shown |= {"flows": [], "rows": [], "turns": {}, "has_more": False, "mistake": None}
     try:
@@ -88,6 +91,7 @@ def _filter(store: Store, status: str, typed: dict[str, str]) -> search.Filter:
         until=until,
         user_id=given.get("user"),
         session_id=given.get("session"),
+        parent=given.get("parent"),
         id_prefix=given.get("q"),
         crashed_is_failed=True,
     )
@@ -108,13 +112,12 @@ def execution(
     view, timeline = execution_view(store, record), Timeline(store, record)
     if call is not None and call not in timeline.records:
         raise HTTPException(404, f"Execution {record.exec_id} has no checkpoint {call!r}.")
-    waits, now = store.executions.waits(record.number), store.database.now()
-    asked = [wait for wait in waits if questions.is_open(wait, now)]
-    version = panel.version(record, timeline, waits, call)
+    asked = questions.open_waits(store, record)
+    version = panel.version(record, timeline, call)
     if version == panel_version:
         side = None
     elif call is None:
-        side = panel.of_flow(store, record, waits)
+        side = panel.of_flow(store, record, timeline.waits)
     else:
         side = panel.of_call(store, record, timeline, timeline.records[call], whole="whole" in request.query_params)
     return rendering.page(
@@ -125,6 +128,9 @@ def execution(
         handover=standing.handover(store, record),
         questions=[questions.of_wait(store, record, wait) for wait in asked[: questions.ON_A_PAGE]],
         more_questions=len(asked) - questions.ON_A_PAGE,
+        meter=Meter.of_family(store, record.exec_id, timeline.calls.records),
+        children=children.of(store, record),
+        messages=messages.untaken(store, record),
         timeline=timeline,
         states=STATES,
         only=only,
@@ -207,6 +213,7 @@ def flow_overview(request: Request, store: TheStore, flow: str = "", period: str
         "flow": flow,
         "period": period,
         "periods": overview.PERIODS,
+        "schedules": scheduled_flows(store),
     }
     return rendering.page(request, store, "overview.html", overview=shown, **context)
 
@@ -218,8 +225,11 @@ def download(
     call: str | None = None,
     section: str = "",
     question: str | None = None,
+    message: int | None = None,
 ) -> Response:
-    """The whole of a value that a page cuts short: a section of a call or of the flow, or a question."""
+    """The whole of a value that a page cuts short: a section of a call or of the flow, a question or a message."""
+    if message is not None:
+        return downloads.of_message(store, found(store, execution or ""), message)
     if question is not None:
         return downloads.of_question(questions.find(store, execution, settings.checked_name(question, "A question")))
     return downloads.of_section(store, found(store, execution or ""), call, section)

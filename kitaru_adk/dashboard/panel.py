@@ -14,9 +14,9 @@ _MOST_LISTED: Final = 20
 _MOST_IN_FULL: Final = 200
 
 
-def version(execution: ExecutionRecord, timeline: Timeline, waits: list[WaitRecord], slot: str | None) -> str:
+def version(execution: ExecutionRecord, timeline: Timeline, slot: str | None) -> str:
     """It changes when the panel would. A page that has this version need not load the panel's values again."""
-    facts: list[Any] = [execution.status, execution.epoch, timeline.is_live, [wait.status for wait in waits]]
+    facts: list[Any] = [execution.status, execution.epoch, timeline.is_live, [wait.status for wait in timeline.waits]]
     if slot is None:
         return hash_of(repr([*facts, execution.metadata]))[:16]
     record = timeline.records[slot]
@@ -33,14 +33,22 @@ def of_call(
     later = [each for each in timeline.records.values() if each.position >= record.position]
     return {
         "call": timeline.calls.view(record),
+        "child": _child(store, record),
         "verdicts": verdicts,
         "approvals": {approval_id: Approvals(store).get(approval_id) for approval_id in asked},
         "sections": calls.sections(store, execution, record, most=_MOST_IN_FULL if whole else _MOST_LISTED),
         "acting": [(each, timeline.preview(each)) for each in acting[:_MOST_IN_FULL]],
         "more_acting": len(acting[_MOST_IN_FULL:]),
+        "starts_children": any(each.kind == "flow" for each in acting),
         "model_calls": sum(each.kind == "model" for each in later),
-        "reading_calls": sum(each.kind != "model" and bool(each.read_only) for each in later),
+        "reading_calls": sum(each.kind not in ("model", "flow") and bool(each.read_only) for each in later),
     }
+
+
+def _child(store: Store, record: CheckpointRecord) -> ExecutionRecord | None:
+    """The execution that this call started, if it is in the store. The result of such a call is the id."""
+    exec_id = store.load(record.result, View.JSON) if record.kind == "flow" and not record.read_only else None
+    return store.executions.get(exec_id) if isinstance(exec_id, str) else None
 
 
 def of_flow(store: Store, execution: ExecutionRecord, waits: list[WaitRecord]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final
 
 from kitaru_adk.client.executions import Executions
-from kitaru_adk.dashboard import standing
+from kitaru_adk.dashboard import messages, standing
 from kitaru_adk.dashboard.forms import Form
 from kitaru_adk.dashboard.standing import Handover
 from kitaru_adk.errors import KitaruStateError
@@ -13,6 +13,7 @@ from kitaru_adk.governance import os_users
 from kitaru_adk.governance.approvals import Approval, Approvals
 from kitaru_adk.runtime import choices_in, find_execution, read_question, without_answers
 from kitaru_adk.store import Store, approvals, inbox
+from kitaru_adk.store.messages import unserved_waits
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus, WaitRecord, WaitStatus
 from kitaru_adk.values import View
 
@@ -55,6 +56,8 @@ class Question:
     opened_at: float
     expires_at: float | None
     is_approval: bool = False
+    is_from_turn: bool = False
+    """An agent's turn has asked it, so there is a conversation that led to it."""
     command: str | None = None
     """What answers it, if this store cannot."""
     choices: dict[str, str] = field(default_factory=dict)
@@ -116,7 +119,13 @@ def find(store: Store, exec_id: str | None, question_id: str) -> Question:
     raise KitaruStateError(f"Execution {execution.exec_id} has no wait {question_id!r}. See the inbox for its waits.")
 
 
-def is_open(wait: WaitRecord, now: float) -> bool:
+def open_waits(store: Store, execution: ExecutionRecord) -> list[WaitRecord]:
+    """Those that a person can answer now."""
+    now = store.database.now()
+    return [wait for wait in unserved_waits(store.database, execution.number) if _is_open(wait, now)]
+
+
+def _is_open(wait: WaitRecord, now: float) -> bool:
     return wait.status == WaitStatus.PENDING and not wait.timer and (wait.expires_at is None or wait.expires_at > now)
 
 
@@ -143,17 +152,23 @@ def of_wait(store: Store, execution: ExecutionRecord, wait: WaitRecord) -> Quest
         form=form,
         opened_at=wait.opened_at,
         expires_at=wait.expires_at,
+        is_from_turn="handoff_kind" in metadata or "approval_id" in metadata,
         command=content["command"],
         choices=choices,
         rejection=answer.get("rejection"),
         refused=refused and form.texts_of(refused["value"]) | {"comment": refused["comment"] or ""},
-        settlement=None if is_open(wait, store.database.now()) else _settlement(store, execution, wait, form, answer),
+        settlement=_settlement(store, execution, wait, form, answer),
     )
 
 
 def _settlement(
     store: Store, execution: ExecutionRecord, wait: WaitRecord, form: Form, answer: dict[str, Any]
-) -> Settlement:
+) -> Settlement | None:
+    if message := messages.answering(store, execution, wait):
+        handover = _handover(store, execution) if wait.status == WaitStatus.PENDING else None
+        return Settlement(word="answered", at=message.sent_at, by="a message", value=message.value, handover=handover)
+    if _is_open(wait, store.database.now()):
+        return None
     if wait.status != WaitStatus.ANSWERED:
         is_withdrawn = wait.status == WaitStatus.WITHDRAWN
         return Settlement(word="withdrawn" if is_withdrawn else "expired", at=None if is_withdrawn else wait.expires_at)
@@ -194,5 +209,6 @@ def _of_approval(approval: Approval, execution: ExecutionRecord | None, handover
         opened_at=approval.opened_at,
         expires_at=approval.expires_at,
         is_approval=True,
+        is_from_turn=execution is not None,
         settlement=None if approval.status == "pending" else settlement,
     )

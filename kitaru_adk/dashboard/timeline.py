@@ -1,5 +1,6 @@
 """An execution's checkpoints as the rows of a tree, a page at a time."""
 
+import bisect
 import collections
 import functools
 import itertools
@@ -27,7 +28,8 @@ class Row:
     state: str
     preview: str
     remark: str | None
-    tokens: int
+    spent_tokens: int
+    reused_tokens: int
     bar: tuple[float, float]
     """Its start and its width, in per cent."""
 
@@ -46,6 +48,8 @@ class Timeline:
         self.states = {slot: self._state(record) for slot, record in self.records.items()}
         self.counts = collections.Counter(self.states.values())
         self.verdicts = Verdicts(store, execution)
+        self.waits = store.executions.waits(execution.number)
+        self._pauses = sorted((wait.opened_at, wait.settled_at) for wait in self.waits if wait.settled_at)
 
     @functools.cached_property
     def cause(self) -> CheckpointRecord | None:
@@ -77,6 +81,12 @@ class Timeline:
             return excerpts.line(record.branch.rpartition("|")[2])
         return _preview(self._store, record.kind, record.inputs) if record.inputs else ""
 
+    def has_pauses(self, record: CheckpointRecord) -> bool:
+        """Whether it stood still between its start and its end, for another try or for an answer."""
+        first = bisect.bisect_left(self._pauses, (record.started_at,))
+        was_parked = any(settled_at <= (record.ended_at or 0) for _, settled_at in self._pauses[first : first + 1])
+        return record.attempts > 1 or was_parked
+
     def page(self, number: int | None, *, only: str | None, containing: str, showing: str | None) -> Page[Row]:
         """The page of this number, else the one that holds the slot `showing`. `only` is a state."""
         listed = [(record, depth) for record, depth in self._walk() if only in (None, self.states[record.slot])]
@@ -92,7 +102,8 @@ class Timeline:
                 state=self.states[record.slot],
                 preview=self.preview(record),
                 remark=self.verdicts.remark_on(record),
-                tokens=(self.calls.meter.of(record) or Usage()).total_tokens,
+                spent_tokens=(self.calls.meter.of(record, reused=False) or Usage()).total_tokens,
+                reused_tokens=(self.calls.meter.of(record, reused=True) or Usage()).total_tokens,
                 bar=bars[record.slot],
             )
             for record, depth in shown.rows
@@ -129,7 +140,8 @@ class Timeline:
             spans[record.slot] = record.started_at, record.ended_at or (latest if goes_on else record.started_at)
         changes = collections.Counter[float]()
         for record in records:
-            (start, end), weight = spans[record.slot], int(not self._holds_calls(record))
+            start, end = spans[record.slot]
+            weight = int(not (self._holds_calls(record) or self.has_pauses(record)))
             changes[start] += weight
             changes[end] -= weight
         moments = sorted(changes)
@@ -155,9 +167,12 @@ def _preview(store: Store, kind: str, inputs: Value) -> str:
     if kind != "turn":
         return excerpts.arguments_line(arguments)
     said = conversations.of_content(arguments.get("message"))
-    others = (
-        "an answer" if part.kind == "result" else f"an {part.kind}"
-        for part in said.parts
-        if part.kind in ("result", "attachment")
-    )
+    others = (_in_words(part) for part in said.parts if part.kind in ("result", "attachment"))
     return excerpts.line(said.text or next(others, ""))
+
+
+def _in_words(part: conversations.Part) -> str:
+    if part.kind == "attachment":
+        return "an attachment"
+    is_confirmed = part.value.get("confirmed") if part.is_handoff and isinstance(part.value, dict) else None
+    return "an approval" if is_confirmed is True else "a denial" if is_confirmed is False else "an answer"

@@ -205,6 +205,13 @@ def runs(database: Database, flow: str, since: float) -> list[Run]:
     return [Run(*row) for row in database.read(lambda db: db.execute(query, (flow, since)).fetchall())]
 
 
+def children_of_runs(database: Database, flow: str, since: float) -> list[tuple[str, str, int]]:
+    """How many children those `runs` have started, for each flow and status."""
+    parents = "SELECT exec_id FROM executions WHERE flow = ? AND started_at >= ?"
+    query = f"SELECT flow, status, count(*) FROM executions WHERE parent_id IN ({parents}) GROUP BY flow, status"
+    return sorted(map(tuple, database.read(lambda db: db.execute(query, (flow, since)).fetchall())))
+
+
 def name_sessions(db: Transaction, ids: tuple[int, int] = (0, 2**63 - 1)) -> None:
     """Make turns of format 1 findable. They name their session only in the entry that holds its start."""
     query = "SELECT id, slot, data FROM entries WHERE id BETWEEN ? AND ? AND kind = 'start' ORDER BY id LIMIT ?"

@@ -26,10 +26,12 @@ def serving(store):
 
 
 def spread(store, size):
-    """500 executions a day, which ten users have started in sessions of five."""
+    """500 executions a day, which ten users have started in sessions of five. Every fifth is a child."""
     with contextlib.closing(sqlite3.connect(store)) as db, db:
         age = f"({size} - number) * 86400.0 / 500"
         db.execute(f"UPDATE executions SET started_at = started_at - {age}, ended_at = ended_at - {age}")
+        before = "SELECT exec_id FROM executions parent WHERE parent.number = executions.number - 1"
+        db.execute(f"UPDATE executions SET parent_id = ({before}) WHERE number % 5 = 0")
         session = f"id / {POSITIONS} / 5"
         names = f"app_name = 'shop', user_id = 'u' || ({session} % 10), session_id = 's' || ({session})"
         db.execute(f"UPDATE checkpoints SET {names}")

@@ -13,7 +13,7 @@ def test_a_replay_is_shown_against_its_source(store):
     shop.visit.with_options(exec_id="y").replay("x")
     shown = executions("diff", "x", "y")
     lines = [" ".join(line.split()) for line in shown.out.splitlines()]
-    assert shown.code == 0 and "They part at model model" in shown.out and 'B  "Serve with a smile.' in shown.out
+    assert shown.code == 0 and "First difference: model model" in shown.out and 'B  "Serve with a smile.' in shown.out
     assert {"= pay tool reused in B", "~ model model instruction changed", "B reused 1 0 $0.0000"} <= set(lines)
     item = executions("diff", "x", "y", "-o", "json").json["item"]
     assert [row["match"] for row in item["rows"]] == ["same", "changed", "same", "changed"]

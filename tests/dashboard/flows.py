@@ -22,6 +22,7 @@ from kitaru_adk import (
     checkpoint,
     final_output_preview,
     flow,
+    gather,
     log,
     wait,
     wait_for_credential,
@@ -249,6 +250,18 @@ def returning(value):
 def mailing(count):
     """Its last call fails in an outage."""
     return send_receipt(str(sum(map(same, range(count)))))
+
+
+@flow
+def delegating():
+    """Its children complete with tokens, fail in an outage, ask a person, and die in a power cut."""
+    started = [chatting.submit("Hi", "Hello"), mailing.submit(1), asking.submit("May I?"), charging.submit()]
+    return gather(*started)
+
+
+@flow
+def collecting():
+    return [wait(name="count", schema=int) for _ in range(2)]
 
 
 @flow

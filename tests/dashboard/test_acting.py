@@ -1,6 +1,7 @@
 """One gesture is one action, nothing typed is lost, and the page says what became of an answer."""
 
 import getpass
+import re
 from pathlib import Path
 
 import pytest
@@ -82,10 +83,10 @@ def test_a_refused_answer_comes_back_with_its_reason_and_all_that_was_typed(page
 
     for label, text in typed.items():
         field(label).fill(text)
-    for label, complaint, better in (("Total", "Total must be", "12.50"), ("Due", "Due must be a date", "2026-03-31")):
-        press(page, "Send answer")
-        expect(page.get_by_role("alert")).to_contain_text(complaint)
-        assert {label: field(label).input_value() for label in typed} == typed
+    press(page, "Send answer")
+    expect(page.get_by_role("alert")).to_contain_text(re.compile("Total must be .* Due must be a date"))
+    assert {label: field(label).input_value() for label in typed} == typed
+    for label, better in (("Total", "12.50"), ("Due", "2026-03-31")):
         field(label).fill(better)
         typed[label] = better
     press(page, "Send answer")
@@ -211,6 +212,8 @@ def test_a_replays_question_offers_its_choices_and_shows_its_turn_as_paused(page
     expect(page.locator(".settled")).to_contain_text("Chosen: run it and all that follow")
     assert resume("after") == "It is settled."
     assert ledger.counts["refund"] == 2
+    call_row(page, "look_up_order").click()
+    expect(page.locator("#panel .facts")).to_contain_text("Took, with pauses")
 
 
 @pytest.mark.costly
@@ -230,8 +233,10 @@ def test_an_approval_on_postgres_wakes_a_temporal_worker(browser, ledger, monkey
                 page = context.new_page()
                 page.goto(site.link.replace("/?", "/executions/order?"))
                 expect(page.locator("#status")).to_have_text("waiting")
+                assert ledger.counts["refund"] == 0
                 press(page, "Approve")
                 expect(page.locator("#status")).to_have_text("completed")
+                expect(page.locator(".settled")).to_contain_text(f"Approved by {getpass.getuser()}")
         finally:
             site.stop()
     finally:

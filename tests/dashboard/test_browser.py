@@ -46,7 +46,7 @@ def test_a_failure_is_read_retried_by_a_worker_and_replayed_from_a_call(page, le
     for title, text in (("Arguments", '"A-17"'), ("Result", "Desk lamp"), ("State change", "last_order")):
         expect(page.locator("#panel details", has=page.get_by_text(title, exact=True))).to_contain_text(text)
     call_row(page, "scripted").last.click()
-    expect(page.locator("#panel")).to_contain_text("Tokens")
+    expect(page.locator("#panel .facts")).to_contain_text("Spent")
     expect(page.locator("#panel")).to_contain_text("Please refund A-17")
 
     Path("outage").unlink()
@@ -136,7 +136,7 @@ def test_a_replay_is_shown_beside_its_source(page):
     in_child(lambda: flows.support.with_options(exec_id="after").replay("before") and None)
     page.goto("/executions/after")
     page.get_by_role("link", name="Compare with source").click()
-    expect(page.locator("#parting h2")).to_have_text("They part at model scripted")
+    expect(page.locator("#parting h2")).to_have_text("First difference: model scripted")
     expect(page.locator("#parting mark")).to_have_text(["brief", "kind"])
     expect(call_row(page, "refund").locator(".state")).to_have_text(["ran", "reused"])
     page.locator(".call.changed").last.click()

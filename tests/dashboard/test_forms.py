@@ -54,6 +54,7 @@ def test_a_form_gives_what_was_meant_and_the_same_after_a_refusal(changes, meant
         ({"Amount": "0.00"}, "Amount must be more than 0"),
         ({"Amount": "99.96"}, "Amount must be at most 99.95"),
         ({"Billing Country": "DE"}, "Billing: Street must be filled in"),
+        ({"Amount": "0", "Billing Country": "DE"}, "Amount must be more than 0. Billing: Street must be filled in"),
     ],
 )
 def test_a_slip_is_named_before_anything_is_recorded(changes, complaint):

@@ -1,5 +1,7 @@
 """The pages say what is so, and lead a reader to what they came for."""
 
+import contextlib
+import sqlite3
 from pathlib import Path
 
 import pytest
@@ -28,6 +30,27 @@ def test_two_whole_turns_show_each_changed_word_of_their_prompts(page):
     assert old.inner_text().count("Never guess") == 35
 
 
+@pytest.mark.thorough
+def test_results_that_look_like_events_differ_in_their_ids(page):
+    posts = {exec_id: {"id": exec_id, "author": "ana", "timestamp": 1} for exec_id in ("a", "b")}
+    in_child(lambda: [flows.returning.with_options(exec_id=key).run(post).exec_id for key, post in posts.items()])
+    page.goto("/compare?a=a&b=b")
+    expect(page.locator(".card", has_text="Outcome").locator("mark")).to_have_text(["a", "b"])
+
+
+def test_a_retry_on_the_next_day_does_not_shrink_the_other_bars(page, store):
+    Path("outage").touch()
+    run(flows.mailing, "order", 1)
+    Path("outage").unlink()
+    run(flows.mailing, "order", 1)
+    with contextlib.closing(sqlite3.connect(store)) as db, db:
+        db.execute("UPDATE checkpoints SET ended_at = ended_at + 86400 WHERE name = 'send_receipt'")
+    page.goto("/executions/order")
+    expect(call_row(page, "same").locator("rect")).to_have_attribute("width", "100.0%")
+    call_row(page, "send_receipt").click()
+    expect(page.locator("#panel .facts")).to_contain_text("Took, with pauses1.0 d")
+
+
 def test_every_page_gives_the_same_tokens(page):
     run(flows.consulting, "whole")
     run(flows.consulting, "failed", fails=True)
@@ -41,8 +64,10 @@ def test_every_page_gives_the_same_tokens(page):
         expect(page.locator("#spent, #reused")).to_have_id(heading)
         expect(page.locator(f"#{heading}")).to_contain_text(f"{tokens} tokens")
         expect(page.locator(".call").first).to_contain_text(f"{tokens} tok")
+        expect(page.locator(".token-count s").first).to_have_count(int(heading == "reused"))
         page.goto(f"/conversation?execution={exec_id}")
-        expect(page.locator("#usage")).to_contain_text(f"{tokens} tokens")
+        expect(page.locator("#spent, #reused")).to_have_id(heading)
+        expect(page.locator(f"#{heading}")).to_contain_text(f"{tokens} tokens")
     page.goto("/compare?a=failed&b=again")
     expect(page.locator(".pair dd")).to_contain_text(["2,300 tokens", " 0 tokens", " 0 tokens", "3,450 tokens"])
 
@@ -61,6 +86,7 @@ def test_a_crash_is_listed_with_the_failures_and_names_its_call(page):
     expect(page.get_by_text("No execution matches.")).to_be_visible()
     page.get_by_role("link", name="failed").click()
     page.get_by_role("link", name="order").click()
+    expect(page.locator("#summary")).to_contain_text("runs again unless")
     page.locator("#summary").get_by_role("link", name="charge", exact=True).click()
     expect(page.locator("#panel")).to_contain_text("it may have taken effect")
 
@@ -93,6 +119,10 @@ def test_a_session_reads_as_one_chat_across_its_executions(page):
     run(flows.chatting, "first", "It came like this", "That looks", with_photo=True, finish_reason="MAX_TOKENS")
     run(flows.chatting, "stranger", "Not mine", "No", user="u2")
     run(flows.support, "second", confirm=True)
+    page.goto("/inbox")
+    page.get_by_role("link", name="conversation").click()
+    expect(page.locator(".bubble")).to_have_text("Please refund A-17")
+    expect(page.get_by_role("link", name="u1 / chat")).to_be_visible()
 
     def approve():
         executions = KitaruClient().executions
@@ -102,6 +132,7 @@ def test_a_session_reads_as_one_chat_across_its_executions(page):
     resume("second")
     page.goto("/executions/second")
     expect(call_row(page, "shop").first).to_contain_text("Please refund A-17")
+    expect(call_row(page, "shop").last).to_contain_text("an approval")
     expect(call_row(page, "scripted").first).to_contain_text("clerk")
     page.get_by_role("link", name="u1 / chat").click()
 

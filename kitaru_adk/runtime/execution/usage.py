@@ -117,9 +117,10 @@ class Meter:
             return Usage(cost_usd=0.0)
         return Usage.total(chosen)
 
-    def of(self, record: CheckpointRecord) -> Usage | None:
-        """Of a checkpoint and all that is nested in it. None if no model call there has reported its tokens."""
-        parts = [self._own(each) for each in (record, *self._inside(record)) if each.usage]
+    def of(self, record: CheckpointRecord, *, reused: bool | None = None) -> Usage | None:
+        """Like `total`, of a checkpoint and all that is nested in it. None if no such call has reported its tokens."""
+        nested = (record, *self._inside(record))
+        parts = [self._own(each) for each in nested if each.usage and reused in (None, bool(each.reused))]
         return Usage.total(parts) if parts else None
 
     def _inside(self, record: CheckpointRecord) -> Iterator[CheckpointRecord]:
