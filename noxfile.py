@@ -78,6 +78,13 @@ def soak(session: nox.Session) -> None:
     session.run("python", "-m", "tests.workers.soak", *session.posargs)
 
 
+@nox.session(name="soak-serving", default=False)
+def soak_serving(session: nox.Session) -> None:
+    """200 users chat with two replicas on PostgreSQL, while replicas are killed and clients reconnect."""
+    session.install("-e", ".[test]", env={"UV_COMPILE_BYTECODE": "1"})
+    session.run("python", "-m", "tests.serving.soak", *session.posargs)
+
+
 @nox.session(default=False)
 def bench(session: nox.Session) -> None:
     """Measure beside bare ADK, DBOS and Tracekit. `nox -s bench -- turns --chart FILE` runs one and draws it."""

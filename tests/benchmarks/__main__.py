@@ -18,6 +18,7 @@ from kitaru_adk import configure
 BENCHMARKS = [
     *("turns", "postgres", "function_calls", "checkpoints", "concurrency"),
     *("resuming", "growth", "lasting", "listing", "deleting", "dashboard", "gate", "backtests"),
+    "serving",
 ]
 
 

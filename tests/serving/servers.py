@@ -130,11 +130,12 @@ class Session:
     def send(self, *args, **more):
         return read(self.begin(*args, **more))
 
-    def follow(self, turn_id, after=None):
+    def following(self, turn_id, after=None):
         headers = {"Last-Event-ID": after} if after else {}
-        return self.http.send(
-            self.http.build_request("GET", f"{self.path}/turns/{turn_id}/events", headers=headers), stream=True
-        )
+        return self.http.build_request("GET", f"{self.path}/turns/{turn_id}/events", headers=headers)
+
+    def follow(self, turn_id, after=None):
+        return self.http.send(self.following(turn_id, after), stream=True)
 
     def cancel(self, turn_id):
         return self.http.post(f"{self.path}/turns/{turn_id}/cancel")
