@@ -56,6 +56,16 @@ def invocation(context: Any) -> InvocationContext | None:
     return found if isinstance(found, InvocationContext) else None
 
 
+def retry_options_of_client(client: Any) -> types.HttpRetryOptions | None:
+    """Those that a `genai.Client` was made with. None for any other object."""
+    return getattr(getattr(getattr(client, "_api_client", None), "_http_options", None), "retry_options", None)
+
+
+def litellm_arguments(model: Any) -> dict[str, Any]:
+    """What a `LiteLlm` passes on to LiteLLM with each request. Empty for any other model."""
+    return getattr(model, "_additional_args", None) or {}
+
+
 def declaration(tool: Any) -> types.FunctionDeclaration | None:
     declared: types.FunctionDeclaration | None = tool._get_declaration() if hasattr(tool, "_get_declaration") else None
     return declared

@@ -12,7 +12,7 @@ from google.adk.runners import Runner
 from kitaru_adk.adk import usage
 from kitaru_adk.adk.attempt_state import adk_state
 from kitaru_adk.adk.gates.base import noting_denials
-from kitaru_adk.adk.policy import ADKCallCheckpointPolicy, checked_policy
+from kitaru_adk.adk.policy import ADKCallCheckpointPolicy, checked_policy, has_rate_limit
 from kitaru_adk.adk.relay import Relay
 from kitaru_adk.adk.results import ADKCallRecord, ADKRunRequest, ADKRunResult
 from kitaru_adk.adk.serialization import as_message
@@ -200,7 +200,13 @@ def check_options(
     if not (cost_calculator is None or callable(cost_calculator)):
         raise KitaruUsageError(f"cost_calculator must be a function of an ADKUsageSummary; got {cost_calculator!r}.")
     config = checked_config({} if run_checkpoint_config is None else run_checkpoint_config, "run_checkpoint_config")
-    return config, checked_policy(call_checkpoint_policy, "call_checkpoint_policy")
+    policy = checked_policy(call_checkpoint_policy, "call_checkpoint_policy")
+    if checkpoint_strategy == "runner_call" and policy is not None and has_rate_limit(policy):
+        raise KitaruUsageError(
+            "call_checkpoint_policy has a rate_limit, and under checkpoint_strategy='runner_call' single calls cannot "
+            "wait for one. Use 'calls', or limit whole turns with run_checkpoint_config={'rate_limit': ...}."
+        )
+    return config, policy
 
 
 def _checked(request: Any) -> ADKRunRequest:

@@ -12,7 +12,7 @@ from kitaru_adk.runtime.api.handle import FlowHandle, handle_or_raise
 from kitaru_adk.runtime.api.terminal import ask_on_terminal, has_terminal
 from kitaru_adk.runtime.api.wait import ask_all, flow_body, make_question, sleep, wait
 from kitaru_adk.runtime.engine import ordering
-from kitaru_adk.runtime.engine.call import Adopted, Call, Given, PoorResult
+from kitaru_adk.runtime.engine.call import Adopted, Call, Given, PoorResult, RetryRule
 from kitaru_adk.runtime.engine.concurrency.processes import refuse_in_child_process
 from kitaru_adk.runtime.engine.concurrency.timeouts import timeouts_paused
 from kitaru_adk.runtime.engine.delivery import Delivery
@@ -21,6 +21,7 @@ from kitaru_adk.runtime.engine.input_diff import GROUPS, changed_names, contrast
 from kitaru_adk.runtime.engine.interception import model_seconds
 from kitaru_adk.runtime.engine.journal import Journal
 from kitaru_adk.runtime.engine.lifecycle import Overtaken
+from kitaru_adk.runtime.engine.limits import note_tokens
 from kitaru_adk.runtime.engine.permission import permit_unrecorded
 from kitaru_adk.runtime.engine.questions import choices_in, without_answers
 from kitaru_adk.runtime.engine.replay import Live, Mode
@@ -64,10 +65,10 @@ from kitaru_adk.runtime.execution.views import (
     pending_waits,
     status_of,
 )
-from kitaru_adk.runtime.failures import describe_error, message_of, rebuild_error
+from kitaru_adk.runtime.failures import cause_chain, describe_error, message_of, rebuild_error
 from kitaru_adk.runtime.host import CRASH_LIMIT, Host, before_each_attempt, cancel, wake
 from kitaru_adk.runtime.interruptions import Cancelled, Interruption
-from kitaru_adk.runtime.options import CheckpointConfig, checked_config
+from kitaru_adk.runtime.options import CheckpointConfig, RateLimit, Retries, checked_config
 from kitaru_adk.runtime.sync_async import (
     ASYNC,
     BLOCKING,
@@ -121,6 +122,9 @@ __all__ = [
     "PendingWait",
     "PoorResult",
     "Question",
+    "RateLimit",
+    "Retries",
+    "RetryRule",
     "Schedule",
     "Scope",
     "Trial",
@@ -132,6 +136,7 @@ __all__ = [
     "calls_run_again",
     "cancel",
     "cancel_if_overdue",
+    "cause_chain",
     "changed_names",
     "checked_config",
     "checkpoint",
@@ -165,6 +170,7 @@ __all__ = [
     "model_seconds",
     "moment",
     "name_tasks_on",
+    "note_tokens",
     "on_new_loop",
     "only_importing",
     "ordering",

@@ -162,7 +162,7 @@ class Attempts:
                 waits.withdraw(db, lease.number)
             else:
                 now = self._database.now()
-                wake_at = waits.leave(db, lease.number, ending, now)
+                wake_at = waits.leave(db, lease, ending, now)
                 if ending.status == ExecutionStatus.WAITING and children.wait_for(db, lease.number, ending.children):
                     wake_at = now
                 ended_at = now if ending.status.is_finished else None

@@ -4,7 +4,7 @@ from kitaru_adk.errors import KitaruStateError
 from kitaru_adk.store import approvals, blobs, evidence, executions
 from kitaru_adk.store.database import Database, Transaction
 from kitaru_adk.store.messages import HAS_MESSAGE, served_waits
-from kitaru_adk.store.records import Ending, ExecutionStatus, WaitRecord, WaitStatus
+from kitaru_adk.store.records import Ending, ExecutionStatus, Lease, WaitRecord, WaitStatus
 from kitaru_adk.store.schema import WAITS, id_range
 from kitaru_adk.values import Packed
 
@@ -21,13 +21,19 @@ def withdraw(db: Transaction, number: int) -> None:
     approvals.withdraw_all(db, number)
 
 
-def leave(db: Transaction, number: int, ending: Ending, now: float) -> float | None:
-    """Withdraw the waits that the code no longer asks, and say when a parked execution should wake."""
+def leave(db: Transaction, lease: Lease, ending: Ending, now: float) -> float | None:
+    """Withdraw the waits and the places that the code no longer asks for, and say when a parked execution wakes."""
+    number = lease.number
+    if ending.status.is_finished:
+        db.execute("DELETE FROM places WHERE execution = ?", (number,))
     if ending.status in (ExecutionStatus.COMPLETED, ExecutionStatus.CANCELLED):
         withdraw(db, number)
     if ending.status != ExecutionStatus.WAITING:
         return now if ending.status == ExecutionStatus.QUEUED else None
     wakes = [] if ending.recheck_in is None else [now + ending.recheck_in]
+    db.execute("DELETE FROM places WHERE execution = ? AND (epoch != ? OR state = 'running')", (number, lease.epoch))
+    (turn_at,) = db.execute("SELECT min(due_at) FROM places WHERE execution = ?", (number,)).fetchone()
+    wakes += [] if turn_at is None else [turn_at]
     query = f"UPDATE waits SET announced = TRUE WHERE {_PENDING} AND NOT announced AND NOT {HAS_MESSAGE}"
     db.execute(query, id_range(number))
     served = served_waits(db, number)

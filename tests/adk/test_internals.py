@@ -4,6 +4,8 @@ import importlib.util
 import inspect
 from pathlib import Path
 
+import pytest
+from google import genai
 from google.adk.agents import LlmAgent
 from google.adk.auth import AuthConfig
 from google.adk.auth.auth_schemes import CustomAuthScheme
@@ -47,6 +49,20 @@ async def test_tool_callbacks_run_until_one_answers():
 
     callbacks = [lambda tool_response: None, answers, lambda tool_response: {"late": True}]
     assert await internals.run_tool_callbacks(callbacks, tool_response=1) == {}
+
+
+def test_a_genai_client_keeps_its_retry_options():
+    options = types.HttpRetryOptions(attempts=2)
+    client = genai.Client(api_key="unused", vertexai=False, http_options=types.HttpOptions(retry_options=options))
+    assert internals.retry_options_of_client(client) == options
+
+
+def test_a_litellm_keeps_its_arguments(monkeypatch):
+    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or importing it fetches a price list
+    pytest.importorskip("litellm")
+    from google.adk.models.lite_llm import LiteLlm
+
+    assert internals.litellm_arguments(LiteLlm(model="openai/gpt-4o", num_retries=3))["num_retries"] == 3
 
 
 def test_arguments_are_converted_for_a_function_and_for_an_agent():

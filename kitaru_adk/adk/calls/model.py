@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
@@ -15,8 +15,9 @@ from pydantic import ValidationError
 from kitaru_adk import values
 from kitaru_adk.adk import internals, usage
 from kitaru_adk.adk.attempt_state import adk_state
-from kitaru_adk.adk.calls import other_model
+from kitaru_adk.adk.calls import other_model, provider_faults, unrecorded_model
 from kitaru_adk.adk.calls.error_responses import ErrorResponse, is_only_an_error
+from kitaru_adk.adk.calls.unrecorded_model import Responses
 from kitaru_adk.adk.gates import gated_calls
 from kitaru_adk.adk.gates.base import GatedCheckpoint, Step, active_gates
 from kitaru_adk.adk.relay import Relay
@@ -26,10 +27,8 @@ from kitaru_adk.adk.sessions.recording_service import transcript_of
 from kitaru_adk.adk.turn_context import ModelSite, TurnContext, Wrapping, enclosing_turn, model_site, recording_place
 from kitaru_adk.adk.usage import Count
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime import ASYNC, Scope, describe_changes, perform
+from kitaru_adk.runtime import ASYNC, RetryRule, Scope, current_scope, describe_changes, note_tokens, perform
 from kitaru_adk.values import Packed, Sealer
-
-Responses: TypeAlias = AsyncGenerator[LlmResponse, None]
 
 
 def generate_responses(
@@ -46,7 +45,9 @@ def generate_responses(
         step = Step(kind="model", name=called, request=request, context=site and site.context)
         send = functools.partial(gated_calls.responses, step, model_name, send)
     place = recording_place(wrapping)
-    if place is None or isinstance(place[0].call, ModelCall):  # else it is a model's super(), delegate or fallback
+    if place is None:
+        return _without_checkpoint(model, request, site, send, wrapping)
+    if isinstance(place[0].call, ModelCall):  # it is a model's super(), delegate or fallback
         return send()
     scope, turn_context = place
     if site is not None and site.is_sending:
@@ -54,6 +55,7 @@ def generate_responses(
     keyed_name = wrapping.name if wrapping else model_name
     name = called if keyed_name == model_name else keyed_name
     if (config := turn_context.config_for("model", name, wrapping)) is None:
+        send = functools.partial(_without_checkpoint, model, request, site, send, wrapping)
         return send() if site is None else _unrecorded(site, send)
     call = ModelCall(
         model=model,
@@ -69,6 +71,28 @@ def generate_responses(
         step=step,
     )
     return call.responses(stream)
+
+
+def _without_checkpoint(
+    model: BaseLlm,
+    request: LlmRequest,
+    site: ModelSite | None,
+    send: Callable[[], Responses],
+    wrapping: Wrapping | None,
+) -> Responses:
+    """In a turn, a call that has no checkpoint still outlasts its provider's passing faults."""
+    scope = current_scope()
+    if scope is None or (turn_context := enclosing_turn(scope)) is None or unrecorded_model.is_under_way.get():
+        return send()
+    config = turn_context.rules(wrapping).for_model() or {}
+    if not turn_context.records_calls and config.get("rate_limit"):
+        turn_context.warn(
+            f"The rate_limit of model {model.model!r} does not apply, since its turn is recorded whole. "
+            "Give it in run_checkpoint_config, or use checkpoint_strategy='calls'."
+        )
+    count = config.get("retries")  # a tenacity policy cannot take back what a stream has passed on
+    rule = provider_faults.retry_rule(count if isinstance(count, int) else None, model, request, site and site.context)
+    return unrecorded_model.retried(scope, rule, send)
 
 
 async def _unrecorded(site: ModelSite, send: Callable[[], Responses]) -> Responses:
@@ -161,6 +185,19 @@ class ModelCall(GatedCheckpoint):
         key, inputs = await super().keyed_inputs()
         return key if self.name == self.keyed_name else values.fingerprint([self.kind, self.keyed_name, inputs]), inputs
 
+    def retry_rule(self) -> RetryRule | None:
+        retries = self.config.get("retries")
+        if retries is None and unrecorded_model.is_under_way.get():  # the model around it decides
+            return None
+        return provider_faults.retry_rule(retries, self.model, self.request, self.site and self.site.context)
+
+    @property
+    def may_be_retried(self) -> bool:
+        return not any(not response.partial and response.content and response.content.parts for response in self.held)
+
+    def expected_tokens(self) -> int:
+        return usage.estimate(self.request)
+
     async def run(self) -> list[LlmResponse]:
         self.streamed = []
         self.held = []
@@ -175,6 +212,9 @@ class ModelCall(GatedCheckpoint):
         except Exception:
             self._note_failure()
             raise
+        finally:
+            if count := usage.of_responses(self.streamed + self.held, None):
+                note_tokens(count["total_tokens"])
         self.has_answered = True
         return self.held
 

@@ -124,7 +124,7 @@ def _delete(db: Transaction, numbers: list[int]) -> None:
     their_ids = f"SELECT exec_id FROM executions WHERE number IN ({marks(numbers)})"  # which others may come to have
     db.execute(f"UPDATE executions SET parent_id = NULL, inline = FALSE WHERE parent_id IN ({their_ids})", numbers)
     db.execute(f"DELETE FROM executions WHERE number IN ({marks(numbers)})", numbers)
-    for table in ("awaited", "tags", "turn_queue", "approvals"):
+    for table in ("awaited", "places", "tags", "turn_queue", "approvals"):
         db.execute(f"DELETE FROM {table} WHERE execution IN ({marks(numbers)})", numbers)
 
 

@@ -8,6 +8,7 @@ import threading
 
 class Exchange(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+    retry_after = None
 
     def do_POST(self):
         self.body = self.rfile.read(int(self.headers["Content-Length"])).decode()
@@ -26,6 +27,8 @@ class Exchange(http.server.BaseHTTPRequestHandler):
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(data)))
         self.send_header("Connection", "close")
+        if self.retry_after is not None:
+            self.send_header("Retry-After", str(self.retry_after))
         self.end_headers()
         self.wfile.write(data[:length])
 

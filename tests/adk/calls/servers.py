@@ -13,6 +13,7 @@ class Provider:
 
     def __init__(self):
         self.faults, self.requests, self.headers, self.steps = [], [], [], []
+        self.retry_after = None
 
     def __call__(self, exchange):
         request = json.loads(exchange.body)
@@ -22,6 +23,7 @@ class Provider:
         self.steps.append("answer" if has_result else "call")
         fault = self.faults.pop(0) if has_result and self.faults else None
         if isinstance(fault, int):
+            exchange.retry_after = self.retry_after
             exchange.send({"error": {"code": fault, "message": "Try later.", "status": "UNAVAILABLE"}}, fault)
         elif "alt=sse" in exchange.path or request.get("stream"):
             exchange.send_events(self.chunks(has_result), cut=fault == "cut")

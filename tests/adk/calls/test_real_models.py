@@ -1,6 +1,7 @@
 """ADK's real model classes, against servers on 127.0.0.1."""
 
 import os
+import time
 
 import pytest
 import tenacity
@@ -19,6 +20,8 @@ from kitaru_adk import (
     final_output_preview,
     flow,
 )
+from kitaru_adk.adk.calls import provider_faults
+from kitaru_adk.store import open_store
 from tests.adk.calls.loopback import serving
 from tests.adk.calls.servers import WORDS, GeminiProvider, OpenAIProvider
 from tests.adk.handoffs.leaks import leaks
@@ -27,6 +30,7 @@ from tests.support.ledger import Ledger
 KEY, HEADER = "marker-key-71d0c3be", "marker-header-e29a40f6"
 ANSWER = "".join(WORDS)
 FAULTS = [(429, False), (503, True), ("cut", True)]
+NO_RETRIES = ADKCallCheckpointPolicy(model_checkpoint_config={"retries": 0})
 
 
 @pytest.fixture(params=["gemini", "litellm", "wrapped litellm"])
@@ -79,7 +83,7 @@ def chat(provider, stream, policy=None):
 def test_retry_repeats_only_the_call_that_the_provider_failed(provider, fault, stream, client, ledger):
     provider.faults = [fault]
     with pytest.raises(KitaruExecutionError):
-        chat(provider, stream).run()
+        chat(provider, stream, NO_RETRIES).run()
     assert client.executions.retry("x").result == ANSWER
     assert (provider.steps, ledger.calls) == (["call", "answer", "answer"], ["track"])
     assert provider.requests[1] == provider.requests[2]
@@ -97,10 +101,24 @@ def test_a_models_retries_outlast_each_kind_of_fault(provider, ledger):
     provider.check_history()
 
 
+def test_passing_faults_are_retried_by_default_and_a_refusal_is_not(provider, monkeypatch):
+    monkeypatch.setattr(provider_faults, "FIRST_DELAY_SECONDS", 0.001)
+    provider.faults = [429, 503, "cut", 400]
+    with pytest.raises(KitaruExecutionError):
+        chat(provider, True).run()
+    assert provider.steps == ["call", *["answer"] * 4]
+
+
+def test_the_providers_retry_after_reaches_the_wake_time(provider):
+    provider.faults, provider.retry_after = [429], 100
+    assert chat(provider, False).run().status == "waiting"
+    assert open_store().executions.get("x").wake_at == pytest.approx(time.time() + 100, abs=30)
+
+
 def test_a_replay_calls_no_provider_and_the_store_holds_no_key_or_header(provider, client):
     provider.faults = [429]
     with pytest.raises(KitaruExecutionError):
-        chat(provider, False).run()
+        chat(provider, False, NO_RETRIES).run()
     assert KEY in provider.headers[0] and HEADER in provider.headers[0]
     assert leaks(KEY, HEADER) == []
     client.executions.retry("x")

@@ -175,11 +175,11 @@ def test_only_a_small_sqlite_file_shrinks_and_a_large_one_uses_the_space_again(s
 
     if not is_small:
         monkeypatch.setattr(sqlite, "_REWRITTEN_UP_TO_BYTES", 0)
-    run("a", "a" * 2000)
+    run("a", "a" * 4000)
     before = size()
     delete("a")
     assert store.stat().st_size < before / 4 if is_small else store.stat().st_size == before
-    run("b", "b" * 2000)
+    run("b", "b" * 4000)
     assert size() < before * 1.1
 
 
