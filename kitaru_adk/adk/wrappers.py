@@ -13,8 +13,9 @@ from pydantic import Field
 
 from kitaru_adk.adk import internals, patches
 from kitaru_adk.adk.calls import after_tool
-from kitaru_adk.adk.calls.model import Responses, generate_responses
+from kitaru_adk.adk.calls.model import generate_responses
 from kitaru_adk.adk.calls.tool import run_tool
+from kitaru_adk.adk.calls.unrecorded_model import Responses
 from kitaru_adk.adk.patches import covers
 from kitaru_adk.adk.policy import ADKCallCheckpointPolicy, checked_policy
 from kitaru_adk.adk.turn_context import Wrapping

@@ -16,7 +16,7 @@ from rich.progress import Progress
 from kitaru_adk import configure
 
 BENCHMARKS = [
-    *("turns", "postgres", "function_calls", "checkpoints", "concurrency"),
+    *("turns", "postgres", "function_calls", "checkpoints", "concurrency", "children"),
     *("resuming", "growth", "lasting", "listing", "deleting", "dashboard", "gate", "backtests"),
     "serving",
 ]

@@ -13,7 +13,7 @@ from tests.cli.terminal import Run
 from tests.support.processes import Child
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-SCRIPTS = ["refund_flow.py", "google_adk_adapter.py", "google_adk_workflow.py"]
+SCRIPTS = ["refund_flow.py", "google_adk_adapter.py", "google_adk_workflow.py", "research_job.py"]
 
 
 def without_credentials(**variables):

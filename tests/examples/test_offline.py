@@ -1,5 +1,7 @@
 import shlex
 
+import pytest
+
 from tests.cli.terminal import cli, executions
 from tests.examples import scripts
 from tests.support.processes import wait_until
@@ -72,3 +74,11 @@ def test_the_interactive_workflow_takes_its_answer_from_another_process(client):
         run = process.finish()
     assert (run.code, calls(run)) == (0, (2, 1))
     assert "kitaru-adk executions input" in run.err
+
+
+@pytest.mark.thorough
+def test_the_research_job_gathers_fifty_children_past_a_429_and_takes_its_webhook_once():
+    run = scripts.run_in_new_python("research_job.py")
+    assert run.code == 0, run.err
+    assert "Result: 50 findings" in run.out and "published by the night desk" in run.out
+    assert "Model calls: 50, of which 1 had to be retried" in run.out and "Messages taken: 1" in run.out

@@ -24,10 +24,11 @@ from tests.support.ledger import Ledger
 from tests.support.postgres import Postgres
 from tests.support.processes import Child
 from tests.support.temporal import Temporal
-from tests.workers import flows
+from tests.workers import families, flows
 from tests.workers.fleet import Fleet
 
 WORKERS = 3
+PARENT_EVERY = 10
 CALL_SECONDS = 0.2
 OUTAGE_SECONDS = 3.0
 TAKEOVER_SECONDS = 15.0
@@ -58,7 +59,7 @@ async def slow_effect(name):
 
 
 def application(address, count, rate):
-    """Submits at a steady rate, and approves the one order in five that asks."""
+    """Submits at a steady rate, and approves the one order in five that asks. One in ten comes with a parent."""
     kitaru_adk.configure(temporal=address)
     executions, start, submitted, unanswered = kitaru_adk.KitaruClient().executions, time.monotonic(), 0, set()
     while submitted < count or unanswered:
@@ -66,6 +67,8 @@ def application(address, count, rate):
             tag, asks = f"order-{submitted}", submitted % 5 == 0
             (flows.approved_order if asks else flows.order).with_options(exec_id=tag).submit(tag)
             unanswered |= {tag} if asks else set()
+            if submitted % PARENT_EVERY == 0:
+                families.household.with_options(exec_id=f"parent-{submitted}").submit(f"parent-{submitted}")
             submitted += 1
             continue
         for waiting in executions.list(status="waiting"):
@@ -137,7 +140,8 @@ def spread(seconds):
 
 def soak(options):
     with servers() as (postgres, temporal), contextlib.redirect_stdout(io.StringIO()) as logs:
-        with Fleet("--temporal", temporal.address, "--concurrency", 20) as fleet, contextlib.ExitStack() as patches:
+        words = families.__name__, "--temporal", temporal.address, "--concurrency", 20
+        with Fleet(*words) as fleet, contextlib.ExitStack() as patches:
             patches.enter_context(mock.patch.object(flows, "effect", slow_effect))
             # As on separate machines, where nobody sees a death and the lease has to run out.
             patches.enter_context(mock.patch.object(liveness, "is_gone", lambda token: False))
@@ -147,12 +151,18 @@ def soak(options):
             kills, outages = harass(fleet, postgres, temporal, options)
             seconds, survivors = time.monotonic() - start, len(fleet.alive)
         executions, calls = kitaru_adk.KitaruClient().executions.list(), calls_by_execution()
+        parents = [found for found in executions if found.flow_name == families.household.name]
+        about_families, family_faults = families.judge(parents, kills)
+        if len(parents) != len(range(0, options.executions, PARENT_EVERY)):
+            family_faults.append(f"only {len(parents)} parents were submitted")
         completed = sum(found.status == "completed" and found.result == "Shipped." for found in executions)
     (repeats, faults), (calm, troubled) = judge(calls, kills), takeovers(calls, kills, outages)
+    faults += family_faults
     print(f"completed: {completed} of {options.executions}, in {seconds:.0f} s (seed {options.seed})")
     print(f"workers killed: {len(kills)}; that ended by themselves: {WORKERS - survivors}")
     print("PostgreSQL and Temporal were away for:", " and ".join(f"{up - down:.1f} s" for down, up in outages))
     print(f"calls: {sum(map(len, calls.values()))}; in flight at a kill and repeated: {repeats}; faults: {len(faults)}")
+    print(about_families)
     print(f"takeovers with both servers up: {spread(calm)}; over {TAKEOVER_SECONDS:g} s: ", end="")
     print(sum(seconds > TAKEOVER_SECONDS for seconds in calm))
     print(f"takeovers across an outage: {spread(troubled)}")

@@ -72,7 +72,7 @@ def details(
     is_delayed = (
         execution.status is ExecutionStatus.QUEUED and execution.wake_at and execution.wake_at > datetime.now(UTC)
     )
-    deadline = execution.deadline and layout.time_and_distance(execution.deadline)
+    deadline = layout.time_and_distance(execution.deadline) if execution.deadline else None
     yield from layout.indented(
         layout.facts(
             [

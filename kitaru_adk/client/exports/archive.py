@@ -216,10 +216,11 @@ def _contents(rows: Iterator[tuple[int, dict[str, Any]]], version: int) -> tuple
     required = {kind: _TYPES[kind].keys() if version == VERSION else _WITHOUT_DEFAULT[kind] for kind in _KINDS}
     records: dict[str, list[Any]] = {kind: [] for kind in _KINDS}
     blobs: dict[str, bytes] = {}
-    next_parent_id = None
+    next_parent_id: str | None = None
     for number, row in rows:
         match list(row.items()):
-            case [("child_of", str(next_parent_id))]:
+            case [("child_of", str(parent_id))]:
+                next_parent_id = parent_id
                 break
             case [("blob", {"address": str(address), "data": str(text)})]:
                 if digest([data := text.encode()]) != address:

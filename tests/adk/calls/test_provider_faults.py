@@ -264,6 +264,19 @@ def test_an_error_is_judged_by_its_class(error, verdict):
     assert provider_faults.will_pass(error) is verdict
 
 
+def test_anthropics_errors_are_judged_by_their_class():
+    anthropic = pytest.importorskip("anthropic", reason="pip install anthropic")
+
+    def error(kind, status, body=None):
+        return kind("", response=httpx.Response(status, headers={"Retry-After": "7"}, request=REQUEST), body=body)
+
+    limited = error(anthropic.RateLimitError, 429)
+    in_a_stream = error(anthropic.APIStatusError, 200, {"error": {"type": "overloaded_error"}})
+    faults = [limited, in_a_stream, anthropic.APITimeoutError(REQUEST), error(anthropic.BadRequestError, 400)]
+    assert list(map(provider_faults.will_pass, faults)) == [True, True, True, False]
+    assert provider_faults.asked_delay(limited) == 7
+
+
 @pytest.mark.parametrize("nonsense", ["soon", "-5", "nan", "inf", "", "Mon, 01 Jan 2001 00:00:00 GMT"])
 def test_a_delay_that_makes_no_sense_is_ignored(nonsense):
     assert provider_faults.asked_delay(refusal(429, nonsense, nonsense)) is None
