@@ -22,6 +22,8 @@ class Exchange:
     request_id: str | None = None
     on_admitted: Callable[[str], Awaitable[None]] | None = None
     """Is given the id of the request's turn, before its first event."""
+    has_session: bool = False
+    """The server has just found the request's session."""
     conflict: Conflict | None = None
     """Why the request was refused, for a route that would bury the error in a stream."""
     with_artifacts: set[str] = field(default_factory=set)

@@ -168,6 +168,12 @@ def nested_agent_loader(agents_dir: Path) -> Any:
     return NestedAgentLoader(str(agents_dir))
 
 
+async def storage_of(service: Any, app_name: str) -> Any:
+    """The service that holds an app's sessions. The default of ADK's commands hands it only one event at a time."""
+    is_router = type(service).__name__ == "PerAgentDatabaseSessionService" and "append_event" not in vars(service)
+    return await service._get_service(app_name) if is_router else service
+
+
 def server_of(app: Any) -> Any:
     """The `ApiServer` that has made this FastAPI app. Only its handlers hold it."""
     handler = next(route.endpoint for route in app.routes if getattr(route, "path", None) == "/run_sse")

@@ -69,6 +69,7 @@ class _Response:
         if message["type"] == "http.response.start":
             self._start = message
             self._is_stream = Headers(raw=message["headers"]).get("content-type", "").startswith("text/event-stream")
+            self.exchange.has_session = self._is_stream  # or ADK would have said 404
             return
         await self._begin()
         if self._is_stream and message.get("body", b"").startswith(_DATA):

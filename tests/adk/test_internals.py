@@ -248,3 +248,14 @@ def test_an_event_for_clients_has_adks_names_and_no_secret():
     part = types.Part.from_function_call(name=internals.CREDENTIAL_REQUEST, args={"authConfig": config})
     sent = internals.json_for_clients(Event(author="clerk", content=types.ModelContent(part)))
     assert b'"functionCall"' in sent and b"shop" in sent and b"hush" not in sent
+
+
+async def test_the_default_service_of_adks_commands_keeps_an_apps_sessions_in_another(tmp_path):
+    from google.adk.cli.utils.local_storage import PerAgentDatabaseSessionService
+
+    (tmp_path / "shop").mkdir()
+    service, ids = PerAgentDatabaseSessionService(agents_root=tmp_path), {"app_name": "shop", "user_id": "ann"}
+    session, storage = await service.create_session(**ids), await internals.storage_of(service, "shop")
+    await storage.append_event(session, Event(author="user"))
+    assert storage is not service
+    assert len((await service.get_session(**ids, session_id=session.id)).events) == 1

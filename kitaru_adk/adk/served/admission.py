@@ -122,15 +122,16 @@ class Admission:
         parts = (request.message and request.message.parts) or ()
         is_plain = bool(parts) and not any(part.function_response or part.function_call for part in parts)
         is_plain = is_plain and "invocation_id" not in request.run_kwargs
-        session = None
-        if not (is_plain and runner.auto_create_session):
+        session, exchange = None, current_exchange.get()
+        needs_session = not (runner.auto_create_session or (is_plain and exchange is not None and exchange.has_session))
+        if needs_session or not is_plain:
             session = await runner.session_service.get_session(
                 app_name=runner.app_name,
                 user_id=request.user_id,
                 session_id=request.session_id,
                 config=GetSessionConfig(num_recent_events=0) if is_plain else None,
             )
-        if session is None and not runner.auto_create_session:
+        if session is None and needs_session:
             raise SessionNotFoundError(internals.session_not_found(runner, request.session_id))
         if not is_plain:
             await check_with_adk(runner, session, request)

@@ -16,6 +16,7 @@ from google.adk.sessions.session import Session
 from google.genai import types
 
 from kitaru_adk import values
+from kitaru_adk.adk import internals
 from kitaru_adk.adk.sessions import window
 from kitaru_adk.adk.sessions.lock import Queue, TurnLocks
 from kitaru_adk.adk.sessions.pending import Pending
@@ -209,7 +210,8 @@ class SessionPublisher:
         assert held is not None and session is not None
         self._held = None  # after an error there is no telling which of them it has
         by_id = {event.id: event for event in events}
-        if append_all := getattr(self.service, "append_events", None):  # one transaction; not in ADK 2.12
+        storage = await internals.storage_of(self.service, session.app_name)
+        if append_all := getattr(storage, "append_events", None):  # one transaction; not in ADK 2.12
             await append_all(session, events)
         else:
             for event in events:
