@@ -79,7 +79,8 @@ class Timeline:
         """A model call's agent, a turn's message, or any other call's arguments."""
         if record.kind == "model":
             return excerpts.line(record.branch.rpartition("|")[2])
-        return _preview(self._store, record.kind, record.inputs) if record.inputs else ""
+        kind = "gather" if record.kind == "flow" and record.read_only else record.kind
+        return _preview(self._store, kind, record.inputs) if record.inputs else ""
 
     def has_pauses(self, record: CheckpointRecord) -> bool:
         """Whether it stood still between its start and its end, for another try or for an answer."""
@@ -164,6 +165,9 @@ def _message(store: Store, failure: Value | None) -> str:
 def _preview(store: Store, kind: str, inputs: Value) -> str:
     stored = members(inputs, store.blob).get("arguments")
     arguments = store.load(stored.decode(), View.JSON) if stored else {}
+    if kind == "gather":  # it names the children by the slots of their starts, which would pass for their ids
+        count = len(arguments.get("children", ()))
+        return f"{count:,} children" if count > 1 else ""
     if kind != "turn":
         return excerpts.arguments_line(arguments)
     said = conversations.of_content(arguments.get("message"))

@@ -12,6 +12,8 @@ from kitaru_adk.store import open_store
 from kitaru_adk.workers.worker import Worker
 from tests.dashboard import flows
 from tests.dashboard.site import call_row, press, resume, run, update
+from tests.dashboard.test_server import fields_of
+from tests.runtime.children import family
 from tests.support.processes import Child, in_child, wait_until
 
 
@@ -55,6 +57,23 @@ def test_a_parent_shows_its_children_and_their_tokens_and_they_lead_back(page, c
     expect(page.locator("#executions a.id")).to_have_text([charged, mailed])
     page.get_by_role("link", name="all").click()
     expect(page.locator("#executions a.id")).to_have_text([charged, asked, mailed, chatted])
+
+
+def test_retrying_a_parent_runs_only_the_child_that_failed_it(site, client, ledger):
+    def fail():
+        family.break_bank(2)
+        family.pay_all.with_options(exec_id="top").run([1, 2])
+        family.work_off()
+        family.break_bank()
+
+    in_child(fail)
+    site.sign_in()
+    text = site.http.get("/executions/top").text
+    assert '<b>gather</b></a> <span class="preview">2 children<' in text
+    site.http.post("/retry", data=fields_of(text))
+    in_child(family.work_off)
+    assert client.executions.get("top").result == [10, 20]
+    assert (ledger.counts["charge 1"], ledger.counts["charge 2"]) == (1, 2)
 
 
 def test_the_overview_lists_schedules_and_says_when_no_worker_has_one(page):
