@@ -46,6 +46,11 @@ def fill(store, folder, name):
     run("governed", governed=True)
     in_child(lambda: KitaruClient().executions.input("governed", wait="approve_refund", value=True, by="ops") and None)
     run("governed", governed=True)
+    in_child(lambda: shop.ship.with_options(exec_id="parent").run().exec_id)
+    in_child(lambda: KitaruClient().executions.send("parent", "payment", "paid") and None)
+    Path("power-cut").touch()
+    in_child(shop.serve_refund)
+    Path("power-cut").unlink()
 
 
 def export(folder):

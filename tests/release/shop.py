@@ -1,5 +1,6 @@
 """The flows that the released formats were recorded with. A change here would change their keys: add, never edit."""
 
+import asyncio
 import dataclasses
 import datetime
 import enum
@@ -8,18 +9,22 @@ from decimal import Decimal
 from pathlib import Path, PurePosixPath
 
 from google.adk.agents import LlmAgent
+from google.adk.agents.run_config import RunConfig
 from google.adk.apps import App
 from google.adk.runners import InMemoryRunner
 from google.adk.tools import FunctionTool, ToolContext
+from google.genai import types
 from pydantic import BaseModel
 
 from kitaru_adk import (
     ADKRunRequest,
+    Durable,
     KitaruADKRunner,
     checkpoint,
     final_output_preview,
     flow,
     idempotency_key,
+    wait,
     wait_for_tool_confirmation,
 )
 from kitaru_adk.governance import Governance
@@ -115,3 +120,29 @@ def shop_refund(confirm: bool = False, governed: bool = False, strategy: str = "
     while result.status == "requires_action":
         result = runner.run_sync(wait_for_tool_confirmation(result, **IDS))
     return send_receipt(final_output_preview(result.final_output))
+
+
+@flow
+def pack_parcel() -> str:
+    keep({})
+    return wait(schema=str, name="size")
+
+
+@flow
+def ship() -> list[str]:
+    return [pack_parcel.run().get(), wait(schema=str, name="payment")]
+
+
+def serve_refund() -> str:
+    script = [call("look_up", order="A-17"), call("refund", amount=140), lambda r: str(last_tool_result(r))]
+    model = ScriptedModel(script, on_call=lambda request: Ledger().note("model"))
+    agent = LlmAgent(name="clerk", model=model, tools=[look_up, refund])
+    runner = InMemoryRunner(app=App(name="shop", root_agent=agent, plugins=[Durable()]))
+    runner.auto_create_session = True
+    config = RunConfig(custom_metadata={"request_id": "first"})
+
+    async def last_words():
+        events = runner.run_async(**IDS, new_message=types.UserContent("Refund A-17"), run_config=config)
+        return [event async for event in events][-1].content.parts[0].text
+
+    return asyncio.run(last_words())

@@ -1,4 +1,4 @@
-"""What format 1 stored, on google-adk 2.12, opens and goes on. Never record these files again."""
+"""What each format stored, on google-adk 2.12, opens and goes on. Never record these files again."""
 
 from decimal import Decimal
 from pathlib import Path
@@ -10,7 +10,7 @@ from kitaru_adk.governance.evidence import Evidence, verify
 from kitaru_adk.testing import replay_export
 from tests.cli.terminal import cli
 from tests.release import shop
-from tests.release.conftest import FORMAT_1
+from tests.release.conftest import FORMAT_1, FORMAT_2
 from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.both_stores(every_case=True)
@@ -18,8 +18,14 @@ pytestmark = pytest.mark.both_stores(every_case=True)
 RECEIPT = shop.Receipt(text="{'refunded': 140, 'order': 'A-17', 'token': 12}", total=Decimal(140))
 
 
+@pytest.fixture(params=[FORMAT_1, FORMAT_2], ids=lambda folder: folder.name)
+def recorded(request):
+    return request.param
+
+
 def test_the_store_opens_whole(released, client):
-    assert {execution.exec_id: execution.status for execution in client.executions.list()} == {
+    listed = client.executions.list(flow="shop_refund") + client.executions.list(flow="every_type")
+    assert {execution.exec_id: execution.status for execution in listed} == {
         "values": "completed",
         "completed": "completed",
         "whole-turn": "completed",
@@ -48,11 +54,11 @@ def test_the_failed_execution_retries_only_what_failed(released, client, ledger)
     assert ledger.calls == ["send_receipt"]
 
 
-def test_the_turn_that_crashed_goes_on_with_the_same_idempotency_key(released, client, ledger):
+def test_the_turn_that_crashed_goes_on_with_the_same_idempotency_key(recorded, released, client, ledger):
     wait_until(lambda: client.executions.get("crashed").crashed)
     assert client.executions.resume("crashed").result == RECEIPT
     assert ledger.calls == ["refund", "model", "send_receipt"]
-    assert Path("idempotency-key").read_text() == (FORMAT_1 / f"{released}-idempotency-key.txt").read_text()
+    assert Path("idempotency-key").read_text() == (recorded / f"{released}-idempotency-key.txt").read_text()
 
 
 @pytest.mark.parametrize(("exec_id", "wait"), [("parked", "confirm_refund"), ("asking", "approve_refund")])
@@ -69,9 +75,9 @@ def test_the_stored_evidence_verifies_and_its_vault_opens(released):
     assert {"amount": 140} in [opening.content for opening in Evidence().reveal("governed")]
 
 
-def test_the_export_imports_and_replays(client, ledger):
+def test_the_export_imports_and_replays(recorded, client, ledger):
     configure(secret_state_keys=["token"])
-    export = FORMAT_1 / "export.jsonl.gz"
+    export = recorded / "export.jsonl.gz"
     assert client.executions.import_(export).failure.message == "The mail server is away"
     with pytest.raises(ConnectionError, match="mail server"):
         replay_export(shop.shop_refund, export)
@@ -79,8 +85,8 @@ def test_the_export_imports_and_replays(client, ledger):
 
 
 @pytest.mark.sqlite
-def test_the_export_is_known_to_be_the_same_as_the_execution_that_it_came_from(released, client):
-    assert client.executions.import_(FORMAT_1 / "export.jsonl.gz").exec_id == "failed"
+def test_the_export_is_known_to_be_the_same_as_the_execution_that_it_came_from(recorded, released, client):
+    assert client.executions.import_(recorded / "export.jsonl.gz").exec_id == "failed"
 
 
 @pytest.mark.sqlite
@@ -88,3 +94,18 @@ def test_the_evidence_bundle_verifies():
     found = verify(FORMAT_1 / "evidence.zip", trust=FORMAT_1 / "evidence-keys.json")
     assert (found.run_id, found.integrity) == ("governed", "verified")
     assert found.kinds["approval"] and found.contents
+
+
+@pytest.mark.parametrize("recorded", [FORMAT_2])
+def test_a_parent_finds_its_parked_child_and_the_message_that_was_kept_for_it(released, client, ledger):
+    [child] = client.executions.get("parent").children
+    client.executions.input(child.exec_id, wait="size", value="large")
+    client.executions.resume(child.exec_id)
+    assert client.executions.resume("parent").result == ["large", "paid"]
+    assert ledger.calls == []
+
+
+@pytest.mark.parametrize("recorded", [FORMAT_2])
+def test_a_served_turn_that_crashed_goes_on_at_the_same_request(recorded, released, ledger):
+    assert shop.serve_refund() == RECEIPT.text
+    assert ledger.calls == ["refund", "model"]
