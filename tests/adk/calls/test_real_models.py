@@ -109,6 +109,7 @@ def test_passing_faults_are_retried_by_default_and_a_refusal_is_not(provider, mo
     assert provider.steps == ["call", *["answer"] * 4]
 
 
+@pytest.mark.thorough
 def test_the_providers_retry_after_reaches_the_wake_time(provider):
     provider.faults, provider.retry_after = [429], 100
     assert chat(provider, False).run().status == "waiting"

@@ -8,12 +8,14 @@ import pytest
 from google.adk.agents import Agent
 from google.adk.runners import InMemoryRunner
 
-from kitaru_adk import ADKRunRequest, KitaruADKRunner, KitaruClient, KitaruStateError, flow, wait
+from kitaru_adk import ADKRunRequest, KitaruADKRunner, KitaruClient, KitaruStateError, KitaruUsageError, flow, wait
 from kitaru_adk.cli import main
-from kitaru_adk.testing import ScriptedModel, replay_export
-from tests.runtime.children.family import children_of, pay, pay_all, pay_one_by_one, work_off
+from kitaru_adk.store import open_store
+from kitaru_adk.testing import ScriptedModel, StillWaiting, replay_export
+from tests.client.exports import files
+from tests.runtime.children.family import children_of, pay, pay_all, pay_if_approved, pay_one_by_one, work_off
 
-pytestmark = pytest.mark.both_stores
+pytestmark = pytest.mark.both_stores(on_request=True)
 
 
 @flow
@@ -106,3 +108,39 @@ def test_a_child_is_kept_for_as_long_as_its_parent(executions):
     time.sleep(0.05)
     preview = executions.prune(older_than=timedelta(0), dry_run=True)
     assert executions.prune(older_than=timedelta(0)).exec_ids == preview.exec_ids and executions.list() == []
+
+
+def test_pruning_a_parent_keeps_a_child_that_is_not_old_enough(executions):
+    flow(name="hasty")(lambda: pay.with_options(exec_id="young").submit(3).exec_id).with_options(exec_id="old").run()
+    work_off()
+    open_store().database.write(lambda db: db.execute("UPDATE executions SET ended_at = 1 WHERE exec_id = 'old'"))
+
+    assert executions.prune(older_than="1d").exec_ids == ["old"]
+    assert (executions.get("young").result, executions.get("young").parent_exec_id) == (30, None)
+
+
+@pytest.mark.sqlite
+def test_an_export_of_a_parent_whose_child_was_waiting_replays_up_to_that_wait(executions):
+    @flow
+    def careful():
+        return pay_if_approved.run(4).get()
+
+    executions.export(careful.run().exec_id, to="careful.gz")
+    assert replay_export(careful, "careful.gz") == StillWaiting("approve")
+
+
+@pytest.mark.sqlite
+@pytest.mark.parametrize(
+    ("edit", "problem"),
+    [
+        (lambda rows: [{"child_of": "stranger"} if "child_of" in row else row for row in rows], "after its parent"),
+        (lambda rows: [*rows, {"child_of": "top"}, *rows], "two executions have one id"),
+        (lambda rows: [*rows, {"child_of": "top"}], "holds 0 executions"),
+    ],
+)
+def test_an_export_whose_family_makes_no_sense_is_refused(edit, problem, executions):
+    pay_one_by_one.with_options(exec_id="top").run([1])
+    executions.export("top", to="top.gz")
+    files.write("top.gz", edit(files.rows_of("top.gz")))
+    with pytest.raises(KitaruUsageError, match=problem):
+        executions.import_("top.gz")

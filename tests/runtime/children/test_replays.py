@@ -7,7 +7,7 @@ from kitaru_adk.cli import main
 from kitaru_adk.testing import ScriptedModel
 from tests.runtime.children.family import break_bank, children_of, pay, pay_all, pay_one_by_one, work_off
 
-pytestmark = pytest.mark.both_stores
+pytestmark = pytest.mark.both_stores(on_request=True)
 
 
 def finished(parent, *args):

@@ -14,6 +14,7 @@ def test_parents_that_wait_for_children_hold_no_place_of_the_only_worker(fleet, 
     assert len(ledger.calls) == 4 * (2 + 2 * 2) and {ledger.counts[f"P{number} body"] for number in range(4)} == {2}
 
 
+@pytest.mark.thorough
 def test_a_child_whose_worker_is_killed_goes_on_and_wakes_its_parent(fleet, ledger):
     flows.hold("P.1 2")
     parent = flows.family.submit("P", 3)

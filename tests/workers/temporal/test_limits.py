@@ -1,3 +1,5 @@
+import pytest
+
 from kitaru_adk import RateLimit, checkpoint, flow
 from kitaru_adk.runtime.engine import limits
 from kitaru_adk.store import limits as books
@@ -16,6 +18,7 @@ def one_at_a_time(tag):
     return alone(tag)
 
 
+@pytest.mark.thorough
 def test_a_call_that_parked_under_a_limit_is_signalled_when_its_turn_comes(
     no_sweep, fleet, tell, reaches, ledger, monkeypatch
 ):
