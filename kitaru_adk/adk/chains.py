@@ -96,10 +96,10 @@ class Chain(Generic[Item]):
         memory, blobs, borrowed = _memory.get(), dict[str, bytes](), None
         while (head := heads[-1]).length < len(items):
             block = items[head.length : head.length - head.length % BLOCK + BLOCK]
-            checksum = _checksum(block, self._form, head.length, head.digest, head.link and head.link.address)
+            checksum = _checksum(block, self._form, head.length, head.digest, head.link.address if head.link else None)
             if recalls and checksum and (recalled := memory.get(checksum)):
                 heads.append(recalled)
-                borrowed = recalled.link and recalled.link.address
+                borrowed = recalled.link.address if recalled.link else None
                 continue
             added = dict[str, bytes]()
             for item in block:

@@ -29,7 +29,7 @@ def model_fields(model: Any) -> dict[str, Any]:
     """The fields without those that are None or empty by default, so that a new optional field changes no key."""
     cls: Any = type(model)
     names, valued, empty = _model_layout(cls)
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, value in model.__dict__.items():
         if value is None:
             if name in valued:

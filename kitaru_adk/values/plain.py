@@ -54,7 +54,7 @@ class PlainEncoder:
             return None
 
     def tree(self, value: Any, depth: int) -> Any:
-        kind = type(value)
+        kind: type = type(value)
         start = self.size
         tree: Any
         if depth > _DEEPEST or start + self.cut_size > _MOST_BYTES:
@@ -178,7 +178,7 @@ class PlainEncoder:
 
 def plain_copy(value: Any) -> Any:
     """What decoding gives for a value that was packed as `is_plain`. It shares only what cannot change."""
-    kind = type(value)
+    kind: type = type(value)
     if kind is list:
         return list(map(plain_copy, value))
     if kind is set:

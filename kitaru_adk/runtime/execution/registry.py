@@ -74,7 +74,7 @@ class Definition:
         self.origin = Origin.of(module_name(function.__module__), Path(file).resolve() if file else None)
         self.reference = self.origin.stored() | ({"maker": list(maker)} if maker else {})
         for known_as in self.names:
-            _loaded.setdefault(known_as, {})[self.reference["file"]] = self
+            _loaded.setdefault(known_as, {})[str(self.origin.file) if self.origin.file else None] = self
 
     def load(self, store: Store, stored: Value | None) -> Any:
         """This flow's stored inputs or result."""
@@ -175,7 +175,7 @@ def is_flow_loaded(name: str) -> bool:
 def _among_loaded(name: str, origin: Origin, is_own: Callable[[Origin], bool]) -> Definition | None:
     """The one from this file, else its project's latest: it may have moved. But never another execution's namesake."""
     namesakes = _loaded.get(name, {})
-    exact = namesakes.get(origin.file and str(origin.file))
+    exact = namesakes.get(str(origin.file) if origin.file else None)
     if exact is not None and not origin.names_another_project(exact.origin):
         return exact
     others = (found for found in reversed(namesakes.values()) if origin.is_gone or not found.was_looked_up)
