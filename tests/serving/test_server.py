@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from kitaru_adk.runtime.engine import backoff
 from tests.cli.terminal import cli, executions
 from tests.serving import shop
 from tests.serving.servers import ours, read, server_sent, story
@@ -264,6 +265,32 @@ def test_a_session_that_is_rewound_or_deleted_after_a_restart_has_its_question_w
     assert ended.is_success
     execution = client.executions.latest()
     assert (execution.status, client.executions.pending_waits(execution.exec_id)) == ("cancelled", [])
+
+
+OVERLOADED = """
+import httpx
+from google.genai import errors
+from kitaru_adk.testing import ScriptedModel
+async def reply(request):
+    if shop.Ledger().note("request") == 2:
+        return errors.ClientError(429, {"error": {"code": 429}}, httpx.Response(429, headers={"Retry-After": "3"}))
+    return await shop.reply(request)
+root_agent.model = ScriptedModel(reply)
+"""
+
+
+@thorough
+@both_stores
+def test_a_retry_that_falls_due_after_a_restart_is_made_with_no_client(serve, client, ledger, monkeypatch):
+    monkeypatch.setattr(backoff, "PATIENCE_SECONDS", 0)
+    shop.write_folder(more=OVERLOADED)
+    server = serve()
+    session = server.session().create()
+    assert story(session.send("buy tea"))[-1] == "This has to wait for a while, and goes on later."
+    server.restart()
+    wait_until(lambda: completed(client))
+    assert session.story() == ["buy tea", *bought("tea")]
+    assert ledger.counts == ONE_PURCHASE | {"request": 4}
 
 
 SAVING = """

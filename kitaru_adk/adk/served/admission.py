@@ -85,6 +85,7 @@ class Admission:
                 return exec_id, False
             if execution.session_key == self._key:
                 break
+        assert execution is not None
         if not self._is_equal(execution):
             raise Conflict(
                 f"Request {name!r} was already sent to session {self._request.session_id!r} with another message. "

@@ -30,11 +30,12 @@ async def check_with_adk(runner: Runner, session: Session | None, request: ADKRu
     trial.session_service = sessions
     trial.artifact_service = None
     trial.plugin_manager = PluginManager(plugins=[_Stopper(name="kitaru_adk")])
+    run_kwargs: dict[str, Any] = {**request.run_kwargs, "yield_user_message": False}
     events = trial.run_async(
         user_id=request.user_id,
         session_id=request.session_id,
         new_message=copy.deepcopy(request.message),
-        **request.run_kwargs | {"yield_user_message": False},
+        **run_kwargs,
     )
     with contextlib.suppress(_Accepted):
         async with contextlib.aclosing(events):

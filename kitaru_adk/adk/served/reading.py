@@ -20,6 +20,7 @@ from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus, WaitStatu
 NOTICE: Final = "kitaru_adk"
 """The key in `custom_metadata` of an event that tells a reader how the turn stands, and is in no session."""
 _WAITING: Final = "This is waiting for a person's answer, and goes on once it is given."
+_PAUSED: Final = "This has to wait for a while, and goes on later."
 
 
 class Reader:
@@ -140,8 +141,10 @@ class Reader:
             notice.error_message = "The turn was cancelled."
             return notice
         waits = await ASYNC.run(store.database, store.executions.waits, execution.number)
-        if all(wait.stands_for for wait in waits if wait.status == WaitStatus.PENDING):
+        untold = [wait for wait in waits if wait.status == WaitStatus.PENDING and not wait.stands_for]
+        if not untold:
             return None
         # The question is the operator's, and may quote a policy, so the client is not shown it.
-        notice.content = types.Content(role="model", parts=[types.Part(text=_WAITING)])
+        text = _PAUSED if all(wait.timer for wait in untold) else _WAITING
+        notice.content = types.Content(role="model", parts=[types.Part(text=text)])
         return notice
