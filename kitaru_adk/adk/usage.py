@@ -1,6 +1,7 @@
 """Counting tokens. A count is a dict of `ADKUsageSummary`'s fields."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, Final, TypeAlias
 
@@ -39,7 +40,7 @@ def estimate(request: LlmRequest) -> int:
 
 
 def total(counts: list[Count]) -> Count:
-    sums = {name: sum(count[name] for count in counts) for name in _ADK_NAMES}
+    sums = {name: sum(map(operator.itemgetter(name), counts)) for name in _ADK_NAMES}
     return {"model_name": counts[-1]["model_name"] if counts else None, **sums}
 
 

@@ -200,7 +200,7 @@ class ToolCall(GatedCheckpoint):
         if loose_keys := [key for key, value in (written | changed).items() if not is_storable(value)]:
             self.give_up(f"it writes the state key {loose_keys[0]!r}, whose value cannot be stored")
             found = {}
-        elif not is_storable([found.get(name) for name in ("actions", "requests", "node", "events")]):
+        elif found and not is_storable([found.get(name) for name in ("actions", "requests", "node", "events")]):
             self.give_up("it makes an action, output or event that cannot be stored")
             found = {}
         elif written:
