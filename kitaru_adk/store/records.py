@@ -168,6 +168,8 @@ class CheckpointRecord:
     """Its outcome's place among those of its scope, in commit order. 0 if it has none, and None in format 1."""
     cancellation: str | None = None
     """Set if its caller cancelled it and went on: see `cancellation_terms`."""
+    outlasted: str | None = None
+    """Set if a wait for it timed out and did not cancel it: see `timeouts_outlasted`."""
     usage: Value | None = None
     metadata: Value | None = None
     inputs: Value | None = None
@@ -199,6 +201,12 @@ class CheckpointRecord:
         """
         terms: dict[str, Any] = json.loads(self.cancellation or '{"after": 0, "timeouts": []}')
         return terms
+
+    @property
+    def timeouts_outlasted(self) -> dict[str, int]:
+        """By the name of a task or thread, how often its timed wait ran out before the call had returned."""
+        counts: dict[str, int] = json.loads(self.outlasted) if self.outlasted else {}
+        return counts
 
     def start(self) -> None:
         """Another try begins, so the outcome of the last one is forgotten."""

@@ -59,7 +59,7 @@ _LEFT_OUT: Final = {
         "reference",
         "options",
     },
-    "checkpoint": {"position", "influence", "cache_key", "sequence", "cancellation"},
+    "checkpoint": {"position", "influence", "cache_key", "sequence", "cancellation", "outlasted"},
     "entry": {"position"},
     "message": {"position"},
     "wait": {"position", "announced", "takes_messages", "stands_for"},

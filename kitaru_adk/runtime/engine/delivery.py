@@ -5,9 +5,11 @@ host is not: the call is left as after a crash.
 """
 
 import asyncio
+import collections
 import itertools
 import json
 import time
+from collections.abc import Callable
 from typing import Final, NoReturn
 
 from kitaru_adk.errors import KitaruContextError
@@ -25,6 +27,8 @@ from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
 
 _LAST_POLLS: Final = 20
 """How long a cancellation is still waited for once the scope is unwinding. Its branch may lead to a wait."""
+_WAITER_SECONDS: Final = 0.025
+"""For a thread whose wait has timed out to see which futures are done."""
 
 
 class Delivery:
@@ -38,8 +42,12 @@ class Delivery:
         self._began = time.monotonic()
         self._work = current_work()
         self.is_in_thread = self._work is not None and running_loop() is None
+        self.origin = self._work.name if self._work is not None and self.is_in_thread else self._caller
         self._place: Place | None = None
         self._has_had_turn = False
+        self._is_restored = False
+        self._outlasted: dict[str, int] = collections.defaultdict(int)
+        """In this attempt: how many timeouts of each waiter have run out on the call."""
 
     async def __aenter__(self) -> "Delivery":
         if self._scope.attempt.lifecycle.closed and self._caller.is_own_thread:
@@ -58,6 +66,8 @@ class Delivery:
         """The call has found its record."""
         if self._scope.orders(record):
             self._place = self._scope.finish_order.enter(record, self._caller)
+            self._is_restored = record.has_outcome
+            self._caller.tasks.calls.add(self)
         if self._work is not None and self.is_in_thread:
             self._work.on_given_up = self._note_cancellation
 
@@ -84,6 +94,7 @@ class Delivery:
             else:
                 scope.cancellations.note_outcome(error)
             if self._place is not None:
+                self._caller.tasks.calls.discard(self)
                 is_delivered = error is None or isinstance(error, Exception | asyncio.CancelledError)
                 scope.finish_order.leave(self._place, is_delivered=is_delivered and self._is_recorded)
             scope.pending.discard(self)
@@ -116,6 +127,39 @@ class Delivery:
                 self._diverge(f"the flow cancelled {self._call.label} and went on, and has not cancelled it again")
             await self._io.sleep(POLL_SECONDS)
 
+    def awaits_timeout(self, waiter: str) -> bool:
+        """Whether a timed wait of this task or thread ran out on the call before, and has yet to do so again."""
+        assert self._place is not None
+        return self._outlasted[waiter] < self._place.record.timeouts_outlasted.get(waiter, 0)
+
+    def note_outlasted(self, waiter: str, is_waited_for: Callable[[TaskName], bool]) -> None:
+        """A timed wait has run out on the call. `is_waited_for` tells the tasks and threads that it gave up on."""
+        assert self._place is not None
+        scope, record = self._scope, self._place.record
+        is_new = not (self.awaits_timeout(waiter) or self._is_restored or scope.is_unwinding)
+        self._outlasted[waiter] += 1
+        if is_new:
+            scope.cancellations.note_outlasted(record, is_waited_for)
+            record.outlasted = json.dumps(record.timeouts_outlasted | {waiter: self._outlasted[waiter]})
+            if self._is_recorded:  # else it goes out with the call's start
+                scope.journal.put(record)
+
+    async def _await_timeouts(self, record: CheckpointRecord) -> None:
+        scope = self._scope
+        if self._io.blocking and running_loop() is not None:
+            return  # waiting would block the very loop that it waits for
+        took = max(0.0, (record.ended_at or 0.0) - record.started_at)
+        deadline = time.monotonic() + took + ordering.PATIENCE_SECONDS
+        last_polls = itertools.count()
+        while any(map(self.awaits_timeout, record.timeouts_outlasted)):
+            if scope.is_unwinding and next(last_polls) == _LAST_POLLS:
+                raise scope.interruption or Parked
+            if time.monotonic() > deadline:
+                self._diverge(f"the flow's wait for {self._call.label} timed out, and has not timed out again")
+            await self._io.sleep(POLL_SECONDS)
+        if self.is_in_thread:
+            await self._io.sleep(_WAITER_SECONDS)
+
     @property
     def _is_recorded(self) -> bool:
         return self._call.record is not None and self._call.record.slot in self._scope.history.checkpoints
@@ -129,6 +173,8 @@ class Delivery:
 
     async def _await_turn(self) -> None:
         scope, place = self._scope, self._place
+        if place and place.record.outlasted is not None:
+            await self._await_timeouts(place.record)
         try:
             if place and not await scope.finish_order.await_turn(place, self._io, lambda: scope.is_unwinding):
                 raise scope.interruption or Parked

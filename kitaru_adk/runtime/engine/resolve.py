@@ -129,9 +129,10 @@ class _Decision:
 
     def explain_rerun(self) -> None:
         if self.record.attempts and self.record.status != CheckpointStatus.UNTRACKED:
-            failed = self.record.status == CheckpointStatus.FAILED
-            again = "continued" if self.call.is_container else "run again"
-            self.record.reason = f"{again} after {'an error' if failed else 'an interruption'}"
+            if self.record.status == CheckpointStatus.FAILED:
+                self.record.reason = f"{'continued' if self.call.is_container else 'run again'} after an error"
+            else:  # a turn is also continued after it has waited for a person
+                self.record.reason = "continued" if self.call.is_container else "run again after an interruption"
 
     async def take_inputs(self) -> None:
         call, record = self.call, self.record

@@ -11,9 +11,20 @@ import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from kitaru_adk.runtime.sync_async import current_task
+
+
+class PendingCall(Protocol):
+    """What a timed wait knows of a call whose caller does not yet have the outcome."""
+
+    origin: "TaskName"
+    """The task or thread that made it."""
+
+    def awaits_timeout(self, waiter: str) -> bool: ...
+
+    def note_outlasted(self, waiter: str, is_waited_for: Callable[["TaskName"], bool]) -> None: ...
 
 
 @dataclass(slots=True)
@@ -25,6 +36,7 @@ class Tasks:
     """Work that waits for a thread of its pool, oldest first. Calling it runs it."""
     last_submit: float = 0.0
     """When work was last given to a pool, by `time.monotonic`."""
+    calls: set[PendingCall] = field(default_factory=set)
 
 
 class TaskName:
@@ -32,6 +44,7 @@ class TaskName:
 
     def __init__(self, name: str = "", task: asyncio.Task[Any] | None = None, tasks: Tasks | None = None) -> None:
         self.name = name
+        self.creator: TaskName | None = None
         self.task = None if task is None else weakref.ref(task)
         self.handled: BaseException | None = None
         """The error that was being handled where the task was created."""
@@ -47,6 +60,7 @@ class TaskName:
         function = getattr(work, "__name__", "")
         self._children[function] += 1
         child = TaskName(f"{self.name}/{function}.{self._children[function]}"[-200:], tasks=self.tasks)
+        child.creator = self
         child.handled = sys.exception() or self.handled
         child.timeouts = self.timeouts
         child.is_own_thread = self.is_own_thread

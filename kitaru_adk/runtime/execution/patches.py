@@ -4,6 +4,7 @@ They are put in place when a process makes its first attempt.
 """
 
 import asyncio
+import concurrent.futures._base
 import contextvars
 import functools
 import operator
@@ -14,9 +15,10 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing.pool import Pool, ThreadPool
 from multiprocessing.process import BaseProcess
+from types import ModuleType
 from typing import Any
 
-from kitaru_adk.runtime.engine.concurrency import threads, timeouts
+from kitaru_adk.runtime.engine.concurrency import threads, timed_waits, timeouts
 from kitaru_adk.runtime.engine.concurrency.processes import is_child_of_flow, run_as_child
 from kitaru_adk.runtime.engine.concurrency.threads import PoolFuture, ThreadWork
 from kitaru_adk.runtime.engine.scope import leave_all_scopes
@@ -45,6 +47,10 @@ def _install() -> None:
         _patch(Pool, method, _starmap)
     _patch(asyncio.Timeout, "__aenter__", _enter_timeout)
     _patch(asyncio.Timeout, "__aexit__", _exit_timeout)
+    # These lie inside the public functions, which a flow's module may have imported by name already.
+    _wrap(asyncio.tasks, "_wait", timed_waits.wait_for_tasks)
+    _wrap(asyncio.futures, "_chain_future", _chain_future)
+    _wrap(concurrent.futures._base, "_create_and_install_waiters", timed_waits.make_waiter)
     if sys.version_info < (3, 12):  # since then it is built on `asyncio.timeout`
         asyncio.wait_for = _with_timeout_block(asyncio.wait_for)
     os.register_at_fork(after_in_child=_after_fork)
@@ -61,6 +67,17 @@ def _patch(cls: type, method: str, in_flow: Callable[..., Any]) -> None:
         return in_flow(original, creator, *args, **kwargs)
 
     setattr(cls, method, pass_through)
+
+
+def _wrap(module: ModuleType, function: str, wrapper: Callable[..., Any]) -> None:
+    """Call `wrapper` with the original function before its own arguments. It must not name a task, as `_patch` does."""
+    setattr(module, function, functools.partial(wrapper, getattr(module, function)))
+
+
+def _chain_future(chain: Any, source: Any, destination: Any) -> None:
+    if isinstance(source, PoolFuture):
+        timed_waits.note_thread(destination, source.name)
+    chain(source, destination)
 
 
 def _outside_flows(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

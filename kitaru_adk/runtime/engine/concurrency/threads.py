@@ -12,6 +12,7 @@ from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
 from kitaru_adk.errors import KitaruStateError
+from kitaru_adk.runtime.engine.concurrency import timed_waits
 from kitaru_adk.runtime.engine.task_names import TaskName, current_name
 from kitaru_adk.runtime.interruptions import Interruption
 
@@ -91,6 +92,10 @@ class PoolFuture(Future[Any]):
         self._work = work
         self._function: Callable[[], Any] | None = function
         self._running = threading.Lock()
+        self.name = work.name
+        timed_waits.note_thread(self, work.name)
+        ended = self._ended = threading.Event()
+        self.add_done_callback(lambda _: ended.set())
         work.name.tasks.queued[self.run] = None
         work.name.tasks.last_submit = time.monotonic()
 
@@ -125,12 +130,10 @@ class PoolFuture(Future[Any]):
 
     def result(self, timeout: float | None = None) -> Any:
         """As for any future."""
-        try:
-            return super().result(timeout)
-        except TimeoutError:
-            if not self.done():
-                self._work.give_up()
-            raise
+        if timeout is not None and not self.done() and not timed_waits.wait_for_event(self._ended, [self], timeout):
+            self._work.give_up()
+            raise TimeoutError
+        return super().result()
 
     def _settle(self, function: Callable[[], Any]) -> None:
         if self.set_running_or_notify_cancel():
