@@ -25,7 +25,10 @@ _FINISHED: Final = (CheckpointStatus.COMPLETED, CheckpointStatus.UNTRACKED)
 
 @dataclass(frozen=True)
 class FinishedCall:
-    """A tool call, a node or a code executor's run. Or one that has not finished, while calls `inside` it have."""
+    """A tool call, a node or a code executor's run. Or one that has not finished, and yet may have had an effect.
+
+    Such a call is in doubt, or has finished calls `inside` it.
+    """
 
     record: CheckpointRecord
     result: Any = None
@@ -52,7 +55,14 @@ def finished_calls(store: Store, records: Sequence[CheckpointRecord], turn_slot:
                 if not outer.inside:
                     calls.append(outer)
                 outer.inside.append(record.name)
-    return calls
+    parents = {record.parent for record in records}
+    own = [record for record in records if record.parent == turn_slot and record.kind == "tool"]
+    return calls + [FinishedCall(record) for record in own if _is_in_doubt(record) and record.slot not in parents]
+
+
+def _is_in_doubt(record: CheckpointRecord) -> bool:
+    is_open = record.status in (CheckpointStatus.RUNNING, CheckpointStatus.IN_DOUBT)
+    return is_open and record.attempts > 0 and not record.read_only
 
 
 def missing_events(
@@ -62,7 +72,7 @@ def missing_events(
     calls = [call for call in calls if "requests" not in call.effects]
     yield from _answers(start, made, {call.record.task: call for call in calls}, held)
     for call in calls:
-        if call.record.task == call.record.branch and not call.inside:  # no event asks for it
+        if call.record.task == call.record.branch and call.record.status in _FINISHED:  # no event asks for it
             is_code = isinstance(call.result, CodeExecutionResult)
             yield from (_code_result if is_code else _node_events)(start, made, call)
 
@@ -87,10 +97,10 @@ def _answers(
 
 
 def _response(start: SessionSnapshot, call: FinishedCall | None) -> dict[str, Any]:
-    if call is None:
-        return _UNFINISHED
-    if call.inside:
+    if call is not None and call.inside:
         return _UNFINISHED | {"finished_calls": call.inside}
+    if call is None or call.record.status not in _FINISHED:
+        return _UNFINISHED
     if start.edits_results or start.edits_events:  # the record holds the result as it was before a redaction
         return _WITHHELD
     response: dict[str, Any] = json_form(call.result if isinstance(call.result, dict) else {"result": call.result})

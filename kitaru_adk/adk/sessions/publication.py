@@ -257,7 +257,10 @@ class Publication:
         self._lacking = [event for event in self._lacking if event.id not in self._published]
         has_others = bool(self.others())
         if has_others and not self._is_made_anew():
-            self._warn(f"Something else wrote to session {publisher.id!r} during this turn.")
+            self._warn(
+                f"Something else wrote to session {publisher.id!r} during this turn, as when a message comes before a "
+                "crashed or waiting turn goes on. The turn's remaining events follow what was written."
+            )
         if is_late and not has_others:
             publisher.put_in_order(self._positions)
         for key in withheld:

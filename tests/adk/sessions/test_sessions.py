@@ -216,7 +216,10 @@ def test_a_turn_that_the_flow_gives_up_on_publishes_what_is_settled(ledger, serv
 
     shop = Shop(ledger, service, strategy)
     assert impatient.run().get().startswith("turn 2")
-    assert (len(shop.session().events), shop.session().state) == (7, {"cart": ["tea", "jam"]})
+    assert shop.session().state == {"cart": ["tea", "jam"]}
+    answers = [answer for event in shop.session().events for answer in event.get_function_responses()]
+    in_doubt = [answer.name for answer in answers if "may or may not" in answer.response.get("error", "")]
+    assert (len(shop.session().events), in_doubt) == ((9, ["pay"]) if strategy == "calls" else (7, []))
 
 
 @persistent

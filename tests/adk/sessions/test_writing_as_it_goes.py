@@ -95,6 +95,22 @@ def test_a_call_that_finished_just_before_a_kill_reaches_the_next_turn(ledger, c
     assert ledger.counts["add tea"] == 1
 
 
+@pytest.mark.parametrize("ending", ["continued", "cancelled"])
+def test_the_next_turn_learns_of_a_call_that_a_kill_left_in_doubt(ledger, client, ending):
+    assert in_child(lambda: Shop(ledger, "sqlite", hooks={"add tea": die_once}).run("add tea")) == KILLED
+    shop = Shop(ledger, "sqlite")
+    if ending == "cancelled":
+        client.executions.cancel("x")
+    shop.run("add jam", exec_id="y")
+    doubt, added = results(shop.session())
+    assert "may or may not have taken effect" in doubt["error"]
+    assert added == {"added": "jam"}
+    if ending == "continued":
+        shop.run("add tea")
+        assert results(shop.session()) == [doubt, added, {"added": "tea"}]
+        assert shop.session().state == {"cart": ["jam", "tea"]}
+
+
 def test_an_approved_call_that_finished_just_before_a_kill_reaches_the_next_turn(ledger, client):
     def refund(hooks=None):
         shop = Shop(ledger, "sqlite", hooks=hooks)
