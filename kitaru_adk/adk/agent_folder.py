@@ -18,12 +18,11 @@ from google.adk.cli.utils import service_factory
 from google.adk.cli.utils.agent_loader import AgentLoader
 from google.adk.runners import Runner
 
-from kitaru_adk import hints
 from kitaru_adk.adk.handoffs import waits
 from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult, text_of
 from kitaru_adk.adk.runner import KitaruADKRunner
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError
-from kitaru_adk.runtime import checkpoint, flow, log, on_new_loop
+from kitaru_adk.runtime import checkpoint, flow, log, on_new_loop, tidy_unhandled_logs
 
 logger = logging.getLogger("kitaru_adk")
 
@@ -128,16 +127,7 @@ def own_variables_kept() -> Iterator[None]:
 def _quieten_adk() -> None:
     """Logging that the agent sets up itself still gets everything."""
     warnings.filterwarnings("ignore", message=r"\[EXPERIMENTAL\]")  # about services that the user did not choose
-    if logging.lastResort is not None:
-        logging.lastResort.addFilter(_without_traceback)
-
-
-def _without_traceback(record: logging.LogRecord) -> bool:
-    """ADK logs hundreds of lines for one failed tool, whose traceback the execution holds anyway."""
-    if record.name.startswith("google_adk") and record.exc_info:
-        record.msg, record.args = hints.printable(f"{record.getMessage()} ({record.exc_info[1]!r})"), None
-        record.exc_info = record.exc_text = None
-    return True
+    tidy_unhandled_logs()
 
 
 def _keep_own_variables(before: dict[str, str]) -> None:

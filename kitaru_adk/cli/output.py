@@ -17,6 +17,7 @@ from rich.text import Text, TextType
 from kitaru_adk import hints
 from kitaru_adk.cli.display.layout import joined, one_line
 from kitaru_adk.errors import KitaruError, KitaruExecutionError, KitaruUsageError
+from kitaru_adk.runtime import tidy_unhandled_logs
 
 EXIT_FAILURE: Final = 1
 EXIT_USAGE: Final = 2
@@ -62,6 +63,7 @@ class Output:
     @contextlib.contextmanager
     def users_code(self) -> Iterator[None]:
         """Surrounds whatever imports or runs a flow."""
+        tidy_unhandled_logs()
         if self.as_json and self._stdout is sys.stdout:
             # By descriptor and for good, since the flow's subprocesses, threads and exit handlers may print too.
             self._stdout = os.fdopen(os.dup(sys.stdout.fileno()), "w")

@@ -65,7 +65,7 @@ from kitaru_adk.runtime.execution.views import (
     pending_waits,
     status_of,
 )
-from kitaru_adk.runtime.failures import cause_chain, describe_error, message_of, rebuild_error
+from kitaru_adk.runtime.failures import cause_chain, describe_error, message_of, rebuild_error, tidy_unhandled_logs
 from kitaru_adk.runtime.host import CRASH_LIMIT, Host, before_each_attempt, cancel, wake
 from kitaru_adk.runtime.interruptions import Cancelled, Interruption
 from kitaru_adk.runtime.options import CheckpointConfig, RateLimit, Retries, checked_config
@@ -191,6 +191,7 @@ __all__ = [
     "send_message",
     "sleep",
     "status_of",
+    "tidy_unhandled_logs",
     "timeouts_paused",
     "usage_in_words",
     "wait",

@@ -54,7 +54,7 @@ class Private:
 
 @dataclass(frozen=True, slots=True)
 class Sensitive:
-    """Part of an error. Text in it that quotes a secret is stored without the secret, and also whole but sealed."""
+    """Part of an error, or a logged value. Text that quotes a secret is stored without it, and whole but sealed."""
 
     value: Any = field(repr=False)
 

@@ -34,7 +34,9 @@ def log(**metadata: Any) -> None:
         raise KitaruContextError("log() attaches values to an execution, and none is running. Call it inside a flow.")
     attempt = scope.attempt
     for name, value in values.with_secrets_marked(metadata).items():
-        scope.metadata[name] = values.pack(value, attempt.journal.sealer, f"The value {name!r} given to log()")
+        scope.metadata[name] = values.pack(
+            values.Sensitive(value), attempt.journal.sealer, f"The value {name!r} given to log()"
+        )
     packed = attempt.journal.pack(scope.metadata)
     if scope.record is None:
         attempt.journal.put_metadata(packed)

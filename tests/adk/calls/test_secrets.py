@@ -7,14 +7,16 @@ import httpx
 import pytest
 from google.adk import Event, Workflow
 from google.adk.models.llm_response import LlmResponse
+from google.adk.runners import InMemoryRunner
 
-from kitaru_adk import KitaruClient, KitaruExecutionError, configure, flow
+from kitaru_adk import ADKRunRequest, KitaruADKRunner, KitaruClient, KitaruExecutionError, configure, flow, log
 from kitaru_adk.testing import call
 from tests.adk.shapes.conversations import EXEC_ID, as_flow, in_process
 from tests.adk.shapes.parts import agent, effect
 from tests.adk.shapes.table import SHAPES
 from tests.adk.shapes.tools import echo
 from tests.adk.shapes.turns import dies_once, for_tools, talk, turns_flow
+from tests.cli.terminal import executions as command
 from tests.support.leaks import places_holding
 from tests.support.ledger import Ledger
 from tests.support.processes import KILLED
@@ -179,3 +181,38 @@ class TestWithNoKey:
 
         assert talk(build) == KILLED
         in_process(resume)
+
+
+def test_a_temp_token_that_is_given_to_log_is_hidden():
+    def sign_in(tool_context):
+        tool_context.state["temp:token"] = MARKER
+        return {}
+
+    def look(tool_context):
+        log(problem={"text": f"401 for {tool_context.state['temp:token']}"})
+        return {}
+
+    @flow
+    async def job():
+        talker = agent("clerk", [call("sign_in"), call("look"), "Done."], tools=[sign_in, look])
+        await KitaruADKRunner(InMemoryRunner(agent=talker)).run(ADKRunRequest(user_id="u", session_id="s", message="?"))
+
+    job.with_options(exec_id=EXEC_ID).run()
+    assert leaks() == []
+    assert "401 for <secret>" in command("get", EXEC_ID, "-o", "json").out
+
+
+def test_a_command_prints_no_secret_in_what_adk_logs_of_a_failure():
+    @flow
+    async def job():
+        await KitaruADKRunner(InMemoryRunner(agent=clerk())).run(
+            ADKRunRequest(user_id="u", session_id="s", message="?", initial_state={"api_key": MARKER})
+        )
+
+    configure(secret_state_keys=["api_key"])
+    with pytest.raises(KitaruExecutionError):
+        job.with_options(exec_id=EXEC_ID).run()
+    retried = command("retry", EXEC_ID, prepare=logging.getLogger().handlers.clear)
+    assert "crm.invalid/<secret>" in retried.err
+    assert "Traceback" not in retried.err
+    assert MARKER not in retried.out + retried.err
