@@ -4,8 +4,10 @@ import contextlib
 
 import pytest
 from google.adk.agents import LlmAgent
+from google.adk.models import BaseLlm, LLMRegistry, LlmResponse
 from google.adk.tools import FunctionTool
 from google.adk.tools.agent_tool import AgentTool
+from google.genai import types
 
 from kitaru_adk import (
     ADKCallCheckpointPolicy,
@@ -15,6 +17,7 @@ from kitaru_adk import (
     configure,
     current_execution_id,
     flow,
+    gather,
     sleep,
     wait,
     wait_for_tool_confirmation,
@@ -266,3 +269,37 @@ def test_children_are_tried_in_the_sandbox_as_part_of_their_parent(client, ledge
     support.change(steps(call("escalate", order="A"), "Passed on."))
     assert only(backtest(batch)).stopped_at.name == "escalate"
     assert (set(ledger.calls), len(client.executions.list())) == ({"model"}, 3)
+
+
+def test_submitted_children_need_no_worker_and_an_export_brings_its_own(client, ledger):
+    @flow
+    def child(text):
+        return send(text)
+
+    def parent(*texts):
+        return job(lambda: gather(*(child.submit(text) for text in texts)))
+
+    started = parent("a", "b").with_options(exec_id="x")
+    started.run()
+    client.executions.recover(flow="child")
+    assert started.run().get() == ["sent", "sent"]
+    client.executions.export("x", to="x.gz")
+    ledger.clear()
+    for source in ("x", "x.gz"):
+        found = [only(backtest(parent(*texts), executions=[source])).outcome for texts in ("ab", "ac", "a", "abc")]
+        assert found == ["same", "new_wording", "new_calls", "stopped"]
+    assert (ledger.calls, len(client.executions.list())) == ([], 3)
+
+
+def test_a_model_may_be_given_by_name(ledger):
+    class Other(BaseLlm):
+        @classmethod
+        def supported_models(cls):
+            return ["other-.*"]
+
+        async def generate_content_async(self, llm_request, stream=False):
+            yield LlmResponse(content=types.ModelContent(f"I am {self.model}, asked as {llm_request.model}."))
+
+    LLMRegistry.register(Other)
+    case = only(backtest(Support().record("A").flow, model="other-1"))
+    assert (case.after.replies, ledger.calls) == (["I am other-1, asked as other-1."], [])

@@ -4,6 +4,7 @@ import asyncio
 import sqlite3
 from pathlib import Path
 
+import httpx
 import pytest
 from google.adk.agents import BaseAgent, LlmAgent, SequentialAgent
 from google.adk.agents.context_cache_config import ContextCacheConfig
@@ -128,7 +129,7 @@ def test_a_tool_under_a_plain_runner_does_not_run(ledger):
 
 
 class RemoteA2aAgent(BaseAgent):
-    """ADK's own needs a package that the tests do without."""
+    """Known by its name as ADK's own is, and in need of no server."""
 
     async def _run_async_impl(self, ctx):
         Ledger().note("remote")
@@ -151,6 +152,18 @@ def test_a_remote_agent_gives_its_recorded_reply(ledger, strategy):
     assert only(backtest(job)).stopped_at.name == "other"
     assert only(backtest(job, stubs={"other": lambda: "Sold out."})).after.replies == ["Sold out.", "Done!"]
     assert set(ledger.calls) == {"model"}
+
+
+@pytest.mark.thorough
+def test_adks_own_remote_agent_sends_nothing(ledger):
+    from google.adk.agents import remote_a2a_agent
+
+    turn_flow(RemoteA2aAgent(name="supplier")).run("A")
+    ledger.clear()
+    client = httpx.AsyncClient(transport=httpx.MockTransport(lambda request: Ledger().note("sent")))
+    real = remote_a2a_agent.RemoteA2aAgent("supplier", "https://supplier.invalid/card.json", httpx_client=client)
+    case = only(backtest(turn_flow(real)))
+    assert (case.outcome, case.after.replies, ledger.calls) == ("same", ["In stock."], [])
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

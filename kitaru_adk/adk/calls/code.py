@@ -9,6 +9,7 @@ from typing import Any
 from google.adk.code_executors.code_execution_utils import CodeExecutionInput, CodeExecutionResult
 
 from kitaru_adk.adk.calls.acting import before_unrecorded
+from kitaru_adk.adk.calls.from_events import SourceEvents
 from kitaru_adk.adk.gates import gated_calls
 from kitaru_adk.adk.gates.base import GatedCheckpoint, Step, active_gates
 from kitaru_adk.adk.serialization import frozen_arguments
@@ -16,7 +17,8 @@ from kitaru_adk.adk.sessions.events import Lane
 from kitaru_adk.adk.sessions.recording_service import transcript_of
 from kitaru_adk.adk.turn_context import recording_place
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime import BLOCKING, complete, perform, running_loop
+from kitaru_adk.runtime import BLOCKING, IOMode, Scope, complete, perform, running_loop
+from kitaru_adk.store.records import CheckpointRecord
 
 _is_executing = contextvars.ContextVar("kitaru_adk.is_executing", default=False)
 
@@ -54,6 +56,8 @@ def _execute(executor: Any, invocation: Any, code: CodeExecutionInput, run: Call
             task=str(Lane.of_context(invocation)),
             cache_scope=invocation.session.id,
             keeps_inputs=turn_context.rules().keeps_inputs,
+            scope=scope,
+            is_set_to_record=turn_context.records_tool(name, None),
             invocation=invocation,
             invoke=invoke,
             step=step,
@@ -65,6 +69,8 @@ def _execute(executor: Any, invocation: Any, code: CodeExecutionInput, run: Call
 class _CodeCall(GatedCheckpoint):
     kind = "tool"
 
+    scope: Scope
+    is_set_to_record: bool
     invocation: Any
     invoke: Callable[[], Any]
 
@@ -75,6 +81,9 @@ class _CodeCall(GatedCheckpoint):
 
     async def run(self) -> Any:
         return self.invoke()
+
+    async def unrecorded_in_source(self, io: IOMode) -> list[CheckpointRecord]:
+        return await SourceEvents(self.scope, self.name, io).code_runs(is_recorded=self.is_set_to_record)
 
     def check_substitute(self, value: Any) -> Any:
         if not isinstance(value, str | CodeExecutionResult):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from google.adk.code_executors.code_execution_utils import CodeExecutionResult
 from google.adk.events.event import Event
 from google.genai import types
 
@@ -57,7 +58,13 @@ class SourceEvents:
                 inputs: dict[str, Any] = {"arguments": (call and call.args) or {}}
                 if response.id not in own and _gives_confirmation(run.events[0]):
                     inputs["confirmation"] = True
-                self._add(run, inputs, response.response, _effects(run, event, response.id))
+                self._add(run, inputs, _as_returned(response.response), _effects(run, event, response.id))
+            for call in _left_open(run):
+                if call.name == self._name and call.id not in recorded:
+                    self._add(run, {"arguments": call.args or {}}, None, None)
+            for event in run.events:
+                if event.output is not None and _node_name(event) == self._name:  # a workflow's tool node
+                    self._add(run, {}, event.output, {"state": event.actions.state_delta})
         return await self._committed()
 
     async def node_runs(self, *, is_recorded: bool) -> list[CheckpointRecord]:
@@ -65,10 +72,22 @@ class SourceEvents:
         for run in await self._runs(only_whole=is_recorded):
             by_path = collections.defaultdict(list)
             for event in run.events:
-                if event.node_info.path.rpartition("/")[2].partition("@")[0] == self._name:
+                if _node_name(event) == self._name:
                     by_path[event.node_info.path].append(event)
             for made in by_path.values():
                 self._add(run, {}, list(map(_without_place, made)), None)
+        return await self._committed()
+
+    async def code_runs(self, *, is_recorded: bool) -> list[CheckpointRecord]:
+        """For a code executor. A run that saved files is left out, since its event only names them."""
+        for run in await self._runs(only_whole=is_recorded):
+            code: dict[str | None, str | None] = {}
+            for event, part in ((e, part) for e in run.events for part in (e.content and e.content.parts) or ()):
+                if part.executable_code:
+                    code[event.branch] = part.executable_code.code
+                elif (ran := part.code_execution_result) and event.branch in code and not event.actions.artifact_delta:
+                    arguments = {"code": code.pop(event.branch), "input_files": []}
+                    self._add(run, {"arguments": arguments}, _as_printed(ran), None)
         return await self._committed()
 
     async def agent_runs(self) -> list[CheckpointRecord]:
@@ -125,6 +144,30 @@ class SourceEvents:
         if self._made:
             await self._journal.commit(self._io, durable=False)  # their values are read back from the store
         return self._made
+
+
+def _node_name(event: Event) -> str:
+    return event.node_info.path.rpartition("/")[2].partition("@")[0]
+
+
+def _as_returned(response: dict[str, Any] | None) -> Any:
+    """ADK wraps a result that is no dict, and will again."""
+    inner = response["result"] if response and response.keys() == {"result"} else None
+    return response if inner is None or isinstance(inner, dict) else inner
+
+
+def _as_printed(ran: types.CodeExecutionResult) -> CodeExecutionResult:
+    if ran.outcome != types.Outcome.OUTCOME_OK:
+        return CodeExecutionResult(stderr=ran.output or "")
+    return CodeExecutionResult(stdout=(ran.output or "").removeprefix("Code execution result:\n").removesuffix("\n"))
+
+
+def _left_open(run: _Run) -> Iterator[types.FunctionCall]:
+    """The long-running calls that returned nothing, and so have no response in their turn."""
+    answered = {response.id for event in run.events for response in event.get_function_responses()}
+    for event in run.events:
+        open_ids = (event.long_running_tool_ids or set()) - answered
+        yield from (call for call in event.get_function_calls() if call.id in open_ids)
 
 
 def _gives_confirmation(message: Event) -> bool:

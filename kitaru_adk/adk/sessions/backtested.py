@@ -125,6 +125,10 @@ class BacktestedSession(SessionPublisher):
     async def prepare_to_append(self, start: SessionSnapshot) -> None:
         await self.ensure_exists(start)
 
+    def _stored_in_memory(self) -> Session | None:
+        assert isinstance(self.service, KeptSessions)
+        return self.service.kept(self.place)
+
 
 def _session(place: Place, history: list[Event], state: dict[str, Any]) -> Session:
     app, user, session_id = place

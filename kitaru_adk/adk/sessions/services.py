@@ -153,6 +153,10 @@ class KeptSessions(_StandIn, BaseSessionService):
         """Whether the sandbox has its own word on this session."""
         return place in self._kept
 
+    def kept(self, place: Place) -> Session | None:
+        """The sandbox's own object."""
+        return self._kept.get(place)
+
     def keep(self, place: Place, session: Session | None) -> None:
         """From now on this is the session, or there is none, whatever the real service has."""
         self._kept[place] = session
