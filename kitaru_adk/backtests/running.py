@@ -28,9 +28,9 @@ from kitaru_adk.client import exports, progress
 from kitaru_adk.errors import KitaruContextError, KitaruUsageError
 from kitaru_adk.runtime import Flow, Host, Trial, Usage, current_scope, dollars, find_execution, on_new_loop, priced
 from kitaru_adk.settings import StoreLocation, checked_names
-from kitaru_adk.store import Store, open_existing_store
+from kitaru_adk.store import Store
 from kitaru_adk.store.records import CheckpointRecord, ExecutionRecord
-from kitaru_adk.store.scratch import ScratchStore
+from kitaru_adk.store.scratch import ScratchStore, open_source
 
 logger = logging.getLogger("kitaru_adk")
 
@@ -96,7 +96,7 @@ def backtest(
         since=since, until=until, tags=checked_names(tags, "tags"), limit=limit, sample=sample, named=named
     )
     subjects, own_store = subjects_of(target)
-    source = open_existing_store(store or own_store) if selection.needs_store else None
+    source = open_source(store or own_store) if selection.needs_store else None
     chosen = selection.choose(source, subjects)
     flow = subjects[0].definition.name
     identity = values.hash_of(source.database.location if source else None, flow, selection.identity())[:16]
@@ -198,6 +198,7 @@ class _Backtest:
         self._terms = terms
         self._leaving = threading.Event()
         self._models: dict[str, object] = {}
+        self._rate_limits: dict[str, Any] = {}
         self.budget = _Budget(store, terms.max_cost_usd)
         self.control_errors: list[str] = []
 
@@ -294,7 +295,7 @@ class _Backtest:
         return found[0] if found else None
 
     def _trial(self, label: str, **terms: Any) -> Trial:
-        return Trial(label=label, budget=self.budget, models=self._models, **terms)
+        return Trial(label=label, budget=self.budget, models=self._models, rate_limits=self._rate_limits, **terms)
 
     def _host(self, trial: Trial) -> Host:
         return Host("test", leaving=self._leaving, trial=trial)

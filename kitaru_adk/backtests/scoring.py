@@ -6,7 +6,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from kitaru_adk import values
 from kitaru_adk.backtests.cases import Case
@@ -19,8 +19,9 @@ def named_scorers(scorers: Iterable[Any] | Mapping[str, Any]) -> dict[str, Score
     """By the names that they were given, else by their own."""
     if isinstance(scorers, str) or not isinstance(scorers, Iterable):
         raise KitaruUsageError(f"scorers must be a list of functions or ADK evaluators; got {scorers!r}.")
-    pairs: Iterable[tuple[str, Any]]
-    pairs = scorers.items() if isinstance(scorers, Mapping) else ((_own_name(each), each) for each in scorers)
+    pairs: list[tuple[str, Any]] = (
+        list(scorers.items()) if isinstance(scorers, Mapping) else [(_own_name(each), each) for each in scorers]
+    )
     named: dict[str, Scorer] = {}
     for name, scorer in pairs:
         if name in named:
@@ -28,7 +29,7 @@ def named_scorers(scorers: Iterable[Any] | Mapping[str, Any]) -> dict[str, Score
         is_evaluator = hasattr(scorer, "evaluate_invocations")
         if isinstance(scorer, type) or not (is_evaluator or callable(scorer)):
             raise KitaruUsageError(f"A scorer is a function of a case, or an ADK Evaluator object; got {scorer!r}.")
-        named[name] = _from_evaluator(scorer) if is_evaluator else scorer
+        named[name] = _from_evaluator(scorer) if is_evaluator else cast(Scorer, scorer)
     return named
 
 

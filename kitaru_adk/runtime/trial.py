@@ -47,6 +47,8 @@ class Trial:
     """A model or its name, which every agent is to call in place of its own."""
     models: dict[str, object] = field(default_factory=dict)
     """By name, the models that today's agents have."""
+    rate_limits: dict[str, Any] = field(default_factory=dict)
+    """By name, the `RateLimit` that those models are called under, which a control and a judge keep to as well."""
     notes: list[Note] = field(default_factory=list)
     model_seconds: float = 0.0
     """How long its models took to answer. A reused answer counts as long as it took when it was made."""

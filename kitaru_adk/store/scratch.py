@@ -1,13 +1,16 @@
 """A backtest's own store. It holds copies of its sources' rows, and reads their blobs where they are."""
 
 import dataclasses
+import os
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruBackendError
-from kitaru_adk.store import Store, messages, transfer
-from kitaru_adk.store.database import this_thread
+from kitaru_adk.settings import StoreLocation, store_location
+from kitaru_adk.store import Store, messages, open_existing_store, transfer
+from kitaru_adk.store.database import T, Transaction, this_thread
 from kitaru_adk.store.keys import Keys
 from kitaru_adk.store.records import ExecutionRecord
 from kitaru_adk.store.sqlite.database import SqliteDatabase
@@ -53,6 +56,32 @@ class ScratchStore(Store):
             except KitaruBackendError:
                 pass
         return self._own_keys.stored(to_seal)
+
+
+def open_source(location: StoreLocation | None) -> Store:
+    """The store that a backtest reads. SQLite opens none in a read-only folder, unless a writer has left its log."""
+    path = Path(os.path.realpath(os.path.expanduser(store_location(location))))
+    if os.path.isfile(path) and not os.path.exists(f"{path}-wal"):
+        may_write = os.access(path.parent, os.W_OK, effective_ids=True) and os.access(path, os.W_OK, effective_ids=True)
+        if not may_write:
+            return Store(_FrozenDatabase(path))
+    return open_existing_store(location)
+
+
+class _FrozenDatabase(SqliteDatabase):
+    """It is read without locks, so it must not change meanwhile."""
+
+    _is_immutable = True
+
+    def __init__(self, path: Path) -> None:
+        self._modified = path.stat().st_mtime_ns
+        super().__init__(path, create=False)
+
+    def read(self, operation: Callable[[Transaction], T]) -> T:
+        result = super().read(operation)
+        if (found := self._found()) is None or found.st_mtime_ns != self._modified:
+            raise self._error("it changed while it was being read without the right to lock it. Backtest a copy")
+        return result
 
 
 class _UnsyncedDatabase(SqliteDatabase):

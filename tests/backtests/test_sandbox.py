@@ -1,7 +1,10 @@
 """Nothing but a model is reached from a backtest."""
 
 import asyncio
+import contextlib
+import os
 import sqlite3
+import tempfile
 from pathlib import Path
 
 import httpx
@@ -22,6 +25,7 @@ from kitaru_adk import (
     ADKRunRequest,
     Durable,
     KitaruADKRunner,
+    RateLimit,
     backtest,
     configure,
     flow,
@@ -34,6 +38,7 @@ from kitaru_adk.testing import call, replay_export
 from tests.backtests.support import USUAL, Support, escalate, look, look_up, only, outcomes, pay, refund, steps
 from tests.support.leaks import places_holding
 from tests.support.ledger import Ledger
+from tests.support.processes import in_child
 from tests.support.services import STRATEGIES
 
 REWORDED = steps(look, pay, "Done!")
@@ -84,6 +89,47 @@ def test_the_source_is_never_opened_for_writing(store, monkeypatch):
     support = Support().record("A")
     monkeypatch.setattr(open_store(store).database, "write", lambda *_, **__: pytest.fail("it wrote"))
     assert only(backtest(support.change(REWORDED))).outcome == "new_wording"
+
+
+def test_a_store_in_a_folder_that_may_only_be_read_is_tried(store):
+    support = Support().record("A")
+    backtest(changed := support.change(REWORDED))  # Python's own files may be closed to an ordinary user
+
+    def as_an_ordinary_user(folder):
+        os.chdir(folder)
+        if os.geteuid() == 0:
+            os.seteuid(65534)
+        return only(backtest(changed, store=folder / "old/store.db", workdir=folder)).outcome
+
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        (old := Path(name, "old")).mkdir()
+        with (
+            contextlib.closing(sqlite3.connect(store)) as real,
+            contextlib.closing(sqlite3.connect(old / "store.db")) as copy,
+        ):
+            real.backup(copy)
+        for path, mode in ((old / "store.db", 0o444), (old, 0o555), (old.parent, 0o777)):
+            path.chmod(mode)
+        assert (in_child(as_an_ordinary_user, old.parent), os.listdir(old)) == ("new_wording", ["store.db"])
+
+
+def test_rate_limits_are_kept_and_counted_apart_from_production(store):
+    running, most = [], []
+
+    async def slowly(request):
+        running.append(request)
+        most.append(len(running))
+        await asyncio.sleep(0.02)
+        running.pop()
+        return "Done!"
+
+    policy = ADKCallCheckpointPolicy(model_checkpoint_config={"rate_limit": RateLimit("gemini", concurrent=2)})
+    support = Support(call_checkpoint_policy=policy)
+    support.change(steps("Done."), "Help.")
+    support.record(*"ABCDE")
+    before = dump(store)
+    assert backtest(support.change(slowly), control=True).counts["new_wording"] == 5
+    assert (len(most), max(most), dump(store)) == (10, 2, before)
 
 
 def test_the_flows_own_calls_of_a_service_stay_in_the_sandbox(ledger):

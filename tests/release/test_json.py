@@ -7,7 +7,20 @@ from tests.cli.terminal import cli
 from tests.release.conftest import FORMAT_1
 
 AGENT = Path(__file__).parents[2] / "examples/refund_agent"
-FREE_FORM = {"result", "metadata", "schema", "args", "content", "old", "new", "kinds", "by_flow"}
+FREE_FORM = {
+    "result",
+    "metadata",
+    "schema",
+    "args",
+    "content",
+    "old",
+    "new",
+    "kinds",
+    "by_flow",
+    "arguments",
+    "value",
+    "state",
+}
 """Their keys are the user's."""
 
 
@@ -49,6 +62,8 @@ def commands(approval):
         "executions prune --older-than 0s --yes",
         "store check",
         f"run {AGENT} 'Refund A-17'",
+        f"backtest {AGENT}",
+        "executions evalset --flow agent_folder --to set.json",
     ]
 
 

@@ -86,7 +86,7 @@ class SourceEvents:
                 if part.executable_code:
                     code[event.branch] = part.executable_code.code
                 elif (ran := part.code_execution_result) and event.branch in code and not event.actions.artifact_delta:
-                    arguments = {"code": code.pop(event.branch), "input_files": []}
+                    arguments: dict[str, Any] = {"code": code.pop(event.branch), "input_files": []}
                     self._add(run, {"arguments": arguments}, _as_printed(ran), None)
         return await self._committed()
 

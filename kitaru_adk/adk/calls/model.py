@@ -37,6 +37,7 @@ def generate_responses(
     """The responses to a request, from its record if it has one. `send` really calls the model."""
     site, step = model_site.get(), None
     site = site if site is not None and site.request is request else None
+    own_name = getattr(model, "model", "")
     if (other := other_model.in_place_of(model, request, is_agents=site is not None)) is not None:
         model, send = other, functools.partial(other.generate_content_async, request, stream)
     model_name = getattr(model, "model", "")
@@ -61,7 +62,7 @@ def generate_responses(
         model=model,
         name=name,
         keyed_name=keyed_name,
-        config=config,
+        config=other_model.under_known_limit(scope, own_name, config),
         keeps_inputs=turn_context.rules(wrapping).keeps_inputs,
         scope=scope,
         turn_context=turn_context,

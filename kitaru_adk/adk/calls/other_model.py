@@ -8,7 +8,7 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.registry import LLMRegistry
 
-from kitaru_adk.runtime import Scope, current_scope
+from kitaru_adk.runtime import CheckpointConfig, Scope, current_scope
 
 model_named = functools.cache(LLMRegistry.new_llm)
 """One object for each name, and so one client."""
@@ -36,6 +36,17 @@ def in_place_of(model: BaseLlm, request: LlmRequest, *, is_agents: bool) -> Base
     assert isinstance(other, BaseLlm)
     request.model = other.model
     return None if other is model else other
+
+
+def under_known_limit(scope: Scope, model_name: str, config: CheckpointConfig) -> CheckpointConfig:
+    """The config of a model call. A control's or a judge's has no runner, and takes the limit of the flow's calls."""
+    if (trial := scope.host.trial) is None:
+        return config
+    if limit := config.get("rate_limit"):
+        trial.rate_limits[model_name] = limit
+    elif scope.source_history is None and model_name in trial.rate_limits:
+        return {**config, "rate_limit": trial.rate_limits[model_name]}
+    return config
 
 
 def as_input(scope: Scope, tree: list[Any]) -> dict[str, str]:

@@ -55,6 +55,7 @@ _ADVICE: Final = {
 
 class SqliteDatabase:
     up_since = 0.0
+    _is_immutable = False
     threads: ThreadPoolExecutor | None = None
     # Left to itself, SQLite gives the number of the newest row out again once that is deleted.
     next_number = (
@@ -216,7 +217,7 @@ class SqliteDatabase:
 
     def _connect(self) -> Connection:
         self._refuse_if_replaced()
-        file = OpenFile(self.location)
+        file = OpenFile(self.location, immutable=self._is_immutable)
         connection = file.connection
         for pragma in (
             "synchronous = NORMAL",

@@ -7,6 +7,7 @@ import os
 import sqlite3
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Final, NamedTuple
 
 from kitaru_adk.store.sqlite import byte_locks
@@ -33,14 +34,19 @@ class _Look(NamedTuple):
 class OpenFile:
     """Owns a connection, which is closed with it."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, immutable: bool = False) -> None:
         self._unlocks: list[Callable[[], object]] = []
         self._closes: list[Callable[[], object]] = []
         self._path = path
         self._descriptors: tuple[int, int] | None = None
         self._seen: _Look | None = None
         self.connection = sqlite3.connect(
-            path, timeout=0, isolation_level=None, check_same_thread=False, factory=Connection
+            f"{Path(path).as_uri()}?immutable=1" if immutable else path,
+            uri=immutable,
+            timeout=0,
+            isolation_level=None,
+            check_same_thread=False,
+            factory=Connection,
         )
         self._closes.append(self.connection.close)
 
