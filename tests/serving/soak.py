@@ -84,6 +84,7 @@ class User:
         first, second, third = (f"{verb} {self.name}-{number}" for number, verb in enumerate(VERBS))
         is_admitted = asyncio.Event()
         answering = asyncio.create_task(self._send(first, "m0", is_admitted))
+        answering.add_done_callback(lambda _: is_admitted.set())
         await (answering if self._is_calm else is_admitted.wait())  # the second comes in mid-turn
         later = await self._send(second, "m1")
         asked = await self._send(third, "m2")
@@ -132,7 +133,7 @@ class User:
         return True
 
 
-def chat(urls, users, seed, is_calm):
+def chat(urls, users, seed, is_calm, over=0):
     """In a process of its own, so that no replica is forked with its sockets. What each user received, and counts."""
 
     async def everyone():
@@ -141,6 +142,7 @@ def chat(urls, users, seed, is_calm):
         room = asyncio.Semaphore(10 if is_calm else len(users))
 
         async def one(name):
+            await asyncio.sleep(over * users.index(name) / len(users))
             async with room:
                 return story(await User(name, clients, random.Random(f"{seed} {name}"), counts, is_calm).chat())
 
@@ -206,7 +208,7 @@ def repeats_in_flight(users, killed):
     return repeats
 
 
-def soak(store, count, every, seed):
+def soak(store, count, over, every, seed):
     """In the current folder. Raises `AssertionError` if a promise is broken, and otherwise gives its figures."""
     users = [f"u{number}" for number in range(count)]
     Path("agents/shop").mkdir(parents=True)
@@ -220,7 +222,7 @@ def soak(store, count, every, seed):
             stack.callback(replica.start().kill)
         for name in users:
             replicas[0].session("main", user=name).create()
-        clients = Child(chat, [replica.url for replica in replicas], users, seed, is_calm=False)
+        clients = Child(chat, [replica.url for replica in replicas], users, seed, is_calm=False, over=over)
         killed, stopped = disturb(replicas, random.Random(seed), every)
         received, counts = clients.result()
         found = sessions_of(replicas[0], users)
@@ -236,6 +238,7 @@ def soak(store, count, every, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--users", type=int, default=200)
+    parser.add_argument("--over", type=float, default=200, help="in how many seconds the users arrive")
     parser.add_argument("--every", type=float, default=10, help="about how many seconds lie between two faults")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--machines", action="store_true", help="a death is noticed only when the lease runs out")
@@ -246,7 +249,7 @@ def main():
     apart = mock.patch.object(liveness, "is_gone", return_value=False) if options.machines else contextlib.nullcontext()
     try:
         with contextlib.chdir(folder), apart:
-            figures = soak(postgres.url(), options.users, options.every, options.seed)
+            figures = soak(postgres.url(), options.users, options.over, options.every, options.seed)
     finally:
         postgres.remove()
     print(*(f"{name}: {figure}" for name, figure in figures.items()), sep="\n")

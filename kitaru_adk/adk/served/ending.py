@@ -1,12 +1,11 @@
 """Ending the turns of a session that is rewound or deleted, so that none writes to it afterwards."""
 
-import asyncio
 import weakref
 from typing import Any
 
 from google.adk.sessions.base_session_service import BaseSessionService
 
-from kitaru_adk.adk.served.flows import POLL_SECONDS, session_key
+from kitaru_adk.adk.served.flows import session_key
 from kitaru_adk.adk.served.live import live_turns
 from kitaru_adk.adk.sessions import redirection
 from kitaru_adk.runtime import ASYNC, current_execution_id
@@ -31,7 +30,7 @@ async def cancel_unfinished(store: Store, key: str, *, failed_since: float = flo
         execution.ended_at is not None and execution.exec_id != own
         for execution in await ASYNC.run(database, served.under_way, database, key)
     ):
-        await asyncio.sleep(POLL_SECONDS)
+        await live_turns(store).pause()
 
 
 def watch_deletions(service: BaseSessionService, store: StoreLocation | None) -> None:

@@ -25,7 +25,6 @@ from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 OnBusy: TypeAlias = Literal["queue", "reject", "interrupt"]
 
 FLOW_PREFIX: Final = "served:"
-POLL_SECONDS: Final = 0.05
 _MAKER: Final = "kitaru_adk.adk.served.folders:find_served_flow"
 
 
@@ -187,12 +186,11 @@ class _Line:
         if turn is None and self._store.executions.can_continue(execution):
             self._continued.add(execution.number)
             turn = self.turns.resume(execution, self._launcher, contextvars.Context())
+        await self.turns.pause(unless_ended=turn)
         if turn is None:
-            await asyncio.sleep(POLL_SECONDS)
             return
-        await asyncio.wait([turn.task], timeout=POLL_SECONDS)
         error = turn.task.exception() if turn.task.done() and not turn.task.cancelled() else None
         if isinstance(error, KitaruBackendError):
-            await asyncio.sleep(POLL_SECONDS)
+            await self.turns.pause()
         elif error is not None:  # its finished calls still reach the session, through the session's lock
             self._passed.add(execution.number)

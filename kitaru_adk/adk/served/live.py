@@ -20,6 +20,8 @@ from kitaru_adk.store.records import ExecutionRecord
 logger = logging.getLogger("kitaru_adk")
 
 _WATCH_SECONDS: Final = 0.2
+_POLL_SECONDS: Final = 0.05
+_POLLS_A_SECOND: Final = 100
 
 Work = Callable[[Launcher], Coroutine[Any, Any, AttemptResult | None]]
 
@@ -66,6 +68,7 @@ class LiveTurns:
         self._by_id: dict[str, LiveTurn] = {}
         self._stoppable: dict[int, tuple[Scope, bool]] = {}
         self._watcher: asyncio.Task[None] | None = None
+        self._last_poll_at = 0.0
         self.doors: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         """By session: its requests are admitted one at a time, in order of arrival."""
 
@@ -84,6 +87,15 @@ class LiveTurns:
         """Continue an execution, unless that is already being done here."""
         exec_id = execution.exec_id
         return self.get(exec_id) or self.start(exec_id, launcher, lambda own: own.resume(execution), context)
+
+    async def pause(self, unless_ended: LiveTurn | None = None) -> None:
+        """Wait before asking the store again. All who poll share one rate, or many would starve what they wait for."""
+        now = asyncio.get_running_loop().time()
+        self._last_poll_at = max(now + _POLL_SECONDS, self._last_poll_at + 1 / _POLLS_A_SECOND)
+        if unless_ended is None:
+            await asyncio.sleep(self._last_poll_at - now)
+        else:
+            await asyncio.wait([unless_ended.task], timeout=self._last_poll_at - now)
 
     async def drain(self) -> None:
         """Wait until every turn has ended, or has been handed back."""

@@ -11,7 +11,6 @@ from google.genai import types
 
 from kitaru_adk.adk import internals
 from kitaru_adk.adk.exchange import HandedBack
-from kitaru_adk.adk.served.flows import POLL_SECONDS
 from kitaru_adk.adk.served.live import LiveTurn, live_turns
 from kitaru_adk.errors import KitaruStateError
 from kitaru_adk.runtime import ASYNC, AttemptResult, Launcher, Overtaken, rebuild_error, recorded_events
@@ -67,7 +66,7 @@ class Reader:
                 break
             if is_owned:
                 self._stop_if_leaving()
-                await asyncio.sleep(POLL_SECONDS)
+                await self._turns.pause()
             elif self._store.executions.can_continue(execution):
                 self._stop_if_leaving()
                 turn = self._turns.resume(execution, self._launcher, contextvars.copy_context())
