@@ -9,13 +9,14 @@ from typing import Any
 
 from fastapi import FastAPI
 from fastapi.middleware import Middleware
+from google.adk.cli import api_server
 from google.adk.cli.fast_api import get_fast_api_app as adks_app
 
 from kitaru_adk.adk import internals
 from kitaru_adk.serving import turns
 from kitaru_adk.serving.apps import Apps
 from kitaru_adk.serving.recovery import recovering
-from kitaru_adk.serving.runs import RunMiddleware
+from kitaru_adk.serving.runs import RunMiddleware, is_worth_logging
 
 
 def get_fast_api_app(*, agents_dir: str, web: bool, **options: Any) -> FastAPI:
@@ -28,6 +29,7 @@ def get_fast_api_app(*, agents_dir: str, web: bool, **options: Any) -> FastAPI:
     apps = app.state.kitaru_adk = Apps(internals.server_of(app), options)
     app.include_router(turns.router)
     app.user_middleware.append(Middleware(RunMiddleware))  # innermost, so behind ADK's checks of origin and token
+    api_server.logger.addFilter(is_worth_logging)
     outer = app.router.lifespan_context
 
     @contextlib.asynccontextmanager

@@ -1,5 +1,6 @@
 """What ADK's `/run` and `/run_sse` gain: `Idempotency-Key`, the turn's id, SSE ids, and statuses for refusals."""
 
+import logging
 from typing import Final
 
 import orjson
@@ -35,12 +36,20 @@ class RunMiddleware:
             if not response.is_refused:
                 raise
         except HandedBack as error:
-            await JSONResponse({"detail": str(error)}, 503, {"Retry-After": "1"})(scope, receive, send)
+            if not response.is_stream:  # a stream lets it out only if its client has left
+                await JSONResponse({"detail": str(error)}, 503, {"Retry-After": "1"})(scope, receive, send)
         finally:
             current_exchange.reset(token)
         if response.is_refused:
             await JSONResponse({"detail": str(response.exchange.conflict)}, 409)(scope, receive, send)
+        else:
+            await response.begin()  # also if the client has left by now: other middleware waits for it
         return None
+
+
+def is_worth_logging(record: logging.LogRecord) -> bool:
+    """ADK logs a traceback for each stream that ends with an error. A deploy or a refusal is no fault."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HandedBack | Conflict))
 
 
 def _is_run(scope: Scope) -> bool:
@@ -56,7 +65,7 @@ class _Response:
         self.exchange = Exchange(request_id=key, on_admitted=self._admitted)
         self._send = send
         self._start: Message | None = None
-        self._is_stream = False
+        self.is_stream = False
         self._turn_id: str | None = None
 
     @property
@@ -68,19 +77,19 @@ class _Response:
             return
         if message["type"] == "http.response.start":
             self._start = message
-            self._is_stream = Headers(raw=message["headers"]).get("content-type", "").startswith("text/event-stream")
-            self.exchange.has_session = self._is_stream  # or ADK would have said 404
+            self.is_stream = Headers(raw=message["headers"]).get("content-type", "").startswith("text/event-stream")
+            self.exchange.has_session = self.is_stream  # or ADK would have said 404
             return
-        await self._begin()
-        if self._is_stream and message.get("body", b"").startswith(_DATA):
+        await self.begin()
+        if self.is_stream and message.get("body", b"").startswith(_DATA):
             message = {**message, "body": self._with_id(message["body"])}
         await self._send(message)
 
     async def _admitted(self, turn_id: str) -> None:
         self._turn_id = turn_id
-        await self._begin()
+        await self.begin()
 
-    async def _begin(self) -> None:
+    async def begin(self) -> None:
         start, self._start = self._start, None
         if start is None:
             return

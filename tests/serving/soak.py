@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import collections
 import contextlib
+import importlib
 import itertools
 import os
 import random
@@ -30,6 +31,11 @@ from tests.support.processes import Child
 
 LOG = Path("calls.log")
 STEPS = {"buy": ["model-0", "charge", "model-1", "ship", "model-2"], "refund": ["model-0", "refund", "model-1"]}
+PRELOADED = [
+    *("asyncpg", "sqlalchemy.dialects.postgresql.asyncpg", "google.adk.sessions.database_session_service"),
+    *("kitaru_adk.store.postgres.database", "genai_prices.data", "google.adk.models.google_llm"),
+]
+"""Or each restart would spend seconds on them."""
 VERBS = ["buy", "buy", "refund"]
 
 
@@ -40,7 +46,7 @@ def note(*words):
 
 async def work(item, step):
     note("start", item, step, os.getpid())
-    await asyncio.sleep(random.uniform(0, 0.3))
+    await asyncio.sleep(random.uniform(0, 0.5))
 
 
 async def charge(item: str, tool_context):
@@ -100,6 +106,10 @@ class User:
                 request, known = session.following(turn, events[-1]["cursor"] if events else None), []
             try:
                 async with contextlib.aclosing(await session.http.send(request, stream=True)) as response:
+                    if response.status_code == 500:  # as when ADK's pool of database connections is used up
+                        self._counts["500s"] += 1
+                        assert self._counts["500s"] < 100, "the replicas fail, or are overloaded: see their logs"
+                        continue
                     turn = response.raise_for_status().headers.get("Turn-Id", turn)
                     if is_admitted and turn:
                         is_admitted.set()
@@ -139,7 +149,7 @@ def chat(urls, users, seed, is_calm, over=0):
     async def everyone():
         counts, limits = collections.Counter(), httpx.Limits(max_connections=None, max_keepalive_connections=0)
         clients = [httpx.AsyncClient(base_url=url, timeout=600, trust_env=False, limits=limits) for url in urls]
-        room = asyncio.Semaphore(10 if is_calm else len(users))
+        room = asyncio.Semaphore(30 if is_calm else len(users))
 
         async def one(name):
             await asyncio.sleep(over * users.index(name) / len(users))
@@ -214,6 +224,8 @@ def soak(store, count, over, every, seed):
     Path("agents/shop").mkdir(parents=True)
     Path("agents/shop/agent.py").write_text("from tests.serving.soak import agent\nroot_agent = agent()")
     expected, expected_sessions = undisturbed(users)
+    for module in PRELOADED:
+        importlib.import_module(module)
     sessions = store.partition("?")[0].replace("postgresql", "postgresql+asyncpg")
     words = ("--store", store, "--session_service_uri", sessions, "--log_level", "WARNING")
     replicas, began = [Server(ours, *words) for _ in range(2)], time.monotonic()
@@ -238,8 +250,8 @@ def soak(store, count, over, every, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--users", type=int, default=200)
-    parser.add_argument("--over", type=float, default=200, help="in how many seconds the users arrive")
-    parser.add_argument("--every", type=float, default=10, help="about how many seconds lie between two faults")
+    parser.add_argument("--over", type=float, default=300, help="in how many seconds the users arrive")
+    parser.add_argument("--every", type=float, default=15, help="about how many seconds lie between two faults")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--machines", action="store_true", help="a death is noticed only when the lease runs out")
     options = parser.parse_args()

@@ -127,6 +127,7 @@ def test_sigterm_hands_a_turn_back_after_its_call_in_flight(serve, client, ledge
     assert "Send the same request again" in read(streaming)[-1]["error"]
     assert server.exit_code() == 0
     assert [execution.status for execution in client.executions.list()] == ["queued", "queued"]
+    assert "Traceback" not in server.log.read_text()
     assert ledger.counts == {"model": 1, "charge": 1}
     server.start()
     wait_until(lambda: completed(client))
