@@ -17,7 +17,8 @@ from kitaru_adk.client.executions import Executions
 from kitaru_adk.errors import KitaruExecutionError
 from kitaru_adk.governance import os_users
 from kitaru_adk.governance.approvals import Approval, Approvals
-from kitaru_adk.store import Store, approvals, open_existing_store
+from kitaru_adk.store import Store, open_existing_store
+from kitaru_adk.store.governance import approvals
 from kitaru_adk.store.records import ExecutionStatus
 
 if TYPE_CHECKING:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from kitaru_adk.runtime import moment
-from kitaru_adk.store import Store, schedules, workers
+from kitaru_adk.store import Store
+from kitaru_adk.store.coordination import schedules, workers
 from kitaru_adk.store.records import ExecutionStatus
 
 

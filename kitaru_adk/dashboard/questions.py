@@ -12,7 +12,8 @@ from kitaru_adk.errors import KitaruStateError
 from kitaru_adk.governance import os_users
 from kitaru_adk.governance.approvals import Approval, Approvals
 from kitaru_adk.runtime import choices_in, find_execution, read_question, without_answers
-from kitaru_adk.store import Store, approvals, inbox
+from kitaru_adk.store import Store, inbox
+from kitaru_adk.store.governance import approvals
 from kitaru_adk.store.messages import unserved_waits
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus, WaitRecord, WaitStatus
 from kitaru_adk.values import View

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from kitaru_adk import hints
 from kitaru_adk.runtime import Execution
-from kitaru_adk.store import Store, workers
+from kitaru_adk.store import Store
+from kitaru_adk.store.coordination import workers
 from kitaru_adk.store.records import ExecutionRecord
 
 

@@ -6,7 +6,8 @@ from typing import Any, Literal, TypeAlias, cast
 from kitaru_adk import values
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError
 from kitaru_adk.runtime import wake
-from kitaru_adk.store import Store, approvals, waits
+from kitaru_adk.store import Store, waits
+from kitaru_adk.store.governance import approvals
 from kitaru_adk.store.records import ApprovalRecord, WaitStatus
 from kitaru_adk.values import View
 

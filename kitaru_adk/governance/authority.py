@@ -14,8 +14,9 @@ from kitaru_adk.governance.evidence.log import EvidenceLog
 from kitaru_adk.governance.policy import Judgement, Policy
 from kitaru_adk.runtime import ASYNC
 from kitaru_adk.settings import checked_seconds
-from kitaru_adk.store import Store, approvals, attempts, blobs, evidence
+from kitaru_adk.store import Store, attempts, blobs
 from kitaru_adk.store.database import Transaction
+from kitaru_adk.store.governance import approvals, evidence
 from kitaru_adk.store.records import ApprovalRecord, Lease, WaitStatus
 
 T = TypeVar("T")

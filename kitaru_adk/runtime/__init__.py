@@ -14,6 +14,7 @@ from kitaru_adk.runtime.api.wait import ask_all, flow_body, make_question, sleep
 from kitaru_adk.runtime.engine import ordering
 from kitaru_adk.runtime.engine.call import Adopted, Call, Given, PoorResult, RetryRule
 from kitaru_adk.runtime.engine.concurrency.processes import refuse_in_child_process
+from kitaru_adk.runtime.engine.concurrency.task_names import name_tasks_on
 from kitaru_adk.runtime.engine.concurrency.timeouts import timeouts_paused
 from kitaru_adk.runtime.engine.delivery import Delivery
 from kitaru_adk.runtime.engine.history import History
@@ -21,14 +22,13 @@ from kitaru_adk.runtime.engine.input_diff import GROUPS, changed_names, contrast
 from kitaru_adk.runtime.engine.interception import model_seconds
 from kitaru_adk.runtime.engine.journal import Journal
 from kitaru_adk.runtime.engine.lifecycle import Overtaken
-from kitaru_adk.runtime.engine.limits import note_tokens
 from kitaru_adk.runtime.engine.permission import permit_unrecorded
 from kitaru_adk.runtime.engine.questions import choices_in, without_answers
 from kitaru_adk.runtime.engine.replay import Live, Mode
 from kitaru_adk.runtime.engine.resolve import perform, resolve
-from kitaru_adk.runtime.engine.retries import with_retries
 from kitaru_adk.runtime.engine.scope import Scope, current_scope
-from kitaru_adk.runtime.engine.task_names import name_tasks_on
+from kitaru_adk.runtime.engine.tries.limits import note_tokens
+from kitaru_adk.runtime.engine.tries.retries import with_retries
 from kitaru_adk.runtime.engine.waits import Question, key_after_export, read_question
 from kitaru_adk.runtime.execution.answers import give_answer
 from kitaru_adk.runtime.execution.deadlines import cancel_if_overdue

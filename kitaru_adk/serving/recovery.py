@@ -12,7 +12,8 @@ from kitaru_adk.adk.served.live import drain_all, live_turns
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.runtime import AttemptResult, Launcher
 from kitaru_adk.serving.apps import Apps
-from kitaru_adk.store import open_store, store_exists, workers
+from kitaru_adk.store import open_store, store_exists
+from kitaru_adk.store.coordination import workers
 from kitaru_adk.store.records import ExecutionRecord
 from kitaru_adk.workers import polling
 from kitaru_adk.workers.worker import LONGEST_PAUSE_SECONDS, Worker

@@ -12,12 +12,12 @@ from kitaru_adk import extras, settings, values
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError
 from kitaru_adk.store import blobs, waits
 from kitaru_adk.store.attempts import Attempts
+from kitaru_adk.store.coordination.turn_queue import TurnQueue
 from kitaru_adk.store.database import Database
 from kitaru_adk.store.executions import Executions
 from kitaru_adk.store.keys import Keys
 from kitaru_adk.store.records import Value, WaitRecord
 from kitaru_adk.store.sqlite.database import SqliteDatabase
-from kitaru_adk.store.turn_queue import TurnQueue
 from kitaru_adk.values import Link, Packed, View
 
 

@@ -1,8 +1,9 @@
 """The life of a wait's row: opened, then answered, expired or withdrawn."""
 
 from kitaru_adk.errors import KitaruStateError
-from kitaru_adk.store import approvals, blobs, evidence, executions
+from kitaru_adk.store import blobs, executions
 from kitaru_adk.store.database import Database, Transaction
+from kitaru_adk.store.governance import approvals, evidence
 from kitaru_adk.store.messages import HAS_MESSAGE, served_waits
 from kitaru_adk.store.records import Ending, ExecutionStatus, Lease, WaitRecord, WaitStatus
 from kitaru_adk.store.schema import WAITS, id_range

@@ -8,7 +8,8 @@ from datetime import timedelta
 from typing import Final
 from urllib.parse import quote
 
-from kitaru_adk.store import Store, workers
+from kitaru_adk.store import Store
+from kitaru_adk.store.coordination import workers
 from kitaru_adk.store.records import ExecutionRecord
 
 WORKFLOW: Final = "kitaru-adk-execution"

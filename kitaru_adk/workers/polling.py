@@ -11,7 +11,7 @@ from typing import Final
 
 from kitaru_adk.errors import KitaruBackendError
 from kitaru_adk.runtime import ASYNC
-from kitaru_adk.store import workers
+from kitaru_adk.store.coordination import workers
 from kitaru_adk.store.records import ExecutionRecord
 from kitaru_adk.workers.worker import Worker, is_suspect
 

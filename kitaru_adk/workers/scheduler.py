@@ -14,7 +14,8 @@ from typing import Final
 from kitaru_adk import settings
 from kitaru_adk.errors import KitaruError
 from kitaru_adk.runtime import Definition, Schedule, cancel_if_overdue, moment, scheduled_execution, wake
-from kitaru_adk.store import Store, schedules, workers
+from kitaru_adk.store import Store
+from kitaru_adk.store.coordination import schedules, workers
 from kitaru_adk.store.records import ScheduleRecord
 
 logger = logging.getLogger("kitaru_adk.worker")

@@ -21,7 +21,8 @@ from kitaru_adk.runtime import (
     current_task,
     message_of,
 )
-from kitaru_adk.store import Store, workers
+from kitaru_adk.store import Store
+from kitaru_adk.store.coordination import workers
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 from kitaru_adk.workers.isolation import ProcessLock
 from kitaru_adk.workers.scheduler import Scheduler

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from kitaru_adk import KitaruBackendError
-from kitaru_adk.store import migration, open_store, schema, workers
+from kitaru_adk.store import migration, open_store, schema
+from kitaru_adk.store.coordination import workers
 from kitaru_adk.store.schema import Table
 from tests.client.retention.parts import assert_sound, delete, ids, sql, tables_with_rows
 

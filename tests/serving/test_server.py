@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from kitaru_adk.runtime.engine import backoff
+from kitaru_adk.runtime.engine.tries import backoff
 from tests.cli.terminal import cli, executions
 from tests.serving import shop
 from tests.serving.servers import ours, read, server_sent, story

@@ -13,7 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kitaru_adk import KitaruBackendError, KitaruStateError, checkpoint, configure, flow, probes
-from kitaru_adk.store import open_store, outbox
+from kitaru_adk.store import open_store
+from kitaru_adk.store.governance import outbox
 from kitaru_adk.store.postgres import connections
 from kitaru_adk.store.postgres import database as dialect
 from tests.support.ledger import Ledger

@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kitaru_adk import KitaruBackendError
-from kitaru_adk.store import approvals, evidence, open_store, signer, tickets
+from kitaru_adk.store import open_store
+from kitaru_adk.store.governance import approvals, evidence, signer, tickets
+from kitaru_adk.store.governance.tickets import Ticket
 from kitaru_adk.store.records import ApprovalRecord
-from kitaru_adk.store.tickets import Ticket
 
 pytestmark = pytest.mark.both_stores
 

@@ -18,8 +18,8 @@ from kitaru_adk.adk.sessions.services import KeptSessions, Place, Services
 from kitaru_adk.adk.sessions.snapshot import Opened, SessionSnapshot
 from kitaru_adk.adk.sessions.state import is_shared
 from kitaru_adk.runtime import ASYNC, Scope
+from kitaru_adk.store.coordination.turn_queue import QueuedTurn
 from kitaru_adk.store.records import CheckpointRecord
-from kitaru_adk.store.turn_queue import QueuedTurn
 
 
 @dataclass(frozen=True)

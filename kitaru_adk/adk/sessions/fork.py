@@ -18,8 +18,8 @@ from kitaru_adk.adk.sessions.services import Place, Services, is_persistent
 from kitaru_adk.adk.sessions.snapshot import Opened, SessionSnapshot
 from kitaru_adk.adk.sessions.state import is_shared
 from kitaru_adk.runtime import ASYNC, Scope
+from kitaru_adk.store.coordination.turn_queue import QueuedTurn
 from kitaru_adk.store.records import EntryRecord, ExecutionStatus
-from kitaru_adk.store.turn_queue import QueuedTurn
 
 _VALID_ID: Final = re.compile(r"[a-z][a-z0-9-]{0,62}")
 """Vertex AI's Agent Engine is the strictest."""

@@ -17,7 +17,7 @@ from typing import Final, Self
 from kitaru_adk.background import PerProcess
 from kitaru_adk.errors import KitaruStateError
 from kitaru_adk.runtime import ASYNC, Interruption, Scope, blocked_loops
-from kitaru_adk.store.turn_queue import QueuedTurn
+from kitaru_adk.store.coordination.turn_queue import QueuedTurn
 
 _POLL_SECONDS: Final = 0.02
 _CHECK_SECONDS: Final = 1.0

@@ -26,8 +26,8 @@ from kitaru_adk.adk.sessions.state import is_shared
 from kitaru_adk.adk.sessions.window import Anchor
 from kitaru_adk.errors import KitaruStateError
 from kitaru_adk.runtime import ASYNC, Scope
+from kitaru_adk.store.coordination.turn_queue import QueuedTurn
 from kitaru_adk.store.records import CheckpointRecord
-from kitaru_adk.store.turn_queue import QueuedTurn
 
 ASSIGNED_ID: Final = "assigned session id"
 

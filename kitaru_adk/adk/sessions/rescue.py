@@ -18,8 +18,8 @@ from kitaru_adk.adk.sessions.snapshot import SessionSnapshot
 from kitaru_adk.errors import KitaruBackendError, KitaruError
 from kitaru_adk.runtime import ASYNC
 from kitaru_adk.store import Store
+from kitaru_adk.store.coordination.turn_queue import QueuedTurn
 from kitaru_adk.store.records import CheckpointStatus
-from kitaru_adk.store.turn_queue import QueuedTurn
 
 logger = logging.getLogger("kitaru_adk")
 

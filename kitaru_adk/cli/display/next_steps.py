@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from kitaru_adk import hints
 from kitaru_adk.runtime import Execution, PendingWait
-from kitaru_adk.store import Store, workers
+from kitaru_adk.store import Store
+from kitaru_adk.store.coordination import workers
 from kitaru_adk.store.records import ExecutionStatus
 
 

@@ -20,9 +20,11 @@ from kitaru_adk.governance.axonflow import exchange
 from kitaru_adk.governance.axonflow.exchange import BadAnswer, NoAnswer
 from kitaru_adk.governance.axonflow.settings import Account
 from kitaru_adk.runtime import ASYNC
-from kitaru_adk.store import Store, duties, outbox
+from kitaru_adk.store import Store
+from kitaru_adk.store.coordination import duties
 from kitaru_adk.store.database import Transaction
-from kitaru_adk.store.outbox import Message
+from kitaru_adk.store.governance import outbox
+from kitaru_adk.store.governance.outbox import Message
 
 logger = logging.getLogger("kitaru_adk")
 

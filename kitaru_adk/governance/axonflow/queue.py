@@ -15,9 +15,10 @@ from kitaru_adk.governance.axonflow.exchange import BadAnswer, NoAnswer
 from kitaru_adk.governance.axonflow.settings import Account, Settings
 from kitaru_adk.governance.decisions import GatedCall
 from kitaru_adk.runtime import ASYNC
-from kitaru_adk.store import Store, tickets
+from kitaru_adk.store import Store
 from kitaru_adk.store.database import Transaction
-from kitaru_adk.store.tickets import Ticket
+from kitaru_adk.store.governance import tickets
+from kitaru_adk.store.governance.tickets import Ticket
 
 logger = logging.getLogger("kitaru_adk")
 

@@ -18,8 +18,9 @@ from kitaru_adk.governance.evidence.log import EvidenceLog
 from kitaru_adk.governance.evidence.vault import Opening
 from kitaru_adk.governance.evidence.verifier import Verification
 from kitaru_adk.runtime import find_execution
-from kitaru_adk.store import Store, evidence, open_existing_store
+from kitaru_adk.store import Store, open_existing_store
 from kitaru_adk.store.database import Transaction
+from kitaru_adk.store.governance import evidence
 
 
 class Evidence:

@@ -8,9 +8,10 @@ from typing import Any, Final
 from kitaru_adk import settings
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.governance.evidence import canonical, keys, records, vault
-from kitaru_adk.store import Store, evidence
+from kitaru_adk.store import Store
 from kitaru_adk.store.database import Transaction
-from kitaru_adk.store.evidence import Head
+from kitaru_adk.store.governance import evidence
+from kitaru_adk.store.governance.evidence import Head
 
 _OWN_NAMES: Final = frozenset(
     {"run_id", "seq", "kind", "time", "commitments", "in_vault", "assurance", "previous", "key_id", "signature"}

@@ -9,8 +9,8 @@ from cryptography.exceptions import InvalidTag
 
 from kitaru_adk.governance.evidence import records
 from kitaru_adk.governance.evidence.keys import Keys
-from kitaru_adk.store import evidence
 from kitaru_adk.store.database import Database, Transaction
+from kitaru_adk.store.governance import evidence
 
 SALT_BYTES: Final = 32
 _NONCE_BYTES: Final = 12

@@ -18,8 +18,9 @@ from kitaru_adk.governance.decisions import GatedCall
 from kitaru_adk.governance.evidence.log import EvidenceLog
 from kitaru_adk.governance.policy import Policy
 from kitaru_adk.governance.signer import messages
-from kitaru_adk.store import Store, signer
+from kitaru_adk.store import Store
 from kitaru_adk.store.database import Transaction
+from kitaru_adk.store.governance import signer
 
 T = TypeVar("T")
 

@@ -15,12 +15,12 @@ from typing import Final, NoReturn
 from kitaru_adk.errors import KitaruContextError
 from kitaru_adk.runtime.engine import ordering
 from kitaru_adk.runtime.engine.call import Call
+from kitaru_adk.runtime.engine.concurrency.task_names import TaskName, running_name
 from kitaru_adk.runtime.engine.concurrency.threads import current_work
 from kitaru_adk.runtime.engine.concurrency.timeouts import expire_around, expired_around, have_expired, timeouts_paused
 from kitaru_adk.runtime.engine.input_diff import as_digests
 from kitaru_adk.runtime.engine.ordering import OutOfOrder, Place
 from kitaru_adk.runtime.engine.scope import Scope
-from kitaru_adk.runtime.engine.task_names import TaskName, running_name
 from kitaru_adk.runtime.interruptions import Interruption, Parked
 from kitaru_adk.runtime.sync_async import POLL_SECONDS, IOMode, running_loop
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus

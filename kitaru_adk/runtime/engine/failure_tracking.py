@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Final
 
-from kitaru_adk.runtime.engine.task_names import handled_error, responsible_task
+from kitaru_adk.runtime.engine.concurrency.task_names import handled_error, responsible_task
 from kitaru_adk.runtime.failures import cause_chain
 from kitaru_adk.runtime.sync_async import current_task
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus

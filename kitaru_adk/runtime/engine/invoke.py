@@ -10,12 +10,12 @@ from typing import Any, NoReturn
 from kitaru_adk import probes
 from kitaru_adk.errors import KitaruTimeoutError
 from kitaru_adk.runtime.engine.attempt import Attempt
-from kitaru_adk.runtime.engine.backoff import Backoff
 from kitaru_adk.runtime.engine.call import Call, Given, PoorResult
 from kitaru_adk.runtime.engine.concurrency.timeouts import times_out_before
-from kitaru_adk.runtime.engine.limits import Place
-from kitaru_adk.runtime.engine.retries import _could_go_better, with_retries
 from kitaru_adk.runtime.engine.scope import Scope
+from kitaru_adk.runtime.engine.tries.backoff import Backoff
+from kitaru_adk.runtime.engine.tries.limits import Place
+from kitaru_adk.runtime.engine.tries.retries import _could_go_better, with_retries
 from kitaru_adk.runtime.failures import describe_error
 from kitaru_adk.runtime.interruptions import Parked
 from kitaru_adk.runtime.sync_async import IOMode, complete, in_thread

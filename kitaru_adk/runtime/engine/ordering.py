@@ -15,9 +15,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Final
 
+from kitaru_adk.runtime.engine.concurrency.task_names import TaskName
 from kitaru_adk.runtime.engine.concurrency.threads import current_work
 from kitaru_adk.runtime.engine.failure_tracking import CLEANUP
-from kitaru_adk.runtime.engine.task_names import TaskName
 from kitaru_adk.runtime.sync_async import IOMode, in_thread, running_loop
 from kitaru_adk.store.records import CheckpointRecord, CheckpointStatus
 

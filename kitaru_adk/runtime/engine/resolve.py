@@ -11,6 +11,7 @@ from kitaru_adk import values
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime.engine import tracing
 from kitaru_adk.runtime.engine.call import Adopted, Call, Given
+from kitaru_adk.runtime.engine.concurrency.task_names import task_name
 from kitaru_adk.runtime.engine.delivery import Delivery
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.input_diff import as_digests, changed_names, contrast, describe_changes
@@ -19,7 +20,6 @@ from kitaru_adk.runtime.engine.invoke import CallRun
 from kitaru_adk.runtime.engine.permission import Permission, Reuse
 from kitaru_adk.runtime.engine.replay import Mode, Source, is_finished, is_undecided
 from kitaru_adk.runtime.engine.scope import Scope
-from kitaru_adk.runtime.engine.task_names import task_name
 from kitaru_adk.runtime.failures import rebuild_error
 from kitaru_adk.runtime.interruptions import Cancelled, Interruption
 from kitaru_adk.runtime.sync_async import POLL_SECONDS, IOMode

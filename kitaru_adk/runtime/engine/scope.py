@@ -11,12 +11,12 @@ from typing import Any, Final, Protocol
 from kitaru_adk import hints
 from kitaru_adk.errors import KitaruDivergenceError, KitaruError
 from kitaru_adk.runtime.engine.attempt import Attempt
-from kitaru_adk.runtime.engine.cancellations import CancellationTracker
+from kitaru_adk.runtime.engine.concurrency.cancellations import CancellationTracker
+from kitaru_adk.runtime.engine.concurrency.task_names import TaskName, current_name
 from kitaru_adk.runtime.engine.failure_tracking import CLEANUP, FailureTracker
 from kitaru_adk.runtime.engine.history import Claims, History
 from kitaru_adk.runtime.engine.ordering import FinishOrder
 from kitaru_adk.runtime.engine.replay import Mode
-from kitaru_adk.runtime.engine.task_names import TaskName, current_name
 from kitaru_adk.runtime.engine.waits import Answer, Question
 from kitaru_adk.runtime.interruptions import DryRunOver, Interruption, Parked, Refused
 from kitaru_adk.runtime.options import CheckpointConfig

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
+from kitaru_adk.runtime.engine.concurrency.task_names import handled_error
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.replay import Source, is_acting
 from kitaru_adk.runtime.engine.scope import Scope
-from kitaru_adk.runtime.engine.task_names import handled_error
 from kitaru_adk.store.records import CheckpointRecord
 
 

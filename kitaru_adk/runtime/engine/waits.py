@@ -15,11 +15,11 @@ from typing import Any
 
 from kitaru_adk import settings, values
 from kitaru_adk.errors import KitaruBackendError, KitaruError
+from kitaru_adk.runtime.engine.concurrency.task_names import task_name
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.journal import Journal
 from kitaru_adk.runtime.engine.mailbox import Mailbox, json_form, refusal
 from kitaru_adk.runtime.engine.replay import Source
-from kitaru_adk.runtime.engine.task_names import task_name
 from kitaru_adk.runtime.failures import cause_chain
 from kitaru_adk.runtime.sync_async import BLOCKING, complete
 from kitaru_adk.store import Store, messages

@@ -12,12 +12,12 @@ from kitaru_adk import hints, settings, values
 from kitaru_adk.errors import KitaruBackendError, KitaruExecutionError, KitaruStateError
 from kitaru_adk.runtime.engine import tracing
 from kitaru_adk.runtime.engine.attempt import Attempt
+from kitaru_adk.runtime.engine.concurrency.task_names import name_tasks_on
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.lifecycle import Lifecycle, superseded
 from kitaru_adk.runtime.engine.replay import Mode, Plan, Source
-from kitaru_adk.runtime.engine.retries import with_retries
 from kitaru_adk.runtime.engine.scope import Scope
-from kitaru_adk.runtime.engine.task_names import name_tasks_on
+from kitaru_adk.runtime.engine.tries.retries import with_retries
 from kitaru_adk.runtime.engine.waits import read_question
 from kitaru_adk.runtime.execution import heartbeat, patches
 from kitaru_adk.runtime.execution.registry import Definition, Options

@@ -20,9 +20,9 @@ from typing import Any
 
 from kitaru_adk.runtime.engine.concurrency import threads, timed_waits, timeouts
 from kitaru_adk.runtime.engine.concurrency.processes import is_child_of_flow, run_as_child
+from kitaru_adk.runtime.engine.concurrency.task_names import TaskName, current_name, running_name
 from kitaru_adk.runtime.engine.concurrency.threads import PoolFuture, ThreadWork
 from kitaru_adk.runtime.engine.scope import leave_all_scopes
-from kitaru_adk.runtime.engine.task_names import TaskName, current_name, running_name
 
 _first_caller = threading.Lock()
 

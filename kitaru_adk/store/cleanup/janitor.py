@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Final
 
 from kitaru_adk.errors import KitaruBackendError, KitaruStateError
-from kitaru_adk.store import duties
 from kitaru_adk.store.cleanup.walk import Progress
+from kitaru_adk.store.coordination import duties
 from kitaru_adk.store.database import Database, T, Transaction
 
 SILENCE_SECONDS: Final = 60.0

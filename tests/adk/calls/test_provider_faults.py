@@ -19,7 +19,7 @@ from google.genai import errors, types
 
 from kitaru_adk import ADKCallCheckpointPolicy, KitaruADKModel, KitaruADKRunner, KitaruExecutionError, flow
 from kitaru_adk.adk.calls import provider_faults
-from kitaru_adk.runtime.engine import backoff
+from kitaru_adk.runtime.engine.tries import backoff
 from kitaru_adk.store import open_store
 from kitaru_adk.testing import ScriptedModel, call
 from tests.support.ledger import Ledger

@@ -7,7 +7,7 @@ from google.adk.agents import LlmAgent
 from google.adk.runners import InMemoryRunner
 
 from kitaru_adk import ADKCallCheckpointPolicy, KitaruADKModel, KitaruADKRunner, KitaruUsageError, RateLimit, flow
-from kitaru_adk.runtime.engine import limits
+from kitaru_adk.runtime.engine.tries import limits
 from kitaru_adk.store import open_store
 from kitaru_adk.testing import ScriptedModel, call
 from tests.support.ledger import Ledger

@@ -7,7 +7,8 @@ import pytest
 
 import kitaru_adk
 from kitaru_adk import KitaruClient, KitaruExecutionError, KitaruStateError, checkpoint, flow, recover, sleep, wait
-from kitaru_adk.store import open_store, workers
+from kitaru_adk.store import open_store
+from kitaru_adk.store.coordination import workers
 from tests.cli.terminal import executions
 from tests.client.exports import files
 from tests.support.ledger import Ledger

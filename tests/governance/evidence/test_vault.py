@@ -2,7 +2,7 @@ import pytest
 
 from kitaru_adk import configure
 from kitaru_adk.governance.evidence import Evidence, EvidenceError
-from kitaru_adk.store import evidence
+from kitaru_adk.store.governance import evidence
 from kitaru_adk.store.sqlite import database as sqlite
 from tests.governance.evidence.runs import BUNDLE, Writer, exported, kinds
 from tests.support.postgres import stored_bytes

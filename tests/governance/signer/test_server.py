@@ -16,8 +16,8 @@ from kitaru_adk.governance.approvals import Approvals
 from kitaru_adk.governance.authority import Report, Unreachable
 from kitaru_adk.governance.signer import client, messages
 from kitaru_adk.governance.signer.client import Refused, SignerClient
-from kitaru_adk.store import approvals as rows
 from kitaru_adk.store import open_store
+from kitaru_adk.store.governance import approvals as rows
 from tests.cli.terminal import cli
 from tests.governance.signer.rig import decision_request
 from tests.support.processes import KILLED, Child, die, in_child

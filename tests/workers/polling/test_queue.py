@@ -9,7 +9,8 @@ import pytest
 
 import kitaru_adk
 from kitaru_adk import checkpoint, flow
-from kitaru_adk.store import executions, open_store, workers
+from kitaru_adk.store import executions, open_store
+from kitaru_adk.store.coordination import workers
 from kitaru_adk.workers import polling
 from kitaru_adk.workers.worker import Worker
 from tests.support.processes import wait_until

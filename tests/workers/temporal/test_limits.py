@@ -1,8 +1,8 @@
 import pytest
 
 from kitaru_adk import RateLimit, checkpoint, flow
-from kitaru_adk.runtime.engine import limits
-from kitaru_adk.store import limits as books
+from kitaru_adk.runtime.engine.tries import limits
+from kitaru_adk.store.coordination import limits as books
 from tests.support.processes import wait_until
 from tests.workers import flows
 from tests.workers.temporal.conftest import submit

@@ -13,7 +13,7 @@ from typing import Any
 
 from kitaru_adk.errors import KitaruStateError
 from kitaru_adk.runtime.engine.concurrency import timed_waits
-from kitaru_adk.runtime.engine.task_names import TaskName, current_name
+from kitaru_adk.runtime.engine.concurrency.task_names import TaskName, current_name
 from kitaru_adk.runtime.interruptions import Interruption
 
 _this_thread = threading.local()

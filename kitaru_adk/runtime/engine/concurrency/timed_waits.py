@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from typing import Any, Final, TypeAlias
 
-from kitaru_adk.runtime.engine.task_names import PendingCall, TaskName, current_name
+from kitaru_adk.runtime.engine.concurrency.task_names import PendingCall, TaskName, current_name
 from kitaru_adk.runtime.sync_async import POLL_SECONDS
 
 _LONGEST_POLL_SECONDS: Final = 0.25

@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from kitaru_adk.runtime.engine.task_names import TaskName, running_name
+from kitaru_adk.runtime.engine.concurrency.task_names import TaskName, running_name
 from kitaru_adk.runtime.sync_async import running_loop
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from kitaru_adk.runtime.engine.task_names import TaskName, current_name, handled_error
+from kitaru_adk.runtime.engine.concurrency.task_names import TaskName, current_name, handled_error
 from kitaru_adk.runtime.failures import cause_chain
 from kitaru_adk.store.records import CheckpointRecord
 

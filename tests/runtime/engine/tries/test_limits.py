@@ -8,9 +8,9 @@ import pytest
 
 import kitaru_adk
 from kitaru_adk import KitaruUsageError, RateLimit, checkpoint, flow
-from kitaru_adk.runtime.engine import limits
-from kitaru_adk.store import limits as books
+from kitaru_adk.runtime.engine.tries import limits
 from kitaru_adk.store import open_store
+from kitaru_adk.store.coordination import limits as books
 from tests.runtime.steps import tries
 from tests.support.ledger import Ledger
 from tests.support.processes import KILLED, Child, die, in_child, wait_until

@@ -9,9 +9,10 @@ import collections
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple, Protocol
 
-from kitaru_adk.store import approvals, executions
+from kitaru_adk.store import executions
 from kitaru_adk.store.attempts import admit
 from kitaru_adk.store.database import Database, Transaction, marks
+from kitaru_adk.store.governance import approvals
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus, Lease
 
 GRACE_SECONDS: Final = 5.0

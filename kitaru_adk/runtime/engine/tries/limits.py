@@ -1,4 +1,4 @@
-"""Waiting for a turn under a rate limit: where the call stands, or parked. `store/limits.py` says whose turn it is."""
+"""Waiting for a turn under a rate limit: where the call stands, or parked. The store says whose turn it is."""
 
 import asyncio
 import bisect
@@ -17,7 +17,7 @@ from kitaru_adk.runtime.host import wake
 from kitaru_adk.runtime.interruptions import Interruption, Parked
 from kitaru_adk.runtime.options import RateLimit
 from kitaru_adk.runtime.sync_async import IOMode, blocked_loops, running_loop
-from kitaru_adk.store import limits
+from kitaru_adk.store.coordination import limits
 
 logger = logging.getLogger("kitaru_adk")
 
