@@ -1,7 +1,7 @@
 """Users chat with two replicas on PostgreSQL, while replicas are killed or stopped and clients reconnect.
 
 It is judged from outside the store: by a log that every call writes to as it starts, by what the clients received, and
-by the sessions of the same chats on ADK's own server. `nox -s soak-serving -- --help`.
+by the session of the same chat on ADK's own server. `nox -s soak-serving -- --help`.
 """
 
 import argparse
@@ -10,8 +10,10 @@ import collections
 import contextlib
 import importlib
 import itertools
+import json
 import os
 import random
+import signal
 import tempfile
 import time
 from pathlib import Path
@@ -143,16 +145,15 @@ class User:
         return True
 
 
-def chat(urls, users, seed, is_calm, over=0):
+def chat(urls, users, seed, is_calm, at_once=1):
     """In a process of its own, so that no replica is forked with its sockets. What each user received, and counts."""
 
     async def everyone():
         counts, limits = collections.Counter(), httpx.Limits(max_connections=None, max_keepalive_connections=0)
         clients = [httpx.AsyncClient(base_url=url, timeout=600, trust_env=False, limits=limits) for url in urls]
-        room = asyncio.Semaphore(30 if is_calm else len(users))
+        room = asyncio.Semaphore(at_once)
 
         async def one(name):
-            await asyncio.sleep(over * users.index(name) / len(users))
             async with room:
                 return story(await User(name, clients, random.Random(f"{seed} {name}"), counts, is_calm).chat())
 
@@ -180,16 +181,25 @@ def undisturbed(users):
         Path("over").unlink()
 
 
+def calls_so_far():
+    return LOG.read_text().count("start ") if LOG.exists() else 0
+
+
+def as_first_user(name, value):
+    """Users' chats differ only in their items' names."""
+    return json.dumps(value, sort_keys=True).replace(f"{name}-", "u0-")
+
+
 def disturb(replicas, chance, every):
     """Until the chats are over. Gives the ids of the killed processes, and how many were stopped."""
     killed, stopped = set(), 0
     while True:
         number = len(killed) + stopped + 1
-        deadline = time.monotonic() + every * chance.uniform(0.5, 1.5)
-        while time.monotonic() < deadline:
+        due = calls_so_far() + every * chance.uniform(0.5, 1.5)  # by progress, so that a slow machine gets there too
+        while calls_so_far() < due:
             if Path("over").exists():
                 return killed, stopped
-            time.sleep(0.05)
+            time.sleep(0.1)
         replica = replicas[number % 2]
         if number % 3:
             killed.add(str(replica.pid))
@@ -218,12 +228,12 @@ def repeats_in_flight(users, killed):
     return repeats
 
 
-def soak(store, count, over, every, seed):
+def soak(store, count, at_once, every, seed):
     """In the current folder. Raises `AssertionError` if a promise is broken, and otherwise gives its figures."""
     users = [f"u{number}" for number in range(count)]
     Path("agents/shop").mkdir(parents=True)
     Path("agents/shop/agent.py").write_text("from tests.serving.soak import agent\nroot_agent = agent()")
-    expected, expected_sessions = undisturbed(users)
+    expected, expected_sessions = undisturbed(users[:1])
     for module in PRELOADED:
         importlib.import_module(module)
     sessions = store.partition("?")[0].replace("postgresql", "postgresql+asyncpg")
@@ -234,13 +244,14 @@ def soak(store, count, over, every, seed):
             stack.callback(replica.start().kill)
         for name in users:
             replicas[0].session("main", user=name).create()
-        clients = Child(chat, [replica.url for replica in replicas], users, seed, is_calm=False, over=over)
+        clients = Child(chat, [replica.url for replica in replicas], users, seed, is_calm=False, at_once=at_once)
+        stack.callback(lambda: Path("over").exists() or os.kill(clients.pid, signal.SIGKILL))
         killed, stopped = disturb(replicas, random.Random(seed), every)
         received, counts = clients.result()
         found = sessions_of(replicas[0], users)
         for name in users:
-            assert received[name] == expected[name], (name, received[name])
-            assert found[name] == expected_sessions[name], (name, found[name], expected_sessions[name])
+            assert as_first_user(name, received[name]) == as_first_user("u0", expected["u0"]), (name, received[name])
+            assert as_first_user(name, found[name]) == as_first_user("u0", expected_sessions["u0"]), (name, found[name])
             assert replicas[1].session("main", user=name).statuses() == ["completed"] * 4, name
     figures = {"users": count, "messages": 4 * count, "kills": len(killed), "SIGTERMs": stopped, **counts}
     repeats = repeats_in_flight(users, killed)
@@ -250,8 +261,8 @@ def soak(store, count, over, every, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--users", type=int, default=200)
-    parser.add_argument("--over", type=float, default=300, help="in how many seconds the users arrive")
-    parser.add_argument("--every", type=float, default=15, help="about how many seconds lie between two faults")
+    parser.add_argument("--at-once", type=int, default=50, help="how many of them chat at a time")
+    parser.add_argument("--every", type=int, default=200, help="about how many calls lie between two faults")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--machines", action="store_true", help="a death is noticed only when the lease runs out")
     options = parser.parse_args()
@@ -261,7 +272,7 @@ def main():
     apart = mock.patch.object(liveness, "is_gone", return_value=False) if options.machines else contextlib.nullcontext()
     try:
         with contextlib.chdir(folder), apart:
-            figures = soak(postgres.url(), options.users, options.over, options.every, options.seed)
+            figures = soak(postgres.url(), options.users, options.at_once, options.every, options.seed)
     finally:
         postgres.remove()
     print(*(f"{name}: {figure}" for name, figure in figures.items()), sep="\n")

@@ -20,8 +20,7 @@ from kitaru_adk.store.records import ExecutionRecord
 logger = logging.getLogger("kitaru_adk")
 
 _WATCH_SECONDS: Final = 0.2
-_POLL_SECONDS: Final = 0.05
-_POLLS_A_SECOND: Final = 100
+_POLL_SECONDS: Final = 0.025
 
 Work = Callable[[Launcher], Coroutine[Any, Any, AttemptResult | None]]
 
@@ -68,7 +67,7 @@ class LiveTurns:
         self._by_id: dict[str, LiveTurn] = {}
         self._stoppable: dict[int, tuple[Scope, bool]] = {}
         self._watcher: asyncio.Task[None] | None = None
-        self._last_poll_at = 0.0
+        self._polling = asyncio.Lock()
         self.doors: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         """By session: its requests are admitted one at a time, in order of arrival."""
 
@@ -90,12 +89,16 @@ class LiveTurns:
 
     async def pause(self, unless_ended: LiveTurn | None = None) -> None:
         """Wait before asking the store again. All who poll share one rate, or many would starve what they wait for."""
-        now = asyncio.get_running_loop().time()
-        self._last_poll_at = max(now + _POLL_SECONDS, self._last_poll_at + 1 / _POLLS_A_SECOND)
-        if unless_ended is None:
-            await asyncio.sleep(self._last_poll_at - now)
-        else:
-            await asyncio.wait([unless_ended.task], timeout=self._last_poll_at - now)
+        waiting = asyncio.create_task(self._wait_to_poll(), context=contextvars.Context())
+        try:
+            ends: list[asyncio.Task[Any]] = [waiting] if unless_ended is None else [waiting, unless_ended.task]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            waiting.cancel()
+
+    async def _wait_to_poll(self) -> None:
+        async with self._polling:  # one after another, so a busy event loop slows the polls down too
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def drain(self) -> None:
         """Wait until every turn has ended, or has been handed back."""
