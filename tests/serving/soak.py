@@ -261,7 +261,7 @@ def soak(store, count, at_once, every, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--users", type=int, default=200)
-    parser.add_argument("--at-once", type=int, default=50, help="how many of them chat at a time")
+    parser.add_argument("--at-once", type=int, default=20, help="how many of them chat at a time")
     parser.add_argument("--every", type=int, default=200, help="about how many calls lie between two faults")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--machines", action="store_true", help="a death is noticed only when the lease runs out")

@@ -1,5 +1,6 @@
 """Ending the turns of a session that is rewound or deleted, so that none writes to it afterwards."""
 
+import time
 import weakref
 from typing import Any
 
@@ -26,11 +27,12 @@ async def cancel_unfinished(store: Store, key: str, *, failed_since: float = flo
         is_undone = execution.status == "failed" and (execution.ended_at or 0) >= failed_since
         if (execution.ended_at is None or is_undone) and execution.exec_id != own:
             await live_turns(store).cancel(execution)
+    began_at = time.monotonic()
     while any(
         execution.ended_at is not None and execution.exec_id != own
         for execution in await ASYNC.run(database, served.under_way, database, key)
     ):
-        await live_turns(store).pause()
+        await live_turns(store).pause(began_at)
 
 
 def watch_deletions(service: BaseSessionService, store: StoreLocation | None) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Final, Literal, TypeAlias
@@ -125,6 +126,7 @@ class _Line:
         self._execution = scope.history.execution
         self._launcher = Launcher(definition, self._store, host=scope.host)
         self._on_busy = on_busy
+        self._began_at = time.monotonic()
         self._continued: set[int] = set()
         self._passed: set[int] = set()
         """The earlier turns that this code cannot continue."""
@@ -186,11 +188,11 @@ class _Line:
         if turn is None and self._store.executions.can_continue(execution):
             self._continued.add(execution.number)
             turn = self.turns.resume(execution, self._launcher, contextvars.Context())
-        await self.turns.pause(unless_ended=turn)
+        await self.turns.pause(self._began_at, unless_ended=turn)
         if turn is None:
             return
         error = turn.task.exception() if turn.task.done() and not turn.task.cancelled() else None
         if isinstance(error, KitaruBackendError):
-            await self.turns.pause()
+            await self.turns.pause(self._began_at)
         elif error is not None:  # its finished calls still reach the session, through the session's lock
             self._passed.add(execution.number)

@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import dataclasses
 import logging
+import time
 import weakref
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Final
@@ -21,6 +22,7 @@ logger = logging.getLogger("kitaru_adk")
 
 _WATCH_SECONDS: Final = 0.2
 _POLL_SECONDS: Final = 0.025
+_LONGEST_PAUSE_SECONDS: Final = 1.0
 
 Work = Callable[[Launcher], Coroutine[Any, Any, AttemptResult | None]]
 
@@ -87,16 +89,21 @@ class LiveTurns:
         exec_id = execution.exec_id
         return self.get(exec_id) or self.start(exec_id, launcher, lambda own: own.resume(execution), context)
 
-    async def pause(self, unless_ended: LiveTurn | None = None) -> None:
-        """Wait before asking the store again. All who poll share one rate, or many would starve what they wait for."""
-        waiting = asyncio.create_task(self._wait_to_poll(), context=contextvars.Context())
+    async def pause(self, since: float, unless_ended: LiveTurn | None = None) -> None:
+        """Wait before asking the store again: longer if there has been no news `since`, by `time.monotonic`.
+
+        All who poll share one rate, or many would starve the turns that they wait for.
+        """
+        seconds = min((time.monotonic() - since) / 4, _LONGEST_PAUSE_SECONDS)
+        waiting = asyncio.create_task(self._wait_to_poll(seconds), context=contextvars.Context())
         try:
             ends: list[asyncio.Task[Any]] = [waiting] if unless_ended is None else [waiting, unless_ended.task]
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         finally:
             waiting.cancel()
 
-    async def _wait_to_poll(self) -> None:
+    async def _wait_to_poll(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
         async with self._polling:  # one after another, so a busy event loop slows the polls down too
             await asyncio.sleep(_POLL_SECONDS)
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import time
 from collections.abc import AsyncGenerator
 from typing import Final
 
@@ -33,6 +34,7 @@ class Reader:
         self._author = author
         self._seen: set[str] = set()
         self._last: Event | None = None
+        self._news_at = time.monotonic()
         self._cursor: str | None = None
         self._outcome: AttemptResult | None = None
 
@@ -66,7 +68,7 @@ class Reader:
                 break
             if is_owned:
                 self._stop_if_leaving()
-                await self._turns.pause()
+                await self._turns.pause(self._news_at)
             elif self._store.executions.can_continue(execution):
                 self._stop_if_leaving()
                 turn = self._turns.resume(execution, self._launcher, contextvars.copy_context())
@@ -97,6 +99,7 @@ class Reader:
                 return False
             self._seen.add(event.id)
         self._last = event
+        self._news_at = time.monotonic()
         return True
 
     def _has_followed(self, execution: ExecutionRecord) -> bool:
