@@ -65,7 +65,7 @@ async def research(topic: str, live: bool) -> str:
     return (await runner.run(ADKRunRequest(user_id="desk", session_id=topic, message=topic))).final_text
 
 
-@flow(schedule=Schedule("0 3 * * *", timezone="UTC"))
+@flow(schedule=Schedule("0 3 * * *", timezone="UTC", deadline=20 * 3600))
 def nightly_report(tick: datetime, live: bool = False) -> str:
     children = [research.submit(f"{field}: {angle}", live) for field in FIELDS for angle in ANGLES]
     findings = [result for result in gather(*children, return_exceptions=True) if isinstance(result, str)]

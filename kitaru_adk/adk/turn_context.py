@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from kitaru_adk.adk.policy import ADKCallCheckpointPolicy, Rules
 from kitaru_adk.adk.usage import CostCalculator, Count
+from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime import Call, CheckpointConfig, Scope, current_scope
 
 logger = logging.getLogger("kitaru_adk")
@@ -66,6 +67,28 @@ class TurnContext:
             return config or {}
         self._note_untracked(kind, name, by_choice=config is None)
         return None
+
+    def check_options(self, kind: Literal["model", "tool"], name: str, wrapping: "Wrapping | None") -> None:
+        """In a turn that is recorded whole, refuse a call's own rate limit, and warn of options that do nothing."""
+        if self.records_calls:
+            return
+        rules = Rules(self.rules(wrapping).policies, {})  # the defaults are the turn's own, and apply to that
+        config: dict[str, Any] = dict((rules.for_model() if kind == "model" else rules.for_tool(name)) or {})
+        if config.get("rate_limit"):
+            raise KitaruUsageError(
+                f"The {kind} {name!r} has a rate_limit, and under checkpoint_strategy='runner_call' single calls "
+                "cannot wait for one. Use 'calls', or limit whole turns with run_checkpoint_config={'rate_limit': ...}."
+            )
+        config.pop("read_only", None)  # it says whether the turn acts
+        if config.get("on_interrupt") == "retry":
+            del config["on_interrupt"]
+        if kind == "model" and isinstance(config.get("retries"), int):
+            del config["retries"]
+        if unused := [option for option, value in config.items() if value]:
+            self.warn(
+                f"The {kind} {name!r} runs without its {', '.join(unused)}, since its turn is recorded whole. "
+                "Use checkpoint_strategy='calls', or set that for the turn, in run_checkpoint_config."
+            )
 
     def records_tool(self, name: str, wrapping: "Wrapping | None") -> bool:
         """Whether it is set to be recorded, and not only intercepted by a backtest."""

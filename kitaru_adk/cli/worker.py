@@ -47,7 +47,7 @@ def command(output: Output, targets: tuple[str, ...], temporal: str | None, conc
     """
     _log_to_stderr()
     with output.users_code():
-        definitions = loading.flows_of(targets)
+        definitions = loading.flows_of(targets, starts_schedules=True)
     # The modules may have called configure(). What the command line says outranks that.
     if output.named_store is not None:
         settings.configure(store=output.named_store)

@@ -24,6 +24,7 @@ class Schedule:
 
     `cron` has five fields, or six with the seconds first, and is read in `timezone`. While an earlier run is
     unfinished, `overlap="skip"` drops a tick and `"allow"` starts it. `catch_up` runs the ticks that no worker saw.
+    `deadline`, a `timedelta` or seconds, cancels a run that is not done that long after it was queued.
     """
 
     cron: str
@@ -31,12 +32,14 @@ class Schedule:
     timezone: str = "UTC"
     overlap: Literal["skip", "allow"] = "skip"
     catch_up: bool = False
+    deadline: timedelta | float | None = None
 
     def __post_init__(self) -> None:
         if self.overlap not in ("skip", "allow"):
             raise KitaruUsageError(f"Schedule: overlap must be 'skip' or 'allow'; got {self.overlap!r}.")
         if not isinstance(self.catch_up, bool):
             raise KitaruUsageError(f"Schedule: catch_up must be True or False; got {self.catch_up!r}.")
+        self._check_deadline()
         _zone(self.timezone)
         try:
             problem = None if next(self.ticks(datetime.now(UTC)), None) else "no date matches it"
@@ -48,6 +51,15 @@ class Schedule:
             raise KitaruUsageError(
                 f"Schedule: {self.cron!r} is not a cron expression ({problem}). Write the minute, hour, day of the "
                 "month, month and day of the week, as in '0 3 * * *' for three every night."
+            )
+
+    def _check_deadline(self) -> None:
+        seconds = self.deadline.total_seconds() if isinstance(self.deadline, timedelta) else self.deadline
+        is_number = isinstance(seconds, int | float) and not isinstance(seconds, bool)
+        if seconds is not None and not (is_number and 0 < seconds < _LOOKS_LIKE_A_TIMESTAMP):
+            raise KitaruUsageError(
+                "Schedule: deadline must be how long each run may take, above zero and under 30 years: "
+                f"a timedelta or a number of seconds; got {self.deadline!r}."
             )
 
     def ticks(self, after: datetime) -> Iterator[datetime]:

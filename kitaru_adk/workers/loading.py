@@ -18,16 +18,17 @@ logger = logging.getLogger("kitaru_adk.worker")
 _AGENT_FILES: Final = ("agent.py", "root_agent.yaml")
 
 
-def flows_of(targets: Iterable[str]) -> list[Definition]:
+def flows_of(targets: Iterable[str], *, starts_schedules: bool = False) -> list[Definition]:
     """The flows that these modules define or import at their top level, and those of served apps.
 
     An app is named by its agent folder, by a folder of those, or by a module that has its `Runner`.
+    With `starts_schedules`, a scheduled flow is refused if it is there only with options that its ticks would lack.
     """
     if os.getcwd() not in sys.path:  # as under `python -m`
         sys.path.insert(0, os.getcwd())
     found: list[Definition] = []
     for target in targets:
-        flows = _flows_in(target)
+        flows = _flows_in(target, starts_schedules)
         if not flows:
             raise KitaruUsageError(
                 f"{target} has no flow. A worker runs the @flow functions that a module defines or imports at its top "
@@ -38,7 +39,7 @@ def flows_of(targets: Iterable[str]) -> list[Definition]:
     return list(dict.fromkeys(found))
 
 
-def _flows_in(target: str) -> list[Definition]:
+def _flows_in(target: str, starts_schedules: bool) -> list[Definition]:
     path = Path(target).expanduser().resolve()
     has_agents = any(any(path.glob(f"{depth}{name}")) for depth in ("", "*/") for name in _AGENT_FILES)
     package = path / "__init__.py"
@@ -46,7 +47,10 @@ def _flows_in(target: str) -> list[Definition]:
     is_module = not has_agents or (package.is_file() and any(map(_may_define_flows, path.glob("*.py"))))
     members = list(vars(_load(target)).values()) if is_module else []
     # By type, since isinstance() would wake a lazy proxy among the module's names.
-    flows = [member._definition for member in members if issubclass(type(member), Flow)]
+    named = [member for member in members if issubclass(type(member), Flow)]
+    if starts_schedules:
+        _refuse_options_of_schedules(named)
+    flows = [member._definition for member in named]
     if has_agents or "kitaru_adk.adk" in sys.modules:
         from kitaru_adk.adk.served import folders  # imports ADK, which other flows do without
 
@@ -54,6 +58,19 @@ def _flows_in(target: str) -> list[Definition]:
         if has_agents and not flows:
             flows = folders.flows_of_folder(path)
     return flows
+
+
+def _refuse_options_of_schedules(flows: list[Flow[...]]) -> None:
+    """Beside the plain flow, one with options is for starting by hand. In its place, it was meant for the ticks."""
+    chosen = [(flow, [name for name, value in vars(flow._options).items() if value is not None]) for flow in flows]
+    plain = {flow._definition for flow, options in chosen if not options}
+    for flow, options in chosen:
+        if flow._definition.schedule is not None and flow._definition not in plain:
+            raise KitaruUsageError(
+                f"Flow {flow.name}() has a schedule, whose runs would not get the {', '.join(options)} of its "
+                "with_options(). Give a deadline to Schedule(...), retries and cache to @flow(...), and a store to "
+                f"the worker. For runs that you start yourself, keep the result under another name than {flow.name}."
+            )
 
 
 def _may_define_flows(file: Path) -> bool:

@@ -10,6 +10,7 @@ import kitaru_adk
 from kitaru_adk import KitaruUsageError, Schedule, flow, wait
 from kitaru_adk.client.schedules import scheduled_flows
 from kitaru_adk.store import open_store
+from kitaru_adk.workers.loading import flows_of
 from kitaru_adk.workers.scheduler import Scheduler
 from tests.support.processes import Child
 
@@ -64,6 +65,9 @@ def started(*flows):
         (lambda: Schedule("0 3 * * *", timezone=""), "no time zone"),
         (lambda: Schedule("0 3 * * *", overlap="queue"), "'skip' or 'allow'"),
         (lambda: Schedule("0 3 * * *", catch_up="no"), "True or False"),
+        (lambda: Schedule("0 3 * * *", deadline=datetime(2031, 1, 1)), "how long each run may take"),
+        (lambda: Schedule("0 3 * * *", deadline="1h"), "how long each run may take"),
+        (lambda: Schedule("0 3 * * *", deadline=timedelta()), "above zero"),
         (lambda: job_with("0 3 * * *"), "must be a Schedule"),
         (lambda: flow(schedule=Schedule("0 3 * * *"))(lambda: 1), "with the tick alone"),
     ],
@@ -168,3 +172,26 @@ def test_one_bad_row_stops_no_other_schedule(clock, runs, caplog):
     assert runs() == ["0101T0001"]
     assert caplog.text.count("The schedule of bad failed") == 1
     assert [each.flow_name for each in scheduled_flows(open_store())] == ["bad", "job"]
+
+
+@pytest.mark.parametrize("deadline", [90, timedelta(seconds=90)])
+def test_a_run_whose_message_never_comes_holds_up_the_schedule_only_until_its_deadline(deadline, clock, runs, client):
+    job = job_with(Schedule("* * * * *", deadline=deadline), asks=True)
+    scheduler = started(job)
+    clock.run(scheduler, seconds=30)
+    [first] = kitaru_adk.recover(job)
+    assert first.status == "waiting"
+    clock.run(scheduler, times=4, seconds=30)
+    assert client.executions.get(first.exec_id).missed_deadline
+    assert runs() == ["0101T0001", "0101T0003"]
+
+
+@pytest.mark.sqlite
+def test_a_worker_refuses_options_that_a_schedule_would_drop(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    code = "from kitaru_adk import Schedule, flow\n@flow(schedule=Schedule('0 3 * * *'))\ndef timed(tick): ...\n"
+    for name in ("timed", "by_hand"):
+        (tmp_path / f"jobs_{name}.py").write_text(f"{code}{name} = timed.with_options(deadline=60)\n")
+    with pytest.raises(KitaruUsageError, match=r"would not get the deadline.*Schedule"):
+        flows_of(["jobs_timed"], starts_schedules=True)
+    assert [found.name for found in flows_of(["jobs_by_hand"], starts_schedules=True)] == ["timed"]

@@ -5,7 +5,7 @@ from typing import Any, Final
 from google.adk.events.event import Event
 from google.adk.tools.function_tool import FunctionTool
 
-from kitaru_adk.adk.turn_context import Wrapping, recording_place
+from kitaru_adk.adk.turn_context import Wrapping, enclosing_turn, recording_place
 from kitaru_adk.runtime import Adopted, CheckpointConfig, Given, IOMode, permit_unrecorded
 
 _HARMLESS_MODULES: Final = frozenset(
@@ -38,6 +38,8 @@ def _is_read_only(tool: Any) -> bool:
 async def before_unrecorded(tool: Any, name: str, wrapping: Wrapping | None, io: IOMode) -> Given | None:
     """For a call that the user has chosen not to record: None if it may run, or else the result that they gave."""
     if (place := recording_place(wrapping)) is None:
+        if (whole_turn := enclosing_turn()) is not None:
+            whole_turn.check_options("tool", name, wrapping)
         return None
     scope, turn_context = place
     if with_own_hint(turn_context.rules(wrapping).for_tool(name) or {}, tool).get("read_only"):

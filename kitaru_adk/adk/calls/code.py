@@ -15,7 +15,7 @@ from kitaru_adk.adk.gates.base import GatedCheckpoint, Step, active_gates
 from kitaru_adk.adk.serialization import frozen_arguments
 from kitaru_adk.adk.sessions.events import Lane
 from kitaru_adk.adk.sessions.recording_service import transcript_of
-from kitaru_adk.adk.turn_context import recording_place
+from kitaru_adk.adk.turn_context import enclosing_turn, recording_place
 from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime import BLOCKING, IOMode, Scope, complete, perform, running_loop
 from kitaru_adk.store.records import CheckpointRecord
@@ -39,6 +39,8 @@ def _execute(executor: Any, invocation: Any, code: CodeExecutionInput, run: Call
         step = Step(kind="tool", name=name, args={"code": code.code}, context=invocation)
         invoke = functools.partial(gated_calls.code_result, step, code, run)
     if (place := recording_place(None)) is None:
+        if (whole_turn := enclosing_turn()) is not None:
+            whole_turn.check_options("tool", name, None)
         return invoke()
     scope, turn_context = place
     if (config := turn_context.config_for("tool", name)) is None:

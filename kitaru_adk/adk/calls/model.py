@@ -86,11 +86,7 @@ def _without_checkpoint(
     if scope is None or (turn_context := enclosing_turn(scope)) is None or unrecorded_model.is_under_way.get():
         return send()
     config = turn_context.rules(wrapping).for_model() or {}
-    if not turn_context.records_calls and config.get("rate_limit"):
-        turn_context.warn(
-            f"The rate_limit of model {model.model!r} does not apply, since its turn is recorded whole. "
-            "Give it in run_checkpoint_config, or use checkpoint_strategy='calls'."
-        )
+    turn_context.check_options("model", wrapping.name if wrapping else getattr(model, "model", ""), wrapping)
     count = config.get("retries")  # a tenacity policy cannot take back what a stream has passed on
     rule = provider_faults.retry_rule(count if isinstance(count, int) else None, model, request, site and site.context)
     return unrecorded_model.retried(scope, rule, send)

@@ -211,6 +211,8 @@ class Turn(EnclosingTurn):
         return session, self.transcript
 
     async def run(self) -> dict[str, Any]:
+        if not self.is_container:
+            whole.check_wrappers(self.tree, self.turn_context)
         session, transcript = await self._begin()
         remainder = await self._unanswered(session)
         if remainder.done_elsewhere is not None:

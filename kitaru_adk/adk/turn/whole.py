@@ -1,4 +1,4 @@
-"""A turn that is recorded whole, in a replay: what in it may act, and what it can take from the source's turn."""
+"""A turn that is recorded whole, and in a replay what in it may act and what it takes from the source's turn."""
 
 from dataclasses import dataclass, field
 from typing import Any, Final
@@ -10,7 +10,7 @@ from kitaru_adk import values
 from kitaru_adk.adk.calls.acting import with_own_hint
 from kitaru_adk.adk.sessions import events
 from kitaru_adk.adk.turn import agent_tree
-from kitaru_adk.adk.turn_context import TurnContext
+from kitaru_adk.adk.turn_context import TurnContext, Wrapping
 from kitaru_adk.runtime import ASYNC, Adopted, Given, Scope, changed_names
 from kitaru_adk.store.records import CheckpointRecord
 
@@ -25,13 +25,32 @@ class Reply:
     state_delta: dict[str, Any] = field(default_factory=dict)
 
 
+def check_wrappers(tree: list[Any], turn_context: TurnContext) -> None:
+    """Refuse a wrapper's rate limit before the turn's first call, which a retry of the turn would make again.
+
+    A wrapper that only a toolset or a callback knows is checked when it is called.
+    """
+    for member in tree:
+        if wrapping := _wrapping_of(getattr(member, "model", None)):
+            turn_context.check_options("model", wrapping.name, wrapping)
+    for actor in agent_tree.actors(tree):
+        if wrapping := _wrapping_of(actor):
+            turn_context.check_options("tool", wrapping.name, wrapping)
+
+
+def _wrapping_of(part: Any) -> Wrapping | None:
+    own = getattr(part, "__dict__", {})
+    found = own.get("_wrapping") or own.get("wrapping")  # a tool's, or a model's
+    return found if isinstance(found, Wrapping) else None
+
+
 def acting_names(tree: list[Any], turn_context: TurnContext) -> list[str]:
     """The names of the tree's tools, executors, function nodes and remote agents that are not read-only."""
     names = []
     for actor in agent_tree.actors(tree):
         name = getattr(actor, "name", None) or getattr(actor, "__name__", None) or type(actor).__name__
         name = type(actor).__name__ if isinstance(actor, BaseToolset) else name
-        config = turn_context.rules(vars(actor).get("_wrapping") if hasattr(actor, "wrapped") else None).for_tool(name)
+        config = turn_context.rules(_wrapping_of(actor)).for_tool(name)
         if not with_own_hint(config or {}, actor).get("read_only"):
             names.append(name)
     return names

@@ -280,7 +280,10 @@ def scheduled_execution(
 ) -> tuple[ExecutionRecord, dict[str, bytes]]:
     """`new_execution`, for a tick of the flow's schedule."""
     inputs = Launcher(definition, store)._frozen(definition.signature.bind((tick,), {}))
-    options = Options(exec_id=f"{definition.name}-{tick.astimezone(UTC):%Y%m%dT%H%M%SZ}")
+    options = Options(
+        exec_id=f"{definition.name}-{tick.astimezone(UTC):%Y%m%dT%H%M%SZ}",
+        deadline=definition.schedule.deadline if definition.schedule else None,
+    )
     run, blobs = new_execution(
         store, definition.name, definition.reference, inputs, options, None, None, is_queued=True
     )

@@ -5,8 +5,18 @@ import asyncio
 import pytest
 from google.adk.agents import LlmAgent
 from google.adk.runners import InMemoryRunner
+from google.adk.tools.base_toolset import BaseToolset
 
-from kitaru_adk import ADKCallCheckpointPolicy, KitaruADKModel, KitaruADKRunner, KitaruUsageError, RateLimit, flow
+from kitaru_adk import (
+    ADKCallCheckpointPolicy,
+    KitaruADKModel,
+    KitaruADKRunner,
+    KitaruADKTool,
+    KitaruExecutionError,
+    KitaruUsageError,
+    RateLimit,
+    flow,
+)
 from kitaru_adk.runtime.engine.tries import limits
 from kitaru_adk.store import open_store
 from kitaru_adk.testing import ScriptedModel, call
@@ -97,5 +107,35 @@ def test_a_limit_on_single_calls_is_never_silently_dropped_from_a_turn_that_is_r
     wrapped = clerk(
         lambda model: KitaruADKModel(model, call_policy=for_models(HOURLY)), checkpoint_strategy="runner_call"
     )
-    [[_, warning]] = chat(wrapped, "a").get()
-    assert "does not apply" in warning
+    with pytest.raises(KitaruExecutionError, match=r"model 'scripted' has a rate_limit.*run_checkpoint_config"):
+        chat(wrapped, "a")
+
+
+class Holding(BaseToolset):
+    def __init__(self, tool):
+        super().__init__()
+        self.tool = tool
+
+    async def get_tools(self, readonly_context=None):
+        return [self.tool]
+
+
+@pytest.mark.parametrize(("hold", "calls"), [(lambda tool: tool, {}), (Holding, {"model": 1})])
+def test_a_tool_never_runs_past_its_wrappers_limit_in_a_turn_that_is_recorded_whole(hold, calls, ledger):
+    runner = clerk(checkpoint_strategy="runner_call")
+    policy = ADKCallCheckpointPolicy(tool_checkpoint_config={"rate_limit": HOURLY})
+    runner.runner.agent.tools = [hold(KitaruADKTool(track, call_policy=policy))]
+    with pytest.raises(KitaruExecutionError, match=r"tool 'track' has a rate_limit.*run_checkpoint_config"):
+        chat(runner, "a")
+    assert ledger.counts == calls
+
+
+def test_a_turn_that_is_recorded_whole_names_the_options_that_its_calls_run_without():
+    policy = ADKCallCheckpointPolicy(
+        model_checkpoint_config={"retries": 2},
+        tool_checkpoint_config={"retries": 2, "on_interrupt": "ask", "read_only": True, "timeout": None},
+    )
+    options = {"call_checkpoint_policy": policy, "run_checkpoint_config": {"version": 2}}
+    [[reply, warning]] = chat(clerk(checkpoint_strategy="runner_call", **options), "a").get()
+    assert reply == "Done."
+    assert warning.startswith("The tool 'track' runs without its retries, on_interrupt, since")
