@@ -193,7 +193,8 @@ def replay(
 @pass_output
 def send(output: Output, exec_id: str, name: str, value: Any, key: str | None) -> None:
     """Keep a message until a wait of this NAME takes it."""
-    message = Executions(open_existing_store()).send(exec_id, name, value, key=key)
+    executions = Executions(open_existing_store())
+    message = executions.send(exec_id, name, value, key=key)
     error = None
     if message.status == "set_aside":
         error = KitaruWaitValidationError(
@@ -201,6 +202,9 @@ def send(output: Output, exec_id: str, name: str, value: Any, key: str | None) -
             f"Send one that fits its schema{', under a new key' if key else ''}."
         )
     headline = f"Message {name!r} to execution {message.exec_id} is {message.status.replace('_', ' ')}."
+    asked = {wait.name for wait in executions.pending_waits(message.exec_id)} if message.status == "kept" else set()
+    if asked and name not in asked:
+        headline += f" No wait of that name is open: it waits for {', '.join(map(repr, sorted(asked)))}."
     output.item(lambda: execution_json.message(message), lambda: [headline], error)
 
 

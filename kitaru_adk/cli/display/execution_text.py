@@ -1,6 +1,7 @@
 """Executions as text."""
 
 import collections
+import dataclasses
 import json
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -65,8 +66,13 @@ def listing(executions: list[Execution]) -> Iterator[TextType]:
 
 
 def details(
-    execution: Execution, waits: list[PendingWait], steps: list[NextCommand], children: dict[str, int]
+    execution: Execution,
+    waits: list[PendingWait],
+    steps: list[NextCommand],
+    children: dict[str, int],
+    started: dict[str, Execution],
 ) -> Iterator[TextType]:
+    """`children` counts them by status, and `started` has them by the id of the checkpoint that started each."""
     yield joined(styled(execution.exec_id, "bold"), "  ", _state(execution))
     is_asleep = execution.status is ExecutionStatus.WAITING and not waits
     is_delayed = (
@@ -94,7 +100,7 @@ def details(
             ]
         )
     )
-    yield from layout.section("Checkpoints", _tree(execution.checkpoints))
+    yield from layout.section("Checkpoints", _tree(execution, started))
     for wait in waits:
         yield from layout.section(f"Waiting for {wait.name}", _question(wait))
     yield from layout.section("Messages that no wait has taken", _untaken(execution.messages))
@@ -132,7 +138,8 @@ def _tokens_in_full(usage: Usage) -> str | None:
     return usage_in_words(usage) if usage.total_tokens else None
 
 
-def _tree(checkpoints: list[Checkpoint]) -> Iterator[TextType]:
+def _tree(execution: Execution, started: dict[str, Execution]) -> Iterator[TextType]:
+    checkpoints = execution.checkpoints
     known = {checkpoint.checkpoint_id for checkpoint in checkpoints}
     children: dict[str | None, list[Checkpoint]] = collections.defaultdict(list)
     for checkpoint in checkpoints:
@@ -142,14 +149,26 @@ def _tree(checkpoints: list[Checkpoint]) -> Iterator[TextType]:
     waiting = [(checkpoint, "", "") for checkpoint in reversed(children[None])]
     while waiting:
         checkpoint, guide, guide_below = waiting.pop()
-        rows.append(_row(checkpoint, guide))
+        rows.append(_row(_as_it_stands(checkpoint, execution), guide, started.get(checkpoint.checkpoint_id)))
         for from_last, child in enumerate(reversed(children[checkpoint.checkpoint_id])):
             branch, below = ("├─ ", "│  ") if from_last else ("└─ ", "   ")
             waiting.append((child, guide_below + branch, guide_below + below))
     return layout.table(rows, right={3, 4})
 
 
-def _row(checkpoint: Checkpoint, guide: str) -> list[TextType]:
+def _as_it_stands(checkpoint: Checkpoint, execution: Execution) -> Checkpoint:
+    """A dry run that stops inside a child has started nothing, so the child's start is not in doubt."""
+    if checkpoint.kind == "flow" and checkpoint.status is CheckpointStatus.IN_DOUBT and _is_dry_run(execution):
+        return dataclasses.replace(checkpoint, status=CheckpointStatus.WOULD_RUN)
+    return checkpoint
+
+
+def _row(checkpoint: Checkpoint, guide: str, child: Execution | None) -> list[TextType]:
+    """The start of a child is over at once, so its row tells how the child stands."""
+    if child is not None:
+        name = joined(styled(guide, "dim"), checkpoint.name)
+        own_id = styled(checkpoint.checkpoint_id, "dim")
+        return [name, styled(checkpoint.kind, "dim"), _state(child), _took(child), "", own_id, f"child {child.exec_id}"]
     tokens = checkpoint.usage.total_tokens if checkpoint.usage else 0
     return [
         joined(styled(guide, "dim"), checkpoint.name),
@@ -173,7 +192,7 @@ def _why(checkpoint: Checkpoint) -> Text:
         line.append(verb if checkpoint.attempts == 1 else f"{verb} {checkpoint.attempts} times")
     if checkpoint.reason:
         line.append(styled(f"{': ' if line else ''}{layout.brief(checkpoint.reason)}"))
-    if failure := checkpoint.failure:
+    if (failure := checkpoint.failure) and not checkpoint.paused:
         error = f"{failure.exception_type}: {layout.brief(failure.message, 60)}"
         line.append(styled(f"{'  ' if line else ''}{error}", "red"))
     return line

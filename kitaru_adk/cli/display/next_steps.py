@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kitaru_adk import hints
 from kitaru_adk.runtime import Execution, PendingWait
 from kitaru_adk.store import Store
-from kitaru_adk.store.coordination import workers
+from kitaru_adk.store.coordination import limits, workers
 from kitaru_adk.store.records import ExecutionStatus
 
 
@@ -53,7 +53,13 @@ def _own_steps(
     ]
     if execution.wake_at is not None and execution.wake_at <= datetime.now(UTC):
         return [*steps, step("It is ready to go on", "resume")]
-    return steps or [step("Once its children can go on" if waits_for_children else "Once it has slept", "resume")]
+    return steps or [step(_what_wakes(store, execution, waits_for_children), "resume")]
+
+
+def _what_wakes(store: Store, execution: Execution, waits_for_children: bool) -> str:
+    if names := limits.awaited_by(store.database, execution._record.number):
+        return f"Once its turn has come under the rate limit {', '.join(map(repr, names))}"
+    return "Once its children can go on" if waits_for_children else "Once it has slept"
 
 
 def _example(wait: PendingWait) -> str:

@@ -107,7 +107,7 @@ class Start(_ChildCall):
             child = await scope.journal.ask_store(io, require_execution, launcher.store, child.exec_id)
         if scope.mode.is_dry_run and child.status == ExecutionStatus.CANCELLED and child.failure is not None:
             stop = (await scope.journal.load(io, child.failure, View.JSON))["message"]
-            raise scope.end_dry_run(f"in {self.label}, {stop.removeprefix(DRY_RUN_STOPPED).removesuffix('.')}")
+            raise scope.end_dry_run(f"{stop.removeprefix(DRY_RUN_STOPPED).removesuffix('.')} (in {self.label})")
         if child.status == ExecutionStatus.FAILED and not launcher.queues:
             await self._fail_with([child])
         return child.exec_id

@@ -207,6 +207,8 @@ class Calls:
 
     def is_paused(self, record: CheckpointRecord) -> bool:
         """See `Checkpoint.paused`."""
+        if self._is_parked and record.kind == "flow" and record.failure is not None and record.rerun:
+            return True  # a retry waits here for the children that had failed it
         if not self._is_parked or record.status not in (CheckpointStatus.RUNNING, CheckpointStatus.IN_DOUBT):
             return False
         holds_calls = record.kind == "turn" or record.slot in self._holders

@@ -114,6 +114,12 @@ def settle(database: Database, applicant: Applicant, started_at: float | None, t
     return database.write(settle, routine=True)
 
 
+def awaited_by(database: Database, number: int) -> list[str]:
+    """The names of the limits under which an execution's calls wait for their turn."""
+    query = "SELECT DISTINCT name FROM places WHERE execution = ? AND state <> 'running' ORDER BY name"
+    return [name for (name,) in database.read(lambda db: db.execute(query, (number,)).fetchall())]
+
+
 def wake(database: Database, number: int) -> ExecutionRecord | None:
     """Bring a parked execution's wake time forward to its turn. One that is yet to park reads it in `waits.leave`."""
 

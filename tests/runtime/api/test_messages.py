@@ -274,6 +274,8 @@ def test_the_command_sends_and_shows_what_was_set_aside():
     assert "set aside" in refused.out
     assert "'day' is a required property" in command("get", started.exec_id).out
     value = '{"count": 2, "day": "2026-01-01"}'
+    misnamed = command("send", started.exec_id, "orders", "--value", value)
+    assert "is kept. No wait of that name is open: it waits for 'order'." in misnamed.out
     sent = command("send", started.exec_id, "order", "--value", value, "--key", "k", "-o", "json").json["item"]
     assert (sent["status"], sent["key"]) == ("kept", "k")
     assert started.wait(30).count == 2

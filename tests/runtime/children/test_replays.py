@@ -96,7 +96,8 @@ def test_live_and_at_reach_into_children(asked, changing, ledger):
 def test_a_dry_run_names_the_childs_call_and_leaves_no_child(changing, executions, ledger, capsys):
     dry = executions.replay("source", dry_run=True)
 
-    assert "in flow sender(), checkpoint send() would run" in dry.failure.message
+    assert dry.failure.message.startswith("The dry run stopped where checkpoint send() would run")
+    assert dry.failure.message.endswith("(in flow sender()).")
     assert len(executions.list()) == 3 and ledger.calls == ["send 1"]
     with pytest.raises(SystemExit) as checked:
         main(["store", "check"])
