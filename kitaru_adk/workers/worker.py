@@ -138,6 +138,8 @@ class Worker:
             details = hints.command(self.store, "get", execution.exec_id)
             cause = message_of(error)
             logger.warning("%s failed: %s: %s (see `%s`)", subject, type(error).__name__, cause, details)
+        elif execution.missed_deadline:
+            logger.info("%s missed its deadline.", subject)
         else:
             endings = {"waiting": "is waiting", "queued": "was handed back", "cancelled": "was cancelled"}
             logger.info("%s %s.", subject, endings.get(execution.status, execution.status))

@@ -113,6 +113,17 @@ def test_a_cancelled_execution_starts_no_further_call(fleet, client, ledger):
     assert ledger.calls == ["running 1"]
 
 
+def test_a_worker_says_that_it_was_the_deadline_that_cancelled_an_execution(fleet, client):
+    flows.hold("late 1")
+    worker = fleet.start()
+    flows.steps.submit("first").wait(60)
+    late = flows.steps.with_options(deadline=2).submit("late")
+    wait_until(lambda: client.executions.get(late.exec_id).missed_deadline)
+    flows.release("late 1")
+    wait_until(lambda: "missed its deadline" in worker.log)
+    assert "was cancelled" not in worker.log
+
+
 def test_queued_executions_can_be_read_and_run_without_a_worker():
     shown, recovered = flows.steps.submit("A"), flows.nap.submit("N", 0)
     assert "No worker has its flow" in executions("get", shown.exec_id).out
