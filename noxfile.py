@@ -39,6 +39,7 @@ def lowest_adk(session: nox.Session) -> None:
     """The tests that depend most on ADK, on the oldest release that is supported."""
     session.install("-e", ".[test]", f"google-adk=={LOWEST_ADK}")
     paths = ["tests/adk", "tests/testing/test_scripted_model.py", "tests/testing/test_comparable_session.py"]
+    paths.append("tests/serving/test_server.py")
     # A whole-turn checkpoint touches little of ADK, so the shapes alone try it here.
     names = "(test_shapes.py or not runner_call) and not litellm"
     subset = [*paths, "-m", "not costly and not live_gemini", "-k", names]

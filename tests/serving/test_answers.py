@@ -17,8 +17,12 @@ from kitaru_adk import (
     flow,
     wait_for_tool_confirmation,
 )
+from kitaru_adk.testing import call
+from tests.adk.handoffs import desk
+from tests.adk.handoffs.test_credentials import API_KEY, PROOF, SECRET, asking_tool
 from tests.serving.conftest import Chat
 from tests.serving.shop import confirmation, requests_in, story
+from tests.support.leaks import places_holding
 
 pytestmark = pytest.mark.both_stores
 
@@ -120,3 +124,20 @@ async def test_a_workflows_input_comes_by_either_route(client, route):
         await asyncio.to_thread(client.executions.resume, answer(client, 7))
     assert (await chat.session()).events[-1].output == "size 7"
     assert open_waits(client) == []
+
+
+@pytest.mark.parametrize("route", ["adk", "ours"])
+async def test_a_credential_comes_by_either_route_and_is_stored_sealed(client, ledger, route):
+    chat = Chat(agent=desk.agent(call("balance"), tools=[asking_tool(API_KEY)]))
+    events = await chat.send("hi")
+    [request] = [asked for event in events for asked in event.get_function_calls() if asked.id in requests_in(events)]
+    if route == "adk":
+        config = request.args["authConfig"] | {"exchangedAuthCredential": {"authType": "apiKey", "apiKey": SECRET}}
+        response = types.FunctionResponse(id=request.id, name=request.name, response=config)
+        await chat.send(types.Content(role="user", parts=[types.Part(function_response=response)]))
+    else:
+        await asyncio.to_thread(client.executions.resume, answer(client, SECRET))
+    assert PROOF in [
+        each.response for event in (await chat.session()).events for each in event.get_function_responses()
+    ]
+    assert (ledger.counts["use"], open_waits(client), places_holding(SECRET)) == (1, [], [])
