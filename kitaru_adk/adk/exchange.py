@@ -11,6 +11,10 @@ class Conflict(KitaruStateError):
     """A request is refused because of another: the session is busy, its name is taken, or it answers too late."""
 
 
+class UnknownEvent(Conflict):
+    """A request is refused because it asks for what follows an event that its turn does not have."""
+
+
 class HandedBack(KitaruStateError):
     """The server is shutting down before the turn has ended. The same request, sent to another, goes on with it."""
 
@@ -20,6 +24,8 @@ class Exchange:
     """One request to a server, from the server's side."""
 
     request_id: str | None = None
+    last_event_id: str | None = None
+    """The client has reconnected, and already has its turn's events up to this one."""
     on_admitted: Callable[[str], Awaitable[None]] | None = None
     """Is given the id of the request's turn, before its first event."""
     has_session: bool = False

@@ -16,7 +16,7 @@ from kitaru_adk.adk import internals
 from kitaru_adk.serving import turns
 from kitaru_adk.serving.apps import Apps
 from kitaru_adk.serving.recovery import recovering
-from kitaru_adk.serving.runs import RunMiddleware, is_worth_logging
+from kitaru_adk.serving.runs import RunMiddleware, correct_disconnect_warning, is_worth_logging
 
 
 def get_fast_api_app(*, agents_dir: str, web: bool, **options: Any) -> FastAPI:
@@ -30,6 +30,7 @@ def get_fast_api_app(*, agents_dir: str, web: bool, **options: Any) -> FastAPI:
     app.include_router(turns.router)
     app.user_middleware.append(Middleware(RunMiddleware))  # innermost, so behind ADK's checks of origin and token
     api_server.logger.addFilter(is_worth_logging)
+    api_server.logger.addFilter(correct_disconnect_warning)
     outer = app.router.lifespan_context
 
     @contextlib.asynccontextmanager

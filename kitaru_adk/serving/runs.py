@@ -4,15 +4,17 @@ import logging
 from typing import Final
 
 import orjson
+from starlette.applications import Starlette
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kitaru_adk.adk.exchange import Conflict, Exchange, HandedBack, current_exchange
+from kitaru_adk.adk.exchange import Conflict, Exchange, HandedBack, UnknownEvent, current_exchange
 from kitaru_adk.adk.served.reading import NOTICE
 
 _DATA: Final = b"data: "
 _TURN_HEADER: Final = "Turn-Id"
+_ABORTING: Final = "Client disconnected. Aborting agent run for session %s."
 
 
 class RunMiddleware:
@@ -24,11 +26,14 @@ class RunMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not _is_run(scope):
             return await self._app(scope, receive, send)
-        key = Headers(scope=scope).get("idempotency-key")
+        headers = Headers(scope=scope)
+        key = headers.get("idempotency-key")
         if key is not None and not key.strip():
             detail = "The header Idempotency-Key is blank. Give each message a key of its own, or leave the header out."
             return await JSONResponse({"detail": detail}, 400)(scope, receive, send)
         response = _Response(key, send)
+        if scope["path"].endswith("/run_sse"):
+            response.exchange.last_event_id = headers.get("last-event-id") or None
         token = current_exchange.set(response.exchange)
         try:
             await self._app(scope, receive, response.send)
@@ -38,10 +43,17 @@ class RunMiddleware:
         except HandedBack as error:
             if not response.is_stream:  # a stream lets it out only if its client has left
                 await JSONResponse({"detail": str(error)}, 503, {"Retry-After": "1"})(scope, receive, send)
+        except Exception:
+            # Starlette's own answer is made outside all middleware, so it would not name the turn to retry.
+            if response.is_unanswered and not _answers_errors_itself(scope["app"]):
+                await PlainTextResponse("Internal Server Error", 500)(scope, receive, response.send)
+            raise
         finally:
             current_exchange.reset(token)
         if response.is_refused:
-            await JSONResponse({"detail": str(response.exchange.conflict)}, 409)(scope, receive, send)
+            conflict = response.exchange.conflict
+            status = 400 if isinstance(conflict, UnknownEvent) else 409
+            await JSONResponse({"detail": str(conflict)}, status)(scope, receive, send)
         else:
             await response.begin()  # also if the client has left by now: other middleware waits for it
         return None
@@ -50,6 +62,18 @@ class RunMiddleware:
 def is_worth_logging(record: logging.LogRecord) -> bool:
     """ADK logs a traceback for each stream that ends with an error. A deploy or a refusal is no fault."""
     return not (record.exc_info and isinstance(record.exc_info[1], HandedBack | Conflict))
+
+
+def correct_disconnect_warning(record: logging.LogRecord) -> bool:
+    """ADK warns that it aborts the run of a client that has left. A durable turn goes on."""
+    if current_exchange.get() is not None and record.msg == _ABORTING:
+        record.msg = "Client disconnected. The turn of session %s goes on."
+        record.levelno, record.levelname = logging.INFO, "INFO"
+    return logging.getLogger(record.name).isEnabledFor(record.levelno)
+
+
+def _answers_errors_itself(app: Starlette) -> bool:
+    return app.debug or not {500, Exception}.isdisjoint(app.exception_handlers)
 
 
 def _is_run(scope: Scope) -> bool:
@@ -65,6 +89,7 @@ class _Response:
         self.exchange = Exchange(request_id=key, on_admitted=self._admitted)
         self._send = send
         self._start: Message | None = None
+        self._has_status = False
         self.is_stream = False
         self._turn_id: str | None = None
 
@@ -72,11 +97,16 @@ class _Response:
     def is_refused(self) -> bool:
         return self.exchange.conflict is not None and self._turn_id is None
 
+    @property
+    def is_unanswered(self) -> bool:
+        """Whether the request has a turn, and no response has begun."""
+        return self._turn_id is not None and not self._has_status
+
     async def send(self, message: Message) -> None:
         if self.is_refused:
             return
         if message["type"] == "http.response.start":
-            self._start = message
+            self._start, self._has_status = message, True
             self.is_stream = Headers(raw=message["headers"]).get("content-type", "").startswith("text/event-stream")
             self.exchange.has_session = self.is_stream  # or ADK would have said 404
             return

@@ -14,11 +14,11 @@ from google.adk.sessions.base_session_service import GetSessionConfig
 from pydantic import BaseModel, Field
 
 from kitaru_adk.adk import internals
+from kitaru_adk.adk.exchange import UnknownEvent
 from kitaru_adk.adk.served.flows import session_key
 from kitaru_adk.adk.served.live import live_turns
 from kitaru_adk.adk.served.plugin import ServedRunner
 from kitaru_adk.adk.served.reading import NOTICE, Reader
-from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime import ASYNC
 from kitaru_adk.serving.runs import id_line
 from kitaru_adk.store import open_store, served
@@ -87,7 +87,7 @@ async def follow_turn(
     if last_event_id:
         try:
             await reader.skip_to(last_event_id)
-        except KitaruUsageError as error:
+        except UnknownEvent as error:
             raise HTTPException(400, str(error)) from None
     return StreamingResponse(_stream(reader), media_type="text/event-stream", headers={"Cache-Control": "no-store"})
 

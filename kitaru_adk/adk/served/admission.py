@@ -14,7 +14,7 @@ from google.adk.sessions.base_session_service import GetSessionConfig
 
 from kitaru_adk import values
 from kitaru_adk.adk import internals
-from kitaru_adk.adk.exchange import Conflict, current_exchange
+from kitaru_adk.adk.exchange import Conflict, UnknownEvent, current_exchange
 from kitaru_adk.adk.handoffs import first_answer
 from kitaru_adk.adk.results import ADKRunRequest
 from kitaru_adk.adk.serialization import keyed_form
@@ -58,6 +58,7 @@ class Admission:
                 exec_id, is_known = await ASYNC.run(self._store.database, self._named, name)
             if is_known:
                 return Admitted(exec_id)
+            self._refuse_reconnection()
             await self._check()
             turn = self._start(exec_id)
             await turn.is_stored.wait()
@@ -117,6 +118,14 @@ class Admission:
         return bool(
             said(inputs["message"], inputs["run_kwargs"]) == said(self._request.message, self._request.run_kwargs)
         )
+
+    def _refuse_reconnection(self) -> None:
+        """A client that has seen events of this message does not mean it to run again."""
+        if (exchange := current_exchange.get()) is not None and exchange.last_event_id is not None:
+            raise UnknownEvent(
+                f"The request has a Last-Event-ID, but session {self._request.session_id!r} has no turn for it to "
+                "rejoin. To rejoin one, send its first Idempotency-Key again. For a new message, leave the id out."
+            )
 
     async def _check(self) -> None:
         runner, request, store = self._runner, self._request, self._store

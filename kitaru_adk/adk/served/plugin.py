@@ -12,7 +12,7 @@ from google.genai import types
 
 from kitaru_adk import settings
 from kitaru_adk.adk import patches
-from kitaru_adk.adk.exchange import Conflict, Exchange, current_exchange
+from kitaru_adk.adk.exchange import Conflict, Exchange, UnknownEvent, current_exchange
 from kitaru_adk.adk.policy import ADKCallCheckpointPolicy
 from kitaru_adk.adk.results import ADKRunRequest
 from kitaru_adk.adk.runner import KitaruADKRunner, check_options
@@ -161,13 +161,15 @@ class ServedRunner(patches.Served):
 
         watcher = None if abort_signal is None else asyncio.create_task(cancel_on_signal(abort_signal))
         try:
+            reader = Reader(launcher, exec_id, self.runner.agent.name)
+            if exchange.last_event_id is not None:
+                await reader.skip_to(exchange.last_event_id)
             if exchange.on_admitted is not None:
                 await exchange.on_admitted(exec_id)
-            reader = Reader(launcher, exec_id, self.runner.agent.name)
             async with contextlib.aclosing(reader.events(admitted.turn)) as events:
                 async for event in events:
                     yield event
-        except (GeneratorExit, asyncio.CancelledError):
+        except (GeneratorExit, asyncio.CancelledError, UnknownEvent):
             if exchange.is_cancelled:
                 await cancel()
             with contextlib.suppress(KitaruBackendError):

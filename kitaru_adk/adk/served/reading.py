@@ -11,9 +11,9 @@ from google.adk.events.event import Event
 from google.genai import types
 
 from kitaru_adk.adk import internals
-from kitaru_adk.adk.exchange import HandedBack
+from kitaru_adk.adk.exchange import HandedBack, UnknownEvent
 from kitaru_adk.adk.served.live import LiveTurn, live_turns
-from kitaru_adk.errors import KitaruStateError
+from kitaru_adk.errors import KitaruStateError, KitaruUsageError
 from kitaru_adk.runtime import ASYNC, AttemptResult, Launcher, Overtaken, rebuild_error, recorded_events
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus, WaitStatus
 
@@ -39,9 +39,12 @@ class Reader:
         self._outcome: AttemptResult | None = None
 
     async def skip_to(self, event_id: str) -> None:
-        """Begin after this event. `KitaruUsageError` if the turn has no such event."""
+        """Begin after this event. `UnknownEvent` if the turn has no such event."""
         self._cursor = event_id
-        later = {event.id for event in await self._recorded(event_id)}
+        try:
+            later = {event.id for event in await self._recorded(event_id)}
+        except KitaruUsageError as error:
+            raise UnknownEvent(str(error)) from None
         for event in await self._recorded(None):
             if event.id in later:
                 break
