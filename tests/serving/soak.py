@@ -185,9 +185,9 @@ def calls_so_far():
     return LOG.read_text().count("start ") if LOG.exists() else 0
 
 
-def as_first_user(name, value):
+def without_name(name, value):
     """Users' chats differ only in their items' names."""
-    return json.dumps(value, sort_keys=True).replace(f"{name}-", "u0-")
+    return json.dumps(value, sort_keys=True).replace(f"{name}-", "user-")
 
 
 def disturb(replicas, chance, every):
@@ -230,7 +230,7 @@ def repeats_in_flight(users, killed):
 
 def soak(store, count, at_once, every, seed):
     """In the current folder. Raises `AssertionError` if a promise is broken, and otherwise gives its figures."""
-    users = [f"u{number}" for number in range(count)]
+    users = [f"u{number:05}" for number in range(count)]  # of one length: it counts in the tokens
     Path("agents/shop").mkdir(parents=True)
     Path("agents/shop/agent.py").write_text("from tests.serving.soak import agent\nroot_agent = agent()")
     expected, expected_sessions = undisturbed(users[:1])
@@ -250,8 +250,14 @@ def soak(store, count, at_once, every, seed):
         received, counts = clients.result()
         found = sessions_of(replicas[0], users)
         for name in users:
-            assert as_first_user(name, received[name]) == as_first_user("u0", expected["u0"]), (name, received[name])
-            assert as_first_user(name, found[name]) == as_first_user("u0", expected_sessions["u0"]), (name, found[name])
+            assert without_name(name, received[name]) == without_name(users[0], expected[users[0]]), (
+                name,
+                received[name],
+            )
+            assert without_name(name, found[name]) == without_name(users[0], expected_sessions[users[0]]), (
+                name,
+                found[name],
+            )
             assert replicas[1].session("main", user=name).statuses() == ["completed"] * 4, name
     figures = {"users": count, "messages": 4 * count, "kills": len(killed), "SIGTERMs": stopped, **counts}
     repeats = repeats_in_flight(users, killed)
