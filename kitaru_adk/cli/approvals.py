@@ -13,6 +13,7 @@ from kitaru_adk.cli.display.execution_report import Report, unless_well
 from kitaru_adk.cli.display.layout import joined, styled
 from kitaru_adk.cli.options import Group, checked_name, pass_output, store_to_list
 from kitaru_adk.cli.output import Output
+from kitaru_adk.cli.resuming import resume_answered
 from kitaru_adk.client.executions import Executions
 from kitaru_adk.errors import KitaruExecutionError
 from kitaru_adk.governance import os_users
@@ -115,7 +116,7 @@ def _follow_up(output: Output, store: Store, approval: Approval, then_resume: bo
     if then_resume and (execution.status is ExecutionStatus.WAITING or execution.crashed):
         try:
             with output.users_code():
-                execution = executions.resume(execution.exec_id)
+                execution = resume_answered(executions, execution.exec_id)
         except KitaruExecutionError as failure:
             execution, error = executions.get(execution.exec_id), failure
         approval = Approvals(store).get(approval.approval_id)

@@ -14,6 +14,7 @@ from kitaru_adk.cli.display.execution_report import Report, unless_well
 from kitaru_adk.cli.display.layout import styled
 from kitaru_adk.cli.options import Group, checked_name, json_object, json_value, pass_output, store_to_list
 from kitaru_adk.cli.output import Output
+from kitaru_adk.cli.resuming import resume_answered
 from kitaru_adk.client.executions import Executions
 from kitaru_adk.errors import KitaruExecutionError, KitaruStateError, KitaruUsageError, KitaruWaitValidationError
 from kitaru_adk.governance import os_users
@@ -128,7 +129,7 @@ def input_(
     if execution.status is not ExecutionStatus.WAITING and not execution.crashed:
         # The same answer was given before, or a process that was waiting for it has taken the execution on.
         return _report(output, store, execution, "The answer is recorded.", unless_well(execution))
-    return _run(output, store, lambda: executions.resume(execution.exec_id))
+    return _run(output, store, lambda: resume_answered(executions, execution.exec_id))
 
 
 @command.command()

@@ -8,7 +8,7 @@ from fastapi.testclient import TestClient
 
 from kitaru_adk.serving import get_fast_api_app
 from kitaru_adk.store import open_store
-from tests.cli.terminal import executions
+from tests.cli.terminal import cli, executions
 from tests.serving import shop
 from tests.serving.servers import Session, read, server_sent, story
 from tests.serving.shop import ONE_PURCHASE, bought, hold, release
@@ -67,3 +67,30 @@ def test_an_apps_own_answer_to_errors_is_kept():
     with TestClient(app, raise_server_exceptions=False) as http:
         failed = Session(http, "s1").post("hi", route="/run")
     assert (failed.status_code, failed.json()) == (502, {"sorry": "model is down"})
+
+
+SLOW_TO_LOAD = """
+import pathlib, kitaru_adk.governance
+from google.adk.apps import App
+from tests.support.processes import wait_until
+app = App(name="shop", root_agent=root_agent, plugins=[kitaru_adk.governance.Governance("policy.yaml")])
+if pathlib.Path("slow").exists():
+    wait_until(lambda: kitaru_adk.KitaruClient().executions.latest().status == "completed")
+"""
+
+
+@pytest.mark.parametrize("asker", ["refund", pytest.param("ship", marks=pytest.mark.thorough)])
+def test_an_answer_with_resume_succeeds_when_the_server_goes_on_first(serve, ledger, asker):
+    Path("policy.yaml").write_text("rules: [{id: shipping, tool: ship, action: ask}]")
+    shop.write_folder(more=SLOW_TO_LOAD)
+    session = serve().session().create()
+    turn = session.post("refund tea" if asker == "refund" else "buy tea").headers["Turn-Id"]
+    if asker == "refund":
+        words = ["executions", "input", turn, "--value", "true"]
+    else:
+        words = ["approvals", "approve", cli("approvals", "list", "-o", "json").json["items"][0]["approval_id"]]
+    Path("slow").touch()
+    run = cli(*words, "--resume", "-o", "json")
+    assert (run.code, run.json.get("error")) == (0, None)
+    wait_until(lambda: session.statuses() == ["completed"])
+    assert ledger.counts[asker] == 1
