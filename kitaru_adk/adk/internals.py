@@ -30,6 +30,7 @@ CONFIRMATION_REQUEST: Final = "adk_request_confirmation"
 CREDENTIAL_REQUEST: Final = "adk_request_credential"
 INPUT_REQUEST: Final = "adk_request_input"
 NODE_CONFIRMATION_PREFIX: Final = "wf_tool_confirmation:"
+PAUSE: Final = {"error": "This tool call requires confirmation, please approve or reject."}
 DRAWN_ID_PREFIX: Final = "adk-"
 AGENT_LABEL: Final = "adk_agent_name"
 ABORTED: Final = "INVOCATION_ABORTED"

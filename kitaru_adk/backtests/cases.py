@@ -8,11 +8,22 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Final, Literal, TypeAlias
 
+from kitaru_adk.adk.internals import CONFIRMATION_REQUEST
 from kitaru_adk.backtests.runs import Line, Run, ToolCall
 from kitaru_adk.runtime import Note, Usage
 
 ChangeKind: TypeAlias = Literal[
-    "failed", "added", "stopped", "removed", "arguments", "order", "checkpoint", "result", "reply", "not_run"
+    "failed",
+    "unconfirmed",
+    "added",
+    "stopped",
+    "removed",
+    "arguments",
+    "order",
+    "checkpoint",
+    "result",
+    "reply",
+    "not_run",
 ]
 
 _CODE: Final = "executable code"
@@ -51,7 +62,7 @@ class Case:
     reason: str | None = None
     """Why it stopped or failed."""
     stopped_at: ToolCall | None = None
-    """The call that had no record."""
+    """The call that had no record, or whose confirmation had no answer."""
     was_run: bool = True
     """False if `max_cost_usd` stopped it."""
     changes: list[Change] = field(default_factory=list)
@@ -112,16 +123,21 @@ class Comparer:
             changes.append(Change("result"))
         return Outcome.NEW_WORDING if changes else Outcome.SAME, changes
 
-    def added(self, before: Run, after: Run) -> list[Change]:
+    def so_far(self, before: Run, after: Run) -> list[Change]:
         """For a run that ended early, of which it is not known what it would still have called."""
         more = _counts(after) - _counts(before)
-        return [Change("added", name) for name in more]
+        unknown = collections.Counter(map(self._key, _calls(after))) - collections.Counter(
+            map(self._key, _calls(before))
+        )
+        others = dict.fromkeys(name for name, _ in unknown if name not in more)
+        return [Change("added", name) for name in more] + [Change("arguments", name) for name in others]
 
     def _call_changes(self, before: Run, after: Run) -> Iterator[Change]:
         old, new = _counts(before), _counts(after)
         changes = [Change("added", name) for name in new - old] + [Change("removed", name) for name in old - new]
         others = self._other_arguments(_calls(before), _calls(after))
         changes += [Change("arguments", name) for name in others if old[name] == new[name]]
+        changes += [Change("unconfirmed", name) for name in _no_longer_confirmed(before, after)]
         yield from changes
         if not changes and self._order(before) != self._order(after):
             yield Change("order")
@@ -145,6 +161,31 @@ class Comparer:
             return sorted(by_agent.values())
 
         return [list(filter(None, map(of_turn, run.turns))), sorted(filter(None, map(of_turn, run.inner_turns)))]
+
+
+def has_new_calls(case: Case) -> bool:
+    """Also true of a case that stopped or failed, if it had left the recorded calls by then."""
+    return Outcome.NEW_CALLS in case.outcomes or any(change.kind in ("added", "arguments") for change in case.changes)
+
+
+def awaiting_confirmation(before: Run, after: Run, wait: str) -> ToolCall | None:
+    """The call that a wait of this name asks about, preferring one that the source never asked about."""
+    recorded = _to_confirm(before.turns)
+    asked = [call for call in _to_confirm(after.turns[-1:]) if wait == f"confirm_{call.name}"]
+    return min(asked, key=lambda call: call in recorded, default=None)
+
+
+def _to_confirm(turns: list[list[Line]]) -> list[ToolCall]:
+    requests = (line for turn in turns for line in turn if line.kind == "call" and line.name == CONFIRMATION_REQUEST)
+    calls = (line.value.get("originalFunctionCall") or {} for line in requests)
+    return [ToolCall(call.get("name", ""), call.get("args") or {}) for call in calls]
+
+
+def _no_longer_confirmed(before: Run, after: Run) -> list[str]:
+    """The tools that ask for fewer confirmations, and have more calls that ask for none."""
+    old, new = (collections.Counter(call.name for call in _to_confirm(run.turns)) for run in (before, after))
+    unasked = (_counts(after) - new) - (_counts(before) - old)
+    return [name for name in old - new if name in unasked]
 
 
 def _is_call(line: Line) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, Final, get_args
 
 from kitaru_adk import hints
 from kitaru_adk.backtests import intervals, page, wording
-from kitaru_adk.backtests.cases import Case, Change, ChangeKind, Outcome, severity
+from kitaru_adk.backtests.cases import Case, Change, ChangeKind, Outcome, has_new_calls, severity
 from kitaru_adk.backtests.intervals import Estimate
 from kitaru_adk.backtests.runs import Run
 from kitaru_adk.client import files
@@ -22,6 +22,7 @@ from kitaru_adk.runtime import Usage
 
 _HEADLINES: Final[dict[ChangeKind, str]] = {
     "failed": "{cases} failed with `{name}`",
+    "unconfirmed": "`{name}` no longer asks for confirmation in {cases}",
     "added": "`{name}` is now called in {number} more {noun}",
     "stopped": "{cases} stopped at `{name}`, for which the recording has no answer",
     "removed": "`{name}` is now called less often in {cases}",
@@ -149,7 +150,7 @@ class Report:
         outcomes, least = checked_criteria(fail_on, min_score, self.scorers)
         found = []
         for outcome in outcomes:
-            if ids := [case.exec_id for case in self.cases if outcome in case.outcomes]:
+            if ids := [case.exec_id for case in self.cases if _counts_as(case, outcome)]:
                 more = f" and {len(ids) - 5:,} more" if len(ids) > 5 else ""
                 found.append(f"{len(ids):,} of {len(self.cases):,} cases: {outcome} ({', '.join(ids[:5])}{more}).")
         for name, bound in least.items():
@@ -227,14 +228,14 @@ class Report:
         )
         rows = [["Score", "Mean (95% interval)", "Cases", ""]]
         for name in self.scorers:
-            score, errors = self.scores.get(name), len(self._errors_of(name))
-            rows.append(
-                [name, str(score or "none"), f"{score.cases if score else 0:,}", f"{errors:,} errors" * bool(errors)]
-            )
+            score, errors = self.scores.get(name), self._errors_of(name)
+            trouble = f"failed on {len(errors):,}, first with {errors[0][:100]}" if errors else ""
+            rows.append([name, str(score or "none"), f"{score.cases if score else 0:,}", trouble])
         yield from _table(rows)
         if self.compared:
             rows = [[name, form(before), form(after)] for name, before, after, form in self._measures()]
-            yield from _table([[f"Over {len(self.compared):,} cases", "Before", "After"], *rows])
+            noun = "case" if len(self.compared) == 1 else "cases"
+            yield from _table([[f"Over {len(self.compared):,} {noun}", "Before", "After"], *rows])
         cost = wording.cost(self.spent.cost_usd)
         yield from (
             "",
@@ -276,6 +277,11 @@ def is_page_path(path: str | os.PathLike[str]) -> bool:
     if (suffix := Path(path).suffix.lower()) not in (".html", ".htm", ".json"):
         raise KitaruUsageError(f"A report cannot be saved as {path}. Give a name that ends in .html or .json.")
     return suffix != ".json"
+
+
+def _counts_as(case: Case, outcome: Outcome) -> bool:
+    """A new call usually stops its case, and must not pass a check for `new_calls` because of that."""
+    return has_new_calls(case) if outcome is Outcome.NEW_CALLS else outcome in case.outcomes
 
 
 def _shares(runs: list[list[Outcome]], outcomes: list[Outcome]) -> dict[str, Estimate]:

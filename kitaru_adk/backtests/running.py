@@ -20,7 +20,7 @@ from google.adk.runners import Runner
 from kitaru_adk import values
 from kitaru_adk.backtests import control as controls
 from kitaru_adk.backtests import sandbox, scoring
-from kitaru_adk.backtests.cases import Case, Change, Comparer, Outcome, make_case, severity
+from kitaru_adk.backtests.cases import Case, Change, Comparer, Outcome, awaiting_confirmation, make_case, severity
 from kitaru_adk.backtests.report import Report
 from kitaru_adk.backtests.runs import Run, RunReader
 from kitaru_adk.backtests.selection import Choice, Moment, Selection, ids_and_paths, subjects_of
@@ -270,14 +270,14 @@ class _Backtest:
         elif trial.reached_end:
             outcome, changes = Outcome.SAME, []
         elif has_stopped and not replayed.is_still_waiting:
-            outcome, changes = Outcome.STOPPED, comparer.added(before, after)
+            outcome, changes = Outcome.STOPPED, comparer.so_far(before, after)
             call = replayed.would_run and reader.call(replayed.would_run)
             name = call.name if call else next((wait.name for wait in replayed.asked), "")
             changes.append(Change("stopped", name))
-            fields = {"reason": replayed.stop, "stopped_at": call}
+            fields = {"reason": replayed.stop, "stopped_at": call or awaiting_confirmation(before, after, name)}
         elif after.error is not None and after.error != before.error:
             outcome, changes = Outcome.FAILED, [Change("failed", after.error.partition(":")[0])]
-            changes += comparer.added(before, after)
+            changes += comparer.so_far(before, after)
             fields = {"reason": after.error}
         else:
             outcome, changes = comparer.compare(before, after)

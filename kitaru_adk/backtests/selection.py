@@ -59,8 +59,13 @@ def subjects_of(target: object) -> tuple[list[Subject], StoreLocation | None]:
         agent_folder.check(folder)
         of_run = Subject(agent_folder.agent_folder._definition, (folder.name,), {"folder": str(folder)})
         return [*map(Subject, folders.flows_of_folder(folder)), of_run], None
+    if isinstance(target, str | os.PathLike):
+        problem = f"{os.fspath(target)!r} is not a folder"
+    else:
+        problem = f"got a value of type {type(target).__name__}"
     raise KitaruUsageError(
-        f"backtest() takes a @flow function, a Runner with the Durable plugin, or an agent folder; got {target!r}."
+        f"backtest() takes a @flow function, a Runner with the Durable plugin, or an agent folder; {problem}. "
+        "Pass the one that recorded the executions."
     )
 
 

@@ -16,6 +16,7 @@ def gist(case: Case) -> str:
         return case.reason
     forms = {
         "added": "now calls {}",
+        "unconfirmed": "calls {} without confirmation",
         "removed": "fewer calls of {}",
         "arguments": "other arguments for {}",
         "checkpoint": "other arguments for {}",

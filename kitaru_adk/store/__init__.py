@@ -38,9 +38,13 @@ class Store:
         return values.decode(packed.text, lambda name: packed.blobs.get(name) or self.blob(name), self.sealer, view)
 
     def load_chain(self, head: Link | None, view: View = View.EXACT) -> list[Any]:
-        return values.read_chain(
-            head, lambda link: values.decode(self.blob(link.address), self.blob, self.sealer, view)
-        )
+        def follow(link: Link) -> Any:
+            node = values.decode(self.blob(link.address), self.blob, self.sealer, view)
+            if isinstance(node["previous"], str):  # as `View.JSON` shows a link
+                node["previous"] = Link(node["previous"].removeprefix("sha256:"))
+            return node
+
+        return values.read_chain(head, follow)
 
     def blob(self, address: str) -> bytes:
         return blobs.read(self.database, address)

@@ -125,6 +125,16 @@ def test_an_eval_set_holds_whole_conversations_and_adk_eval_runs_it(ledger):
     assert "Tests passed: 1" in done.stdout, done.stdout + done.stderr
 
 
+def test_an_eval_set_gives_a_conversation_its_earlier_history():
+    support = Support().record("A")
+    support.flow.run("A")
+    run = executions("evalset", "--flow", "support", "--limit", "1", "--to", "a.json")
+    assert run.code == 0, run.err
+    [case] = json.loads(Path("a.json").read_text())["eval_cases"]
+    said = [event["content"]["parts"][0].get("text") for event in case["session_input"]["events"]]
+    assert said == ["A", None, None, None, None, "Done."]
+
+
 def test_an_eval_set_replaces_no_other_file():
     Support().record("A")
     Path("notes.json").write_text("mine")

@@ -195,6 +195,52 @@ def test_a_confirmation_gets_its_recorded_answer_and_a_new_one_stops_the_case(cl
         "wait 'confirm_refund' would be asked",
         {"model"},
     )
+    assert case.stopped_at == ToolCall("refund", {"order": "A", "reason": "late"})
+    assert [(change.kind, change.name) for change in case.changes] == [
+        ("arguments", "refund"),
+        ("stopped", "confirm_refund"),
+    ]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_dropped_confirmation_is_a_new_call(client, ledger, strategy):
+    support = Support(strategy, tools=[FunctionTool(refund, require_confirmation=True)])
+
+    @flow
+    async def desk():
+        result = await support.say("A")
+        if result.handoffs:
+            await support.durable.run(wait_for_tool_confirmation(result, user_id="u", session_id="s"))
+
+    def policy(request):
+        return "Done." if last_tool_result(request) else pay("A")
+
+    support.change(policy, "Help.")
+    desk.with_options(exec_id="x").run()
+    client.executions.input("x", wait="confirm_refund", value=True)
+    client.executions.resume("x")
+    ledger.clear()
+    support.agent.tools = [refund]
+    support.change(policy)
+    report = backtest(desk)
+    assert (only(report).outcome, set(ledger.calls)) == ("new_calls", {"model"})
+    assert str(report.changes[0]) == "`refund` no longer asks for confirmation in 1 case"
+
+
+def test_a_new_call_that_stops_its_case_fails_a_check_for_new_calls():
+    support = Support().record("A")
+    report = backtest(support.change(steps(look, call("escalate", order="it"), "Passed on.")))
+    assert (only(report).outcome, report.problems(["new_calls"])) == ("stopped", ["1 of 1 cases: new_calls (A)."])
+    report = backtest(support.change(steps(look, ConnectionError("the model is down"))))
+    assert (only(report).outcome, report.problems(["new_calls"])) == ("failed", [])
+
+
+def test_a_stub_that_cannot_take_the_arguments_is_named():
+    changed = Support().record("A").change(steps(look, call("escalate", order="it"), "Passed on."))
+    report = backtest(changed, stubs={"escalate": lambda: {"ticket": 2}}, scorers={"broken": lambda case: 1 / 0})
+    assert only(report).outcome == "failed"
+    assert "The stub for 'escalate' must take (order)" in str(report)
+    assert "failed on 1, first with ZeroDivisionError" in str(report)
 
 
 @checkpoint

@@ -52,7 +52,7 @@ class SourceEvents:
             own = {call.id: call for event in run.events for call in event.get_function_calls()}
             answers = (event for event in run.events if event.author != "user")  # a person's own come again
             for event, response in ((e, response) for e in answers for response in e.get_function_responses()):
-                if response.name != self._name or response.id in recorded:
+                if response.name != self._name or response.id in recorded or _is_adks_pause(event, response):
                     continue
                 call = own.get(response.id) or await self._asked_earlier(run, response.id)
                 inputs: dict[str, Any] = {"arguments": (call and call.args) or {}}
@@ -168,6 +168,11 @@ def _left_open(run: _Run) -> Iterator[types.FunctionCall]:
     for event in run.events:
         open_ids = (event.long_running_tool_ids or set()) - answered
         yield from (call for call in event.get_function_calls() if call.id in open_ids)
+
+
+def _is_adks_pause(event: Event, response: types.FunctionResponse) -> bool:
+    """Whether ADK held the call back for `require_confirmation`. That is for today's code to decide anew."""
+    return response.id in event.actions.requested_tool_confirmations and response.response == internals.PAUSE
 
 
 def _gives_confirmation(message: Event) -> bool:

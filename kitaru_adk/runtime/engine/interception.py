@@ -10,6 +10,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from kitaru_adk.errors import KitaruUsageError
 from kitaru_adk.runtime.engine.call import Call, Given
 from kitaru_adk.runtime.engine.history import History
 from kitaru_adk.runtime.engine.permission import Reuse
@@ -154,8 +155,15 @@ class Interception:
     async def _stubbed(self, trial: Trial) -> Any:
         stub, store = trial.stubs[self.call.name], self.scope.journal.store
         arguments = {name: store.peek(packed) for name, packed in self.inputs.get("arguments", {}).items()}
-        if "tool_context" in inspect.signature(stub).parameters:
+        signature = inspect.signature(stub)
+        if "tool_context" in signature.parameters:
             arguments["tool_context"] = getattr(self.call, "context", None)
+        try:
+            signature.bind(**arguments)
+        except TypeError as error:
+            raise KitaruUsageError(
+                f"The stub for {self.call.name!r} must take ({', '.join(arguments)}): {error}."
+            ) from None
         result = stub(**arguments)
         if not asyncio.iscoroutine(result):
             return result
