@@ -137,7 +137,7 @@ class Comparer:
         changes = [Change("added", name) for name in new - old] + [Change("removed", name) for name in old - new]
         others = self._other_arguments(_calls(before), _calls(after))
         changes += [Change("arguments", name) for name in others if old[name] == new[name]]
-        changes += [Change("unconfirmed", name) for name in _no_longer_confirmed(before, after)]
+        changes += [Change("unconfirmed", name) for name in no_longer_confirmed(before, after)]
         yield from changes
         if not changes and self._order(before) != self._order(after):
             yield Change("order")
@@ -165,7 +165,8 @@ class Comparer:
 
 def has_new_calls(case: Case) -> bool:
     """Also true of a case that stopped or failed, if it had left the recorded calls by then."""
-    return Outcome.NEW_CALLS in case.outcomes or any(change.kind in ("added", "arguments") for change in case.changes)
+    kinds = {change.kind for change in case.changes}
+    return Outcome.NEW_CALLS in case.outcomes or not kinds.isdisjoint(("added", "arguments", "unconfirmed"))
 
 
 def awaiting_confirmation(before: Run, after: Run, wait: str) -> ToolCall | None:
@@ -181,7 +182,7 @@ def _to_confirm(turns: list[list[Line]]) -> list[ToolCall]:
     return [ToolCall(call.get("name", ""), call.get("args") or {}) for call in calls]
 
 
-def _no_longer_confirmed(before: Run, after: Run) -> list[str]:
+def no_longer_confirmed(before: Run, after: Run) -> list[str]:
     """The tools that ask for fewer confirmations, and have more calls that ask for none."""
     old, new = (collections.Counter(call.name for call in _to_confirm(run.turns)) for run in (before, after))
     unasked = (_counts(after) - new) - (_counts(before) - old)

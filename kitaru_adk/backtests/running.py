@@ -20,7 +20,16 @@ from google.adk.runners import Runner
 from kitaru_adk import values
 from kitaru_adk.backtests import control as controls
 from kitaru_adk.backtests import sandbox, scoring
-from kitaru_adk.backtests.cases import Case, Change, Comparer, Outcome, awaiting_confirmation, make_case, severity
+from kitaru_adk.backtests.cases import (
+    Case,
+    Change,
+    Comparer,
+    Outcome,
+    awaiting_confirmation,
+    make_case,
+    no_longer_confirmed,
+    severity,
+)
 from kitaru_adk.backtests.report import Report
 from kitaru_adk.backtests.runs import Run, RunReader
 from kitaru_adk.backtests.selection import Choice, Moment, Selection, ids_and_paths, subjects_of
@@ -273,6 +282,8 @@ class _Backtest:
             outcome, changes = Outcome.STOPPED, comparer.so_far(before, after)
             call = replayed.would_run and reader.call(replayed.would_run)
             name = call.name if call else next((wait.name for wait in replayed.asked), "")
+            if call and name in no_longer_confirmed(before, after):  # the source's was denied, so it has no result
+                changes.append(Change("unconfirmed", name))
             changes.append(Change("stopped", name))
             fields = {"reason": replayed.stop, "stopped_at": call or awaiting_confirmation(before, after, name)}
         elif after.error is not None and after.error != before.error:

@@ -202,8 +202,9 @@ def test_a_confirmation_gets_its_recorded_answer_and_a_new_one_stops_the_case(cl
     ]
 
 
+@pytest.mark.parametrize("was_approved", [True, False])
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_dropped_confirmation_is_a_new_call(client, ledger, strategy):
+def test_a_dropped_confirmation_is_a_new_call(client, ledger, strategy, was_approved):
     support = Support(strategy, tools=[FunctionTool(refund, require_confirmation=True)])
 
     @flow
@@ -217,13 +218,13 @@ def test_a_dropped_confirmation_is_a_new_call(client, ledger, strategy):
 
     support.change(policy, "Help.")
     desk.with_options(exec_id="x").run()
-    client.executions.input("x", wait="confirm_refund", value=True)
+    client.executions.input("x", wait="confirm_refund", value=was_approved)
     client.executions.resume("x")
     ledger.clear()
     support.agent.tools = [refund]
     support.change(policy)
     report = backtest(desk)
-    assert (only(report).outcome, set(ledger.calls)) == ("new_calls", {"model"})
+    assert (report.problems(["new_calls"]), set(ledger.calls)) == (["1 of 1 cases: new_calls (x)."], {"model"})
     assert str(report.changes[0]) == "`refund` no longer asks for confirmation in 1 case"
 
 
