@@ -88,6 +88,13 @@ class Publication:
         if await publisher.leaves_after(self, is_whole=is_whole):
             await self._publish(list)
 
+    async def lacks(self, made: Sequence[Event]) -> bool:
+        """Whether the session is without one of these events, under any id."""
+        for event in made:
+            self._note(event)
+        await self.look()
+        return bool(self._lacking)
+
     async def before_change(self) -> None:
         """The turn is about to save or delete an artifact of its session."""
         await self.look()

@@ -4,6 +4,7 @@ The next turn on the session does this before it starts, so that its model knows
 """
 
 import logging
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from google.adk.events.event import Event
@@ -33,13 +34,25 @@ class _Remains:
     is_whole: bool
 
 
-async def hold_session(publisher: SessionPublisher, locks: TurnLocks, slot: str, *, is_new: bool) -> None:
-    """Wait until the turn in this slot has the session, with all in it that earlier turns have finished."""
+async def hold_session(
+    publisher: SessionPublisher,
+    locks: TurnLocks,
+    slot: str,
+    *,
+    is_new: bool,
+    will_write: Callable[[], Awaitable[bool]] | None = None,
+) -> None:
+    """Wait until the turn in this slot has the session, with all in it that earlier turns have finished.
+
+    A restored turn says if it `will_write`. If not, it leaves alone a crashed turn, which may yet go on.
+    """
     for left in await publisher.hold(locks, slot):
         is_own_execution = left.execution == publisher.scope.journal.lease.number
         if is_own_execution and left.slot != slot and not is_new:
             continue  # this attempt has yet to come back to it
         if not (is_own_execution and left.slot == slot):
+            if will_write is not None and not await will_write():
+                continue
             await _rescue(publisher, left, locks)
         await locks.forget(publisher.queue, left)
 

@@ -1,6 +1,7 @@
 """One turn in a flow: run or restore it, publish it to the real session, and report it."""
 
 import asyncio
+import functools
 from typing import Any
 
 from kitaru_adk.adk.attempt_state import adk_state
@@ -97,10 +98,15 @@ async def _restore(
         by_id = {item.event.id: item for item in stored}
         stored = [by_id[event_id] for event_id in outcome["events"]]
     made = [item.event for item in stored]
+    new_publication = functools.partial(publication_of, publisher, start, record.slot, locks, turn.turn_context.warn)
+
+    async def will_write() -> bool:
+        return await (await new_publication()).lacks(made)
+
     if publisher.lacks(made):
-        await hold_session(publisher, locks, record.slot, is_new=False)
+        await hold_session(publisher, locks, record.slot, is_new=False, will_write=will_write)
     publisher.known_agents.update(start.agents)
-    publication = await publication_of(publisher, start, record.slot, locks, turn.turn_context.warn)
+    publication = await new_publication()
     await publication.finish(made, is_whole=outcome is not None)
     saves = await journal.ask_store(ASYNC, artifacts.read, journal.store, entries)
     if saves and (service := turn.services.artifacts) is not None:

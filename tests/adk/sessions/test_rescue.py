@@ -11,7 +11,7 @@ from google.adk.tools import FunctionTool
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.workflow import Workflow
 
-from kitaru_adk import ADKRunRequest, flow
+from kitaru_adk import ADKRunRequest, flow, wait
 from kitaru_adk.testing import ScriptedModel, call
 from tests.adk.sessions.test_writing_as_it_goes import die_after_the_result, killed, results
 from tests.adk.turn.shop import Shop, die_once, once
@@ -125,3 +125,18 @@ def test_a_workflow_that_another_execution_resumes_does_not_run_the_finished_nod
     assert in_child(shop.run, "go") == KILLED
     go_on.run(shop.session().events[0].invocation_id)
     assert ledger.calls == ["pay", "post receipt 7"]
+
+
+def test_a_turn_that_is_only_restored_leaves_a_later_crashed_turn_to_go_on_undisturbed(ledger, client):
+    @flow
+    def ask_and_wait():
+        shop.durable.run_sync(ADKRunRequest(user_id="u", session_id="s", message="add tea"))
+        wait(name="done")
+
+    shop = Shop(ledger, "sqlite", hooks={"pay now": die_once})
+    in_child(lambda: ask_and_wait.with_options(exec_id="earlier").run().status)
+    assert in_child(shop.run, "pay now") == KILLED
+    client.executions.input("earlier", wait="done", value=True)
+    assert client.executions.resume("earlier").status == "completed"
+    shop.run("pay now")
+    assert ["error" in result for result in results(shop.session())] == [False, False]
