@@ -51,7 +51,7 @@ def crashes(session: nox.Session) -> None:
     """Kill every agent shape at every crash point, under each strategy and session service, and print the count."""
     session.install("-e", ".[test]")
     # No xdist: the harness keeps every core busy by itself.
-    session.run("pytest", "tests/adk/shapes", "--all-crashes", "-k", "survives_being_killed", *session.posargs)
+    session.run("pytest", "tests/adk/shapes", "--all-crashes", "-k", "being_killed or second_message", *session.posargs)
     session.run("pytest", "tests/runtime/engine/test_generated_flows.py", "--generated-flows=500")
 
 

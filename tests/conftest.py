@@ -14,17 +14,30 @@ from tests.support.postgres import Postgres
 def pytest_addoption(parser):
     parser.addoption("--all-stores", action="store_true", help="run every case of `both_stores` tests on PostgreSQL")
     parser.addoption("--thorough", action="store_true", help="also run the slow tests that are marked `thorough`")
-    parser.addoption("--generated-flows", type=int, default=12, help="how many generated flows to kill and resume")
+    parser.addoption("--generated-flows", type=int, default=6, help="how many generated flows to kill and resume")
 
 
 def pytest_collection_modifyitems(config, items):
     spare = set() if config.getoption("all_stores") else _spare_postgres_cases(items)
     if not config.getoption("thorough"):
-        spare |= {item for item in items if item.get_closest_marker("thorough")}
+        spare |= _thorough_cases([item for item in items if item not in spare])
     config.hook.pytest_deselected(items=[item for item in items if item in spare])
     items[:] = [item for item in items if item not in spare]
     # A fork costs in proportion to the memory of its parent, and importing LiteLLM doubles that.
     items.sort(key=lambda item: "litellm" in item.name)
+
+
+def _thorough_cases(items):
+    """`thorough(but=N)` leaves N of a test's cases in the default run. They are picked by their names."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        if marker := item.get_closest_marker("thorough"):
+            cases[item.path, item.originalname, marker.kwargs.get("but", 0)].append(item)
+
+    def order(item):  # LiteLLM alone takes seconds to import
+        return "litellm" in item.name, zlib.crc32(item.name.encode())
+
+    return {item for (*_, kept), group in cases.items() for item in sorted(group, key=order)[kept:]}
 
 
 def _spare_postgres_cases(items):

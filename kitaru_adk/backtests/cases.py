@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Final, Literal, TypeAlias
 
-from kitaru_adk.adk.internals import CONFIRMATION_REQUEST
 from kitaru_adk.backtests.runs import Line, Run, ToolCall
 from kitaru_adk.runtime import Note, Usage
 
@@ -27,6 +26,7 @@ ChangeKind: TypeAlias = Literal[
 ]
 
 _CODE: Final = "executable code"
+_CONFIRMATION_REQUEST: Final = "adk_request_confirmation"  # importing ADK's name would slow every command
 
 
 class Outcome(enum.StrEnum):
@@ -177,7 +177,7 @@ def awaiting_confirmation(before: Run, after: Run, wait: str) -> ToolCall | None
 
 
 def _to_confirm(turns: list[list[Line]]) -> list[ToolCall]:
-    requests = (line for turn in turns for line in turn if line.kind == "call" and line.name == CONFIRMATION_REQUEST)
+    requests = (line for turn in turns for line in turn if line.kind == "call" and line.name == _CONFIRMATION_REQUEST)
     calls = (line.value.get("originalFunctionCall") or {} for line in requests)
     return [ToolCall(call.get("name", ""), call.get("args") or {}) for call in calls]
 

@@ -55,6 +55,7 @@ def approve(*more):
     return executions("input", "r1", "--value", "true", "--resume", *more)
 
 
+@pytest.mark.thorough(but=1)
 def test_a_script_is_continued_by_the_command_that_it_printed(tmp_path):
     (tmp_path / "job.py").write_text(
         "from kitaru_adk import flow, wait\n@flow\ndef job():\n    return wait(schema=bool)\n"

@@ -59,6 +59,7 @@ def test_a_double_click_approves_one_of_two_held_calls_and_nothing_moves(page, s
     assert ledger.calls == ["refund"]
 
 
+@pytest.mark.thorough
 def test_a_double_click_replays_once_and_a_retry_opens_nothing(page, client):
     Path("outage").touch()
     run(flows.mailing, "0123456789abcdef", 1)
@@ -109,6 +110,7 @@ def test_a_refused_answer_comes_back_with_its_reason_and_all_that_was_typed(page
     }
 
 
+@pytest.mark.thorough
 def test_a_half_filled_form_outlasts_newer_questions_and_a_restart(browser):
     run(flows.noting, "note")
     site = Site()
@@ -136,6 +138,7 @@ def test_a_half_filled_form_outlasts_newer_questions_and_a_restart(browser):
     assert resume("note") == "Call them, "
 
 
+@pytest.mark.thorough
 def test_an_update_leaves_a_refused_form_its_focus_and_its_choices(page):
     run(flows.shipping, "parcel")
     page.goto("/inbox")

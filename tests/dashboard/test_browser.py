@@ -14,6 +14,7 @@ from tests.workers.fleet import Worker
 both_stores = pytest.mark.both_stores
 
 
+@pytest.mark.thorough(but=1)
 @both_stores
 def test_the_list_filters_and_keeps_itself_fresh(page):
     assert "token" not in page.url
@@ -34,6 +35,7 @@ def test_the_list_filters_and_keeps_itself_fresh(page):
     expect(page.get_by_text("No execution matches.")).to_be_visible()
 
 
+@pytest.mark.thorough(but=1)
 @both_stores
 def test_a_failure_is_read_retried_by_a_worker_and_replayed_from_a_call(page, ledger, tmp_path):
     Path("outage").touch()
@@ -84,6 +86,7 @@ def test_a_call_cut_off_by_a_crash_is_in_doubt_and_its_execution_can_be_cancelle
     assert client.executions.get("order").status == "cancelled"
 
 
+@pytest.mark.thorough(but=1)
 @both_stores
 def test_the_inbox_approves_a_policys_ask_and_denies_a_confirmation(page, ledger):
     run(flows.support, "governed", governed=True)
@@ -129,6 +132,7 @@ def test_a_form_follows_its_schema_and_keeps_what_was_typed(page):
     assert resume("parcel") == delivery
 
 
+@pytest.mark.thorough(but=1)
 @both_stores
 def test_a_replay_is_shown_beside_its_source(page):
     run(flows.support, "before")

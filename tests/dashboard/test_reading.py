@@ -51,6 +51,7 @@ def test_a_retry_on_the_next_day_does_not_shrink_the_other_bars(page, store):
     expect(page.locator("#panel .facts")).to_contain_text("Took, with pauses1.0 d")
 
 
+@pytest.mark.thorough
 def test_every_page_gives_the_same_tokens(page):
     run(flows.consulting, "whole")
     run(flows.consulting, "failed", fails=True)
@@ -114,6 +115,7 @@ def test_only_what_could_deceive_is_escaped(page):
     expect(page.locator("#section-Result .value")).to_have_text('"42"')
 
 
+@pytest.mark.thorough(but=1)
 @pytest.mark.both_stores
 def test_a_session_reads_as_one_chat_across_its_executions(page):
     run(flows.chatting, "first", "It came like this", "That looks", with_photo=True, finish_reason="MAX_TOKENS")
@@ -148,6 +150,7 @@ def test_a_session_reads_as_one_chat_across_its_executions(page):
     expect(refund.get_by_text("refunded")).to_be_visible()
 
 
+@pytest.mark.thorough(but=1)
 @pytest.mark.both_stores
 def test_executions_are_found_by_id_time_user_and_session(page):
     ids = (("order-1", "ana", "s1"), ("order-2", "ben", "s1"), ("quote-1", "ana", "s2"))
@@ -170,6 +173,7 @@ def test_executions_are_found_by_id_time_user_and_session(page):
         expect(page.locator("#executions a.id")).to_have_text(found)
 
 
+@pytest.mark.thorough
 def test_a_long_timeline_opens_at_its_failure_is_searched_and_stays_put(page, client):
     Path("outage").touch()
     run(flows.mailing, "long", 260)

@@ -25,6 +25,7 @@ def work_on(exec_id):
     in_child(child)
 
 
+@pytest.mark.thorough(but=1)
 @pytest.mark.both_stores
 def test_a_parent_shows_its_children_and_their_tokens_and_they_lead_back(page, client):
     Path("outage").touch()
@@ -98,6 +99,7 @@ def test_the_overview_lists_schedules_and_says_when_no_worker_has_one(page):
     expect(page.locator("h1")).to_contain_text("often-")
 
 
+@pytest.mark.thorough
 def test_a_wait_that_has_a_message_has_no_form_and_a_misfit_says_why(page, client):
     run(flows.collecting, "x")
     client.executions.send("x", "count", "<i>many" * 1000, key="evt-1")
@@ -133,6 +135,7 @@ def test_a_secret_in_a_message_is_on_no_page(site, client):
     assert "set aside" in texts[0] and not any("s3cret" in text for text in texts)
 
 
+@pytest.mark.thorough
 def test_a_delayed_start_and_a_missed_deadline_are_named(page):
     def submit():
         flows.counting.with_options(exec_id="later", start_at=timedelta(days=3, hours=1)).submit()

@@ -89,6 +89,7 @@ def test_a_port_in_use_is_named():
     assert "Choose another --port" in refused.err
 
 
+@pytest.mark.thorough(but=1)
 @pytest.mark.both_stores
 def test_a_secret_is_on_no_page(site):
     secret = "s3cret-t0ken"
@@ -178,6 +179,7 @@ def test_a_question_that_is_cut_is_answered_only_where_all_of_it_shows(site):
     assert "Approve</button>" in whole
 
 
+@pytest.mark.thorough(but=1)
 @pytest.mark.both_stores
 def test_paging_reaches_every_execution_question_and_checkpoint_once(site):
     in_child(lambda: [flows.asking.with_options(exec_id=f"e{n}").run("Go?").exec_id for n in range(55)])

@@ -1,6 +1,7 @@
 """Connections, servers and owners that fail in the middle of things."""
 
 import asyncio
+import contextvars
 import itertools
 import os
 import signal
@@ -185,7 +186,8 @@ def test_one_stores_outage_costs_no_lease_in_another(proxy, tmp_path):
         proxy.on_commit = lambda: is_stuck.set() or (is_over.wait() and None)
         try:
             assert is_stuck.wait(30)
-            ThreadPoolExecutor(1).submit(outlast_a_lease.with_options(store=other, exec_id="k").run).result().get()
+            run = outlast_a_lease.with_options(store=other, exec_id="k").run
+            ThreadPoolExecutor(1).submit(contextvars.Context().run, run).result().get()  # as no child of this flow
         finally:
             is_over.set()
 

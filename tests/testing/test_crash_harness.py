@@ -50,12 +50,14 @@ def test_a_correct_flow_passes_with_a_real_kill_at_every_point(ledger):
     assert ledger.counts["began"] - ledger.counts["ended"] == report.kills == report.crash_points
 
 
+@pytest.mark.thorough
 def test_repeated_trials_kill_several_times_and_follow_the_seed():
     first, second = (crash_test(running(lambda: charge(1)), sample=2, repeated=4, seed=7) for _ in range(2))
     assert first == second
     assert first.kills > first.crash_points + first.repeated_trials
 
 
+@pytest.mark.thorough
 def test_a_sample_has_one_point_from_each_stretch_of_the_run_and_none_twice(ledger):
     def scenario(folder):
         ledger.note(folder.parent.name)
@@ -75,6 +77,7 @@ def test_a_sample_has_one_point_from_each_stretch_of_the_run_and_none_twice(ledg
     assert samples[0] != samples[1]
 
 
+@pytest.mark.thorough
 async def test_parallel_and_nested_calls_in_doubt_may_repeat():
     @checkpoint
     async def ship(parcel):
@@ -92,6 +95,7 @@ async def test_parallel_and_nested_calls_in_doubt_may_repeat():
     assert crash_test(scenario, repeated=3).outcome == [1, 2]
 
 
+@pytest.mark.thorough
 def test_a_scenario_may_answer_waits_and_choose_its_store():
     @flow
     def order():

@@ -77,6 +77,7 @@ def test_a_bad_schedule_is_refused_where_it_is_defined(make, cause):
         make()
 
 
+@pytest.mark.thorough(but=2)
 @pytest.mark.parametrize("seconds", ["", "0 "])
 @pytest.mark.parametrize(
     ("cron", "eve", "expected"),

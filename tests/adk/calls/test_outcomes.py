@@ -88,6 +88,7 @@ def shop(item, start=list, change=lambda context, item: context.state["cart"].ap
     return agent("clerk", steps, tools=[begin, add, crash, show])
 
 
+@pytest.mark.thorough(but=2)
 @pytest.mark.parametrize(
     "options",
     [
@@ -202,6 +203,7 @@ def analyst(tool=query, **options):
     return agent("analyst", [call("query"), call("crash"), "done"], tools=[tool, crash], **options)
 
 
+@pytest.mark.thorough(but=1)
 @pytest.mark.parametrize(
     "build",
     [
@@ -332,6 +334,7 @@ def test_a_response_that_is_only_an_error_code_fails_the_turn(caplog):
     assert "MALFORMED_FUNCTION_CALL: Bad call" in warning
 
 
+@pytest.mark.thorough(but=2)
 @pytest.mark.parametrize(
     "options",
     [

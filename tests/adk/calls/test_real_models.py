@@ -79,6 +79,7 @@ def chat(provider, stream, policy=None):
     return chat.with_options(exec_id="x")
 
 
+@pytest.mark.thorough(but=3)
 @pytest.mark.parametrize(("fault", "stream"), FAULTS)
 def test_retry_repeats_only_the_call_that_the_provider_failed(provider, fault, stream, client, ledger):
     provider.faults = [fault]
@@ -116,6 +117,7 @@ def test_the_providers_retry_after_reaches_the_wake_time(provider):
     assert open_store().executions.get("x").wake_at == pytest.approx(time.time() + 100, abs=30)
 
 
+@pytest.mark.thorough(but=1)
 def test_a_replay_calls_no_provider_and_the_store_holds_no_key_or_header(provider, client):
     provider.faults = [429]
     with pytest.raises(KitaruExecutionError):

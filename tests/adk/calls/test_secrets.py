@@ -135,6 +135,7 @@ def signed_in(*names):
     return lambda: agent("clerk", [*map(call, names), echo], tools=[login, crash, use, look])
 
 
+@pytest.mark.thorough(but=1)
 @pytest.mark.both_stores
 def test_temp_state_is_sealed_and_is_there_after_a_crash(ledger):
     build = signed_in("login", "crash", "use")

@@ -33,6 +33,7 @@ def two_refunds():
     return agent([call("refund", amount=5), call("refund", amount=7)])
 
 
+@pytest.mark.thorough(but=6)
 @pytest.mark.parametrize("approved", [True, False])
 @pytest.mark.parametrize(
     ("root", "body"), [(agent, "sync"), (agent, "async"), (tool_node, "sync"), (function_node, "async")]
@@ -50,11 +51,13 @@ def test_a_call_runs_only_if_another_process_approves_it(strategy, root, body, a
     assert ledger.calls == ["refund 5"] * approved
 
 
+@pytest.mark.thorough(but=2)
 @pytest.mark.parametrize("service", ["sqlite", "database"])
 def test_an_approval_continues_a_persistent_session(strategy, service):
     assert settle(desk(agent, strategy, service=service), True) == [{"refunded": 5}]
 
 
+@pytest.mark.thorough(but=1)
 @pytest.mark.costly
 def test_a_denied_call_never_runs_wherever_the_process_is_killed(strategy):
     sample = None if strategy == "calls" else 5
@@ -96,6 +99,7 @@ def test_only_a_bool_answers_a_confirmation(strategy):
     assert len(pending()) == 1
 
 
+@pytest.mark.thorough(but=1)
 def test_several_answers_given_in_reverse_each_reach_their_own_call(strategy, ledger):
     flow = desk(two_refunds, strategy)
     assert run_elsewhere(flow) == "waiting"

@@ -94,6 +94,7 @@ def redirect(wait):
     return f"{query['redirect_uri'][0]}?code={CODE}&state={query['state'][0]}"
 
 
+@pytest.mark.thorough(but=3)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(
     ("root", "config", "body"),
@@ -114,6 +115,7 @@ def test_a_key_from_another_process_reaches_the_tool_and_nothing_else(root, conf
     assert (ledger.calls, leaks(SECRET)) == (["use"], [])
 
 
+@pytest.mark.thorough(but=3)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("root", [in_agent, in_authenticated_tool, in_tool_node, in_function_node])
 def test_an_oauth_code_is_exchanged_once_and_sealed(root, strategy, oauth, ledger):

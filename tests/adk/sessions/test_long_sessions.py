@@ -205,6 +205,7 @@ def test_blocks_that_json_would_confuse_have_different_checksums():
     assert checksum(lambda: None) is None
 
 
+@pytest.mark.thorough(but=1)
 @pytest.mark.parametrize("recent", [None, LAST_SIX])
 def test_a_carried_chain_outlives_the_executions_that_wrote_it(client, ledger, recent):
     chat = Chat(ledger, recent=recent)

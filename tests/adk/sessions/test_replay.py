@@ -8,6 +8,7 @@ from tests.support.processes import KILLED, in_child
 from tests.support.services import SERVICES
 
 
+@pytest.mark.thorough(but=2)
 @pytest.mark.parametrize("service", SERVICES)
 def test_a_replay_in_a_new_process_makes_no_call_and_ends_with_the_same_session(ledger, service, strategy):
     def fail_at_the_end():
@@ -64,6 +65,7 @@ def test_at_runs_that_call_and_all_after_it(ledger, service):
     assert ledger.calls == ["pay now", "model", "model", "add jam", "model"]
 
 
+@pytest.mark.thorough(but=1)
 def test_a_fork_at_a_call_leaves_the_source_and_its_shared_state(ledger, service):
     shop = Shop(ledger, service)
     shop.run("like tea, pay now", "like jam")
@@ -124,6 +126,7 @@ def test_a_turns_output_can_be_replaced(ledger, client, strategy):
         shop.replay(outputs={"shop": 7})
 
 
+@pytest.mark.thorough(but=3)
 @pytest.mark.parametrize("messages", [("add tea", "save one"), ("add tea", "save two")])
 def test_a_dry_run_calls_nothing_and_changes_no_session(ledger, client, service, strategy, messages):
     in_child(lambda: Shop(ledger, service, strategy).run("add tea", "save one") and None)
@@ -137,6 +140,7 @@ def test_a_dry_run_calls_nothing_and_changes_no_session(ledger, client, service,
     assert (last.status == "would_run") == ("save two" in messages)
 
 
+@pytest.mark.thorough(but=2)
 def test_a_crashed_replay_continues_in_its_fork(ledger, client, service, strategy):
     def crash():
         shop = Shop(ledger, service, strategy, hooks={"pay later": die_once})
@@ -153,6 +157,7 @@ def test_a_crashed_replay_continues_in_its_fork(ledger, client, service, strateg
         assert shop.said() == ["add tea", "add jam", "pay now"]
 
 
+@pytest.mark.thorough(but=2)
 def test_a_replay_starts_from_the_session_as_the_source_found_it(ledger, service, strategy):
     shop = Shop(ledger, service, strategy)
     for exec_id, message in [("before", "add tea"), ("x", "add jam"), ("after", "add milk")]:
@@ -165,6 +170,7 @@ def test_a_replay_starts_from_the_session_as_the_source_found_it(ledger, service
     assert shop.session().state == {"cart": ["tea", "jam", "milk"]}
 
 
+@pytest.mark.thorough(but=1)
 def test_a_replay_of_a_failed_turn_runs_only_the_rest(ledger, service):
     shop = Shop(ledger, service, hooks={"pay now": fail_once})
     with pytest.raises(KitaruExecutionError):
@@ -198,6 +204,7 @@ def test_a_replay_with_a_random_session_id_makes_no_call(ledger, service, strate
     assert ledger.calls == []
 
 
+@pytest.mark.thorough(but=2)
 def test_an_unchanged_turn_follows_a_changed_one_in_the_fork(ledger, service, strategy):
     shop = Shop(ledger, service, strategy)
     shop.run("add tea", "pay now", "add jam")
@@ -206,6 +213,7 @@ def test_an_unchanged_turn_follows_a_changed_one_in_the_fork(ledger, service, st
     assert shop.comparable(fork) == shop.plain(*messages)
 
 
+@pytest.mark.thorough(but=2)
 @pytest.mark.parametrize("service", ["sqlite", "database"])
 def test_a_flow_may_make_a_new_runner_for_each_turn(ledger, service, strategy):
     @flow
@@ -221,6 +229,7 @@ def test_a_flow_may_make_a_new_runner_for_each_turn(ledger, service, strategy):
     assert shop.comparable(fork) == shop.plain(*messages)
 
 
+@pytest.mark.thorough(but=2)
 def test_a_replay_sees_what_the_flow_appends_between_turns_once(ledger, service, strategy):
     shop = Shop(ledger, service, strategy)
 

@@ -37,6 +37,7 @@ class OwnIds(SqliteSessionService):
         return await BaseSessionService.append_event(self, session.model_copy(deep=True), event)
 
 
+@pytest.mark.thorough(but=2)
 @pytest.mark.parametrize("failing", ["pay now", "end"])
 def test_a_service_that_assigns_its_own_ids_gets_each_event_once(ledger, strategy, failing):
     shop = shop_on(OwnIds("sessions.db"), ledger, strategy=strategy, hooks={failing: fail_once})
@@ -67,6 +68,7 @@ def test_vertex_ai_takes_a_turn_its_retry_and_its_fork(ledger, monkeypatch, sess
     assert shop.session(session_id) == before
 
 
+@pytest.mark.thorough(but=1)
 @pytest.mark.parametrize("driver", ["aiosqlite", "psycopg", "asyncpg"])
 def test_sync_flows_on_many_threads_share_one_database_service(request, ledger, driver):
     url = "sqlite+aiosqlite:///sessions.db"

@@ -80,6 +80,7 @@ def test_a_paused_owner_adds_nothing_to_the_session_after_takeover(ledger, clien
         assert ledger.calls == calls
 
 
+@pytest.mark.thorough(but=2)
 @persistent
 def test_gathered_turns_on_one_session_queue_and_resume(ledger, service, strategy):
     shop = Shop(ledger, service, strategy)
@@ -94,6 +95,7 @@ def test_gathered_turns_on_one_session_queue_and_resume(ledger, service, strateg
     assert (len(shop.session().events), ledger.counts["model"]) == (8, 4)
 
 
+@pytest.mark.thorough(but=1)
 def test_a_turn_goes_on_after_a_foreign_write(ledger, service, strategy):
     async def intrude():
         event = Event(author="admin", invocation_id="other", actions=EventActions(state_delta={"vip": True}))
@@ -117,6 +119,7 @@ def on_append(shop, hook):
     setattr(shop.sessions, name, lambda *arguments: hook(lambda: original(*arguments)))
 
 
+@pytest.mark.thorough(but=2)
 @persistent
 @pytest.mark.parametrize("went_through", [False, True])
 def test_a_turn_is_appended_once_although_the_service_fails_once(ledger, service, went_through):
@@ -169,6 +172,7 @@ def test_artifacts_come_back_although_an_earlier_runner_on_the_session_has_none(
     assert ([shop.bills() for shop in shops], ledger.counts["save one"]) == ([[b"one"]] * 2, 1)
 
 
+@pytest.mark.thorough(but=2)
 @pytest.mark.parametrize("failing", ["pay now", "model#2"])
 def test_a_failed_turn_publishes_what_is_settled_and_a_retry_adds_the_rest(ledger, service, strategy, failing):
     shop = Shop(ledger, service, strategy, hooks={failing: fail_once})
@@ -182,6 +186,7 @@ def test_a_failed_turn_publishes_what_is_settled_and_a_retry_adds_the_rest(ledge
     assert shop.comparable() == shop.plain("add tea, pay now")
 
 
+@pytest.mark.thorough(but=1)
 def test_a_retry_after_another_turn_adds_only_the_rest(ledger, service):
     shop = Shop(ledger, service, hooks={"pay now": fail_once})
     with pytest.raises(KitaruExecutionError):
@@ -192,6 +197,7 @@ def test_a_retry_after_another_turn_adds_only_the_rest(ledger, service):
     assert (len(shop.session().events), shop.session().state) == (10, {"cart": ["tea", "jam"]})
 
 
+@pytest.mark.thorough(but=1)
 def test_a_cancel_from_another_process_stops_before_the_next_call(ledger, client, service):
     shop = Shop(
         ledger, service, hooks={"add jam": lambda: in_child(lambda: KitaruClient().executions.cancel("x").status)}
@@ -206,6 +212,7 @@ def test_a_cancel_from_another_process_stops_before_the_next_call(ledger, client
     assert shop.session().state["cart"][0] == "tea"
 
 
+@pytest.mark.thorough(but=2)
 def test_a_turn_that_the_flow_gives_up_on_publishes_what_is_settled(ledger, service, strategy):
     @flow
     async def impatient():
@@ -222,6 +229,7 @@ def test_a_turn_that_the_flow_gives_up_on_publishes_what_is_settled(ledger, serv
     assert (len(shop.session().events), in_doubt) == ((9, ["pay"]) if strategy == "calls" else (7, []))
 
 
+@pytest.mark.thorough(but=2)
 @persistent
 def test_a_deleted_session_is_not_brought_back_by_resuming(ledger, service, strategy):
     shop = Shop(ledger, service, strategy, hooks={"end": fail_once})
@@ -248,6 +256,7 @@ def test_the_runner_and_its_agents_are_not_modified(ledger, strategy):
     assert shop.runner.plugin_manager.plugins == []
 
 
+@pytest.mark.thorough(but=2)
 def test_a_sync_flow_runs_several_turns(ledger, service, strategy):
     shop = Shop(ledger, service, strategy)
 
@@ -261,6 +270,7 @@ def test_a_sync_flow_runs_several_turns(ledger, service, strategy):
     assert shop.comparable() == shop.plain("add tea", "price tea", "add jam")
 
 
+@pytest.mark.thorough(but=2)
 @pytest.mark.parametrize("on_disk", [False, True])
 @pytest.mark.parametrize("moment", ["saved two", "end"])
 def test_artifacts_come_back_with_their_bytes_and_no_extra_version(ledger, strategy, on_disk, moment):
@@ -286,6 +296,7 @@ def test_a_fork_has_its_own_artifacts(ledger, strategy, on_disk):
     assert (shop.bills(), shop.bills(results[1].session_id)) == ([b"one", b"two"], [b"one", b"three"])
 
 
+@pytest.mark.thorough(but=1)
 @pytest.mark.costly
 @pytest.mark.parametrize(("strategy", "executions"), [("calls", "one"), ("runner_call", "one"), ("calls", "many")])
 def test_the_store_grows_linearly_with_the_turns_of_a_session(strategy, executions):

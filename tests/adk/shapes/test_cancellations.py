@@ -92,6 +92,7 @@ def test_a_call_that_an_agent_timed_out_times_out_again_at_once(slow, ledger):
     assert (ledger.counts["card"], ledger.counts["teller"]) == (1, 1)
 
 
+@pytest.mark.thorough(but=1)
 @pytest.mark.parametrize("yields_first", [False, True])
 def test_a_node_that_timed_out_does_not_run_again(yields_first, ledger):
     def build():

@@ -136,6 +136,7 @@ def test_a_branch_that_does_not_come_in_time_is_a_divergence_that_names_it(ledge
     assert ledger.counts == {"hare": 1, "tortoise": 1, "judge": 1}
 
 
+@pytest.mark.thorough
 def test_fifty_mcp_calls_share_one_server_and_reused_ones_never_reach_it(ledger):
     def finish(request):
         dies_once("finish")
@@ -189,6 +190,7 @@ def test_a_tool_under_runner_call_has_no_idempotency_key():
     assert "checkpoint_strategy='calls'" in text_of(result)
 
 
+@pytest.mark.thorough(but=1)
 @pytest.mark.parametrize(
     ("answer", "charges", "outcome"),
     [({"action": "retry"}, 2, {"result": "charged"}), ({"action": "use", "result": {"id": 7}}, 1, {"id": 7})],

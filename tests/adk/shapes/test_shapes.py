@@ -27,7 +27,8 @@ def pytest_generate_tests(metafunc):
         cases = [(*case, "calls", None, 2) for case in EVERY_POINT]
         cases += [(name, service, "calls", SAMPLE, 0) for name, service in ROTATION if name not in dict(EVERY_POINT)]
         cases += [(*case, "runner_call", SAMPLE, 1) for case in WHOLE_TURNS]
-        cases[1:] = [pytest.param(*case, marks=pytest.mark.costly) for case in cases[1:]]
+        marks = [pytest.mark.costly, pytest.mark.thorough(but=10)]
+        cases[1:] = [pytest.param(*case, marks=marks) for case in cases[1:]]
         if metafunc.config.getoption("--all-crashes", False):
             cases = list(itertools.product(SHAPES, SERVICES, STRATEGIES, [None], [REPEATED_TRIALS]))
         metafunc.parametrize(("name", "service", "strategy", "sample", "repeated"), cases)

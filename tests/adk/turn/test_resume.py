@@ -19,6 +19,7 @@ from tests.support.processes import KILLED, in_child
 from tests.support.services import SERVICES
 
 
+@pytest.mark.thorough(but=2)
 @pytest.mark.parametrize("service", SERVICES)
 def test_a_kill_mid_turn_leaves_the_session_of_an_uninterrupted_run(ledger, service, strategy):
     messages = ("price tea", "add tea, pay now")
@@ -33,6 +34,7 @@ def test_a_kill_mid_turn_leaves_the_session_of_an_uninterrupted_run(ledger, serv
     assert shop.comparable() == shop.plain(*messages)
 
 
+@pytest.mark.thorough(but=2)
 def test_a_random_session_id_a_date_and_a_timestamp_repeat_no_call(ledger, service, strategy):
     def visit():
         shop = Shop(ledger, service, strategy)
@@ -199,6 +201,7 @@ def test_an_ask_call_in_doubt_takes_a_persons_result(ledger, client, strategy, g
     assert shop.said() == ["pay now"]
 
 
+@pytest.mark.thorough(but=2)
 def test_turns_inside_a_reused_checkpoint_are_restored(ledger, service, strategy):
     def run():
         shop = Shop(ledger, service, strategy)

@@ -144,6 +144,7 @@ def test_a_wait_that_expired_expires_again():
         replay_export(impatient, "x.gz")
 
 
+@pytest.mark.thorough(but=3)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("root", [test_credentials.in_agent, test_credentials.in_function_node])
 @pytest.mark.parametrize("scheme", ["key", "oauth"])

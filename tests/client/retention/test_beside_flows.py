@@ -47,6 +47,7 @@ def nothing():
     return None
 
 
+@pytest.mark.thorough(but=1)
 def test_a_value_that_is_stored_again_at_any_step_of_a_prune_stays(store, client):
     """Each is about to be freed, and comes back in one of the three ways in which a value is written."""
     steps = range(24)
@@ -199,6 +200,7 @@ def test_a_prune_that_is_killed_harms_nothing_and_the_next_finishes_its_work(sto
     assert client.executions.resume("stays").result == [large("shared"), "on"]
 
 
+@pytest.mark.thorough(but=1)
 def test_prunes_and_checks_beside_busy_processes_lose_nothing(store):
     @flow(name="cleanup_busy")
     def busy(n):

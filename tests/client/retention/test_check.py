@@ -66,6 +66,7 @@ def test_a_sound_store_passes_and_is_not_changed(store):
     assert rows() == before
 
 
+@pytest.mark.thorough(but=1)
 @both_stores
 @pytest.mark.parametrize("kind", ["missing_value", "damaged_value"])
 def test_a_bad_value_names_its_executions_and_goes_with_them(store, kind):

@@ -28,6 +28,7 @@ from tests.support.postgres import stored_bytes
 both_stores = pytest.mark.both_stores
 
 
+@pytest.mark.thorough(but=1)
 @both_stores
 def test_nothing_is_left_of_a_deleted_execution(store, client):
     handle = run("private-id", "private-word", "wait", tags=["private-tag"])

@@ -43,6 +43,7 @@ def stopped_deletion(exec_id, commits, monkeypatch):
             return
 
 
+@pytest.mark.thorough(but=1)
 @pytest.mark.both_stores(on_request=True)
 @pytest.mark.parametrize("seed", range(3))
 def test_runs_replays_and_interrupted_deletions_lose_nothing_and_leave_nothing(store, client, monkeypatch, seed):

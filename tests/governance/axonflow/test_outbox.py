@@ -73,6 +73,7 @@ def test_what_a_killed_process_was_sending_is_sent_by_the_next_ones_first_call(p
     assert numbers(platform) == [1, 1, 2]
 
 
+@pytest.mark.thorough(but=1)
 def test_processes_that_share_a_store_send_each_audit_once_and_in_order(platform, axonflow):
     decider = axonflow()
     leave(platform, decider, *range(30))
@@ -92,6 +93,7 @@ for number in range(4):
 """
 
 
+@pytest.mark.thorough(but=1)
 @pytest.mark.costly
 def test_exit_sends_what_it_can_and_does_not_wait_for_a_platform_that_hangs(platform, axonflow):
     platform.on(TOOL_AUDIT, OK, OK, hang, OK)

@@ -42,6 +42,7 @@ def test_a_transaction_that_is_rolled_back_leaves_no_gap():
     assert [opening.content for opening in Evidence().reveal()] == [1]
 
 
+@pytest.mark.thorough(but=1)
 def test_processes_that_append_at_once_make_one_chain():
     def append():
         writer = Writer(vault=True)

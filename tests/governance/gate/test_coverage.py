@@ -29,6 +29,7 @@ def no_google_credentials(monkeypatch):
     monkeypatch.setenv("GOOGLE_API_USE_CLIENT_CERTIFICATE", "false")
 
 
+@pytest.mark.thorough(but=8)
 @pytest.mark.parametrize("name", CALLING)
 def test_an_allowed_shape_runs_as_on_plain_adk_and_each_call_is_judged_once(name, ledger):
     shape = SHAPES[name]

@@ -189,6 +189,7 @@ def test_what_an_untrusted_tool_returned_is_still_known_after_a_crash(ledger):
     assert [name for name in ledger.calls if name.startswith("send")] == ["send ada@example.org"]
 
 
+@pytest.mark.thorough(but=1)
 def test_a_limit_counts_parallel_calls_and_those_of_earlier_processes(ledger):
     rule = DENY_ALL | {"limit": {"window": 3600, "count": 3}}
     steps = [[call("refund", amount=5)] * 2, "done"]

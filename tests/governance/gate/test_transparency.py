@@ -91,6 +91,7 @@ def outcome(root):
     return "completed", repr(seen)
 
 
+@pytest.mark.thorough(but=6)
 @pytest.mark.parametrize("name", SOURCES)
 @settings(NO_SHRINKING, max_examples=3)
 @given(recipe=RECIPES)

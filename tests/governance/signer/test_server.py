@@ -110,6 +110,7 @@ async def test_a_stranger_is_refused_even_while_it_is_still_sending(signer):
         await signer.client.decide(decision_request("wire", text="x" * 2**20))
 
 
+@pytest.mark.thorough(but=1)
 def test_a_request_sent_again_is_applied_once_even_across_a_restart(signer):
     approval_id = signer.start().ask(amount=1)
     approvals = Approvals(open_store(signer.store))

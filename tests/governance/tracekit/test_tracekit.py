@@ -51,6 +51,7 @@ def ran(name):
     return [f"model {name}", f"allow {name}", f"ok {name}"]
 
 
+@pytest.mark.thorough(but=1)
 @pytest.mark.parametrize("strategy", ["calls", "runner_call"])
 def test_tracekit_decides_and_records_each_call(runs, ledger, strategy):
     agent = teller(["Paying.", call("pay")], call("wipe"), tools=[tool("pay"), tool("wipe")])

@@ -318,6 +318,7 @@ def test_a_replay_of_an_import_repairs_nothing(desk, executions, ledger):
     assert (desk.replay("broken").status, ledger.calls) == ("waiting", [])
 
 
+@pytest.mark.thorough(but=1)
 def test_of_replays_that_race_for_one_source_one_acts(desk, executions, ledger):
     desk.record(refund=fail)
     desk.hooks["between"] = multiprocessing.get_context("fork").Barrier(3).wait
@@ -328,6 +329,7 @@ def test_of_replays_that_race_for_one_source_one_acts(desk, executions, ledger):
     assert (ledger.counts["refund Broken"], ledger.counts["email Broken"]) == (1, 1)
 
 
+@pytest.mark.thorough(but=3)
 @pytest.mark.parametrize("points_passed", range(4))
 def test_a_replay_killed_around_the_takeover_leaves_the_work_to_one(points_passed, desk, executions, ledger):
     points = iter(range(points_passed))

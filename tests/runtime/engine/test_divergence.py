@@ -7,6 +7,7 @@ from tests.support.processes import KILLED, die, in_child
 pytestmark = pytest.mark.both_stores
 
 
+@pytest.mark.thorough(but=1)
 def test_a_changed_argument_is_refused_by_name_before_anything_runs(mode, executions, ledger):
     references = ["9f2c"]
 
@@ -62,6 +63,7 @@ def test_a_finished_call_never_runs_again_whatever_became_of_its_code(mode, exec
     assert ledger.calls == ["old", "added"]
 
 
+@pytest.mark.thorough(but=1)
 def test_a_call_in_doubt_is_not_passed_over(mode, executions, ledger):
     @mode.checkpoint
     async def charge(reference):

@@ -123,6 +123,7 @@ CLIENTS = {
 }
 
 
+@pytest.mark.thorough(but=2)
 @pytest.mark.parametrize("client_name", CLIENTS)
 def test_an_http_error_comes_back_whole_and_its_credentials_are_not_stored(client_name, url):
     fail, look = CLIENTS[client_name]
@@ -184,6 +185,7 @@ def slotted():
     raise Slotted(7)
 
 
+@pytest.mark.thorough(but=2)
 @pytest.mark.parametrize(
     ("fail", "look"),
     [

@@ -52,6 +52,7 @@ def finish(*exec_ids):
     return in_child(lambda: [answer(KitaruClient().executions, exec_id, None).result for exec_id in exec_ids])
 
 
+@pytest.mark.thorough(but=1)
 @pytest.mark.parametrize("ending", [GUARDED, "scripted.run()", "asyncio.run(scripted.run_async())"])
 def test_a_script_is_found_again_and_starts_nothing_more(ending, executions):
     write("app/my-script.py", ending)
@@ -112,6 +113,7 @@ print([name for name in sys.modules.keys() - before if name.partition(".")[0] ==
     assert python("-c", program) == "[]\n"
 
 
+@pytest.mark.thorough(but=1)
 @pytest.mark.parametrize("path", ["main.py", "app/main.py"])
 def test_the_new_release_continues_what_the_old_one_began(path, monkeypatch):
     for release in ("old", "new"):

@@ -44,6 +44,7 @@ def test_it_takes_answers_expired_waits_and_finished_sleeps(fleet, client, ledge
     assert unanswered.status == "waiting"
 
 
+@pytest.mark.thorough(but=1)
 @both_stores
 def test_three_workers_share_a_queue_and_run_nothing_twice(fleet, ledger):
     handles = [flows.steps.submit(f"T{number}") for number in range(30)]

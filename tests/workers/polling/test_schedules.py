@@ -10,6 +10,7 @@ from tests.workers import scheduled
 MODULES = (scheduled.__name__,)
 
 
+@pytest.mark.thorough(but=1)
 @pytest.mark.both_stores
 def test_each_tick_starts_once_while_workers_come_and_are_killed(fleet, client, ledger):
     def ticks():

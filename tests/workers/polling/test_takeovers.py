@@ -34,6 +34,7 @@ def everything_stored(exec_id):
     return record, executions.checkpoints(record.number), executions.entries(record.number)
 
 
+@pytest.mark.thorough(but=1)
 @both_stores
 def test_after_a_kill_another_worker_repeats_only_the_call_in_flight(fleet, ledger):
     fleet.start_many()
@@ -45,6 +46,7 @@ def test_after_a_kill_another_worker_repeats_only_the_call_in_flight(fleet, ledg
     assert ledger.calls == calls("A", *ORDER_CALLS[:4], *ORDER_CALLS[3:])
 
 
+@pytest.mark.thorough(but=1)
 @both_stores
 def test_a_worker_that_was_stopped_and_replaced_starts_no_call_and_writes_nothing(fleet, ledger, monkeypatch):
     monkeypatch.setenv("KITARU_ADK_LEASE_SECONDS", "1")
@@ -68,6 +70,7 @@ def test_a_worker_that_was_stopped_and_replaced_starts_no_call_and_writes_nothin
     assert flows.steps.submit("B").wait(timeout=15) == 2  # it is still a worker
 
 
+@pytest.mark.thorough(but=1)
 @both_stores
 def test_an_approval_given_while_every_worker_is_down_is_acted_on_when_one_returns(fleet, client, ledger):
     workers = fleet.start_many()
@@ -82,6 +85,7 @@ def test_an_approval_given_while_every_worker_is_down_is_acted_on_when_one_retur
     assert ledger.calls == calls("A", *ORDER_CALLS)
 
 
+@pytest.mark.thorough(but=1)
 @both_stores
 @pytest.mark.parametrize("in_flight", ["charge", "model 2"])
 def test_on_sigterm_the_call_in_flight_finishes_and_another_worker_ends_the_turn(fleet, ledger, in_flight):
@@ -126,6 +130,7 @@ def test_a_second_signal_ends_the_worker_at_once(fleet, client):
     assert client.executions.get(handle.exec_id).crashed
 
 
+@pytest.mark.thorough(but=1)
 @both_stores
 def test_an_execution_that_kills_its_workers_fails_and_takes_no_other_with_it(fleet, ledger):
     # The bystander is in one long call whenever it runs beside the killer, so it makes no progress either.
@@ -169,6 +174,7 @@ def test_a_busy_worker_stops_holding_its_door_for_a_suspect_that_has_gone(fleet,
     assert (busy_with.status, ledger.counts["P kill"]) == ("running", 2)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("store", ["postgres"], indirect=True)
 def test_a_worker_outlives_an_outage_of_its_store(fleet, postgres, ledger, monkeypatch):
     monkeypatch.setattr("kitaru_adk.store.postgres.database.OUTAGE_SECONDS", 0.2)

@@ -3,6 +3,8 @@
 import signal
 import time
 
+import pytest
+
 from kitaru_adk.store import liveness, open_store
 from kitaru_adk.workers.worker import CRASH_LIMIT
 from tests.support.processes import wait_until
@@ -30,6 +32,7 @@ def test_another_machine_continues_within_15_seconds_of_a_kill(fleet, tell, reac
     assert calls_of("A", ledger) == with_twice("charge")
 
 
+@pytest.mark.thorough
 def test_a_stopped_worker_that_was_replaced_starts_and_writes_nothing(
     fleet, tell, reaches, ledger, short_silence, monkeypatch
 ):
@@ -53,6 +56,7 @@ def test_a_stopped_worker_that_was_replaced_starts_and_writes_nothing(
     assert calls_of("A", ledger) == with_twice("charge")
 
 
+@pytest.mark.thorough
 def test_an_approval_given_while_every_worker_is_down_is_acted_on(fleet, tell, reaches, client, ledger, no_sweep):
     workers = fleet.start_many(3)
     tell(lambda: submit(flows.approved_order, "A"))
@@ -66,6 +70,7 @@ def test_an_approval_given_while_every_worker_is_down_is_acted_on(fleet, tell, r
     assert calls_of("A", ledger) == flows.ORDER_CALLS
 
 
+@pytest.mark.thorough
 def test_what_temporal_was_never_told_is_found(fleet, tell, reaches, client, ledger, monkeypatch):
     monkeypatch.setenv("KITARU_ADK_LEASE_SECONDS", "2")
     fleet.start_many(3)
@@ -78,6 +83,7 @@ def test_what_temporal_was_never_told_is_found(fleet, tell, reaches, client, led
     assert calls_of("lost-signal", ledger) == calls_of("lost-start", ledger) == flows.ORDER_CALLS
 
 
+@pytest.mark.thorough
 def test_an_execution_that_kills_every_worker_ends_as_failed(fleet, tell, client, ledger, short_silence):
     def has_failed():
         if len(fleet.alive) < 3:
@@ -104,6 +110,7 @@ def test_sigterm_hands_an_execution_to_another_worker(fleet, tell, reaches, ledg
     assert flows.pids("A ship") != [leaving.pid]
 
 
+@pytest.mark.thorough
 def test_workers_outlive_a_restart_of_both_servers(fleet, tell, reaches, ledger, temporal, postgres, no_sweep):
     workers = fleet.start_many(3)
     flows.hold("A charge")

@@ -66,6 +66,7 @@ def test_parked_executions_hold_no_worker_and_cancel_ends_their_workflow(fleet, 
     assert flows.pids("D model 3") == flows.pids("B after") == []
 
 
+@pytest.mark.thorough
 def test_concurrency_bounds_all_of_a_workers_flows_together(fleet, tell, reaches, ledger):
     first_calls = ["A 1", "B 1", "C before", "D model 1"]
     for call in first_calls:
@@ -83,6 +84,7 @@ def test_concurrency_bounds_all_of_a_workers_flows_together(fleet, tell, reaches
     reaches("completed", *"ABCD")
 
 
+@pytest.mark.thorough
 def test_a_worker_is_given_only_its_own_flows_store_prefix_and_namespace(
     fleet, tell, reaches, temporal, postgres, monkeypatch
 ):

@@ -5,6 +5,7 @@ from tests.support.processes import wait_until
 from tests.workers import scheduled
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("no_sweep")
 def test_ticks_delays_messages_and_deadlines_need_only_signals_and_timers(fleet, tell, reaches, client, ledger):
     for _ in range(2):
