@@ -1,6 +1,7 @@
 import collections
 import gc
 import inspect
+import sys
 import zlib
 
 import pytest
@@ -95,6 +96,16 @@ def no_secret_is_known(monkeypatch):
     """A process remembers the secrets that it has met, and one test's is another's plain text."""
     for tier in ("_declared", "_sensitive"):
         monkeypatch.setattr(known_secrets, tier, known_secrets._Known())
+
+
+@pytest.fixture(autouse=True)
+def no_app_is_known():
+    """A process remembers its runners, and one test's app has the name of another's."""
+    yield
+    if plugin := sys.modules.get("kitaru_adk.adk.served.plugin"):
+        plugin.flows_in_process.clear()
+    if folders := sys.modules.get("kitaru_adk.adk.served.folders"):
+        folders._named_folders.clear()
 
 
 @pytest.fixture

@@ -7,17 +7,8 @@ from google.adk.runners import Runner
 from google.adk.sessions import InMemorySessionService
 
 from kitaru_adk import Durable
-from kitaru_adk.adk.served import folders, plugin
 from tests.serving import shop
 from tests.serving.servers import Server
-
-
-@pytest.fixture(autouse=True)
-def no_app_is_known():
-    """A process remembers its runners, and one test's app has the name of another's."""
-    yield
-    plugin.flows_in_process.clear()
-    folders._named_folders.clear()
 
 
 class Chat:

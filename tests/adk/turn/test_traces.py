@@ -19,9 +19,10 @@ def traced(work):
     """Our spans in the order of their starts, each with the names of all those around it."""
 
     def spans():
-        provider, exporter = TracerProvider(), InMemorySpanExporter()
+        if not isinstance(trace.get_tracer_provider(), TracerProvider):  # ADK's server sets one, in an earlier test too
+            trace.set_tracer_provider(TracerProvider())
+        provider, exporter = trace.get_tracer_provider(), InMemorySpanExporter()
         provider.add_span_processor(SimpleSpanProcessor(exporter))
-        trace.set_tracer_provider(provider)
         with provider.get_tracer("app").start_as_current_span("request"), contextlib.suppress(KitaruExecutionError):
             work()
         by_id = {span.context.span_id: span for span in exporter.get_finished_spans()}
