@@ -9,7 +9,7 @@ from google.adk.agents.base_agent import BaseAgent
 from kitaru_adk.adk import internals
 from kitaru_adk.adk.attempt_state import adk_state
 from kitaru_adk.adk.calls import remote
-from kitaru_adk.adk.patches.methods import patch
+from kitaru_adk.adk.patches.methods import cover_subclasses, patch
 from kitaru_adk.adk.sessions import redirection
 from kitaru_adk.runtime import current_scope
 
@@ -44,21 +44,7 @@ def _cover_agent(cls: type) -> None:
         patch(cls, internals.AGENT_BODY, _around_remote_agent)
 
 
-def _cover_subclasses(base: Any, hook: str, cover: Callable[[type], None]) -> None:
-    """Those that exist, and through this hook those that are imported later."""
-
-    def on_subclass(cls: Any, /, **options: Any) -> None:
-        getattr(super(base, cls), hook)(**options)
-        cover(cls)
-
-    setattr(base, hook, classmethod(on_subclass))
-    waiting = base.__subclasses__()
-    while waiting:
-        cover(cls := waiting.pop())
-        waiting += cls.__subclasses__()
-
-
 def cover_services_and_agents() -> None:
-    _cover_subclasses(BaseAgent, "__pydantic_init_subclass__", _cover_agent)
+    cover_subclasses(BaseAgent, "__pydantic_init_subclass__", _cover_agent)
     for kind in redirection.METHODS:
-        _cover_subclasses(kind, "__init_subclass__", functools.partial(_cover_service, kind))
+        cover_subclasses(kind, "__init_subclass__", functools.partial(_cover_service, kind))

@@ -18,7 +18,7 @@ from kitaru_adk.adk.calls.node import run_function_node
 from kitaru_adk.adk.calls.tool import RUNS_OTHER_NODES, ToolCall, run_tool
 from kitaru_adk.adk.gates import gated_calls, nodes
 from kitaru_adk.adk.gates.base import active_gates, approaching
-from kitaru_adk.adk.patches.methods import patch
+from kitaru_adk.adk.patches.methods import cover_subclasses, patch
 from kitaru_adk.adk.turn_context import enclosing_turn, recording_place
 from kitaru_adk.runtime import current_scope
 
@@ -35,21 +35,9 @@ def cover_model(cls: type) -> None:
     patch(cls, "generate_content_async", _around_model)
 
 
-def _patch_models(cls: Any = BaseLlm) -> None:
-    for subclass in cls.__subclasses__():
-        cover_model(subclass)
-        _patch_models(subclass)
-
-
-def _patch_new_model(cls: Any, /, **options: Any) -> None:
-    """For a class that is defined during a turn, as when a callback imports a spare model."""
-    super(BaseLlm, cls).__pydantic_init_subclass__(**options)
-    cover_model(cls)
-
-
 def cover_models() -> None:
-    _patch_models()
-    BaseLlm.__pydantic_init_subclass__ = classmethod(_patch_new_model)  # type: ignore[method-assign, assignment]
+    """Also a class that is defined during a turn, as when a callback imports a spare model."""
+    cover_subclasses(BaseLlm, "__pydantic_init_subclass__", cover_model)
 
 
 def _around_tool(original: Any) -> Any:
