@@ -5,12 +5,13 @@ so `complete` can run them without an event loop.
 """
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 import threading
 import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Final, TypeVar
 
@@ -58,9 +59,8 @@ class IOMode:
             finally:
                 this_thread.must_not_wait = False
             if database.threads is not None:
-                work = functools.partial(contextvars.copy_context().run, operation, *arguments)
-                running = contextvars.Context().run(database.threads.submit, work)  # it is no work of the flow's
-                return await _to_its_end(asyncio.wrap_future(running))
+                result: T = await _Operation(database.threads, functools.partial(operation, *arguments))
+                return result
             await asyncio.sleep(pause)
         raise database.locked_error()
 
@@ -74,14 +74,24 @@ class IOMode:
             await asyncio.wrap_future(database.flush_soon())
 
 
-async def _to_its_end(operation: asyncio.Future[T]) -> T:
-    """A commit that has been asked for is made, also if its task is cancelled: it may hold a finished call."""
-    try:
-        return await asyncio.shield(operation)
-    except asyncio.CancelledError:
-        await asyncio.wait([operation])
-        operation.exception()
-        raise
+class _Operation(asyncio.Future[Any]):
+    """A store operation on a thread. A task that is cancelled sees it to its end: it may hold a finished call."""
+
+    def __init__(self, threads: ThreadPoolExecutor, operation: Callable[[], Any]) -> None:
+        super().__init__()
+        work = functools.partial(contextvars.copy_context().run, operation)
+        contextvars.Context().run(threads.submit, self._run, work)  # it is no work of the flow's
+
+    def cancel(self, msg: Any = None) -> bool:
+        return False  # its task is then cancelled as it wakes
+
+    def _run(self, work: Callable[[], Any]) -> None:
+        try:
+            settle = functools.partial(self.set_result, work())
+        except BaseException as error:
+            settle = functools.partial(self.set_exception, error)
+        with contextlib.suppress(RuntimeError):  # its loop has been closed
+            self.get_loop().call_soon_threadsafe(settle)
 
 
 BLOCKING: Final = IOMode(blocking=True)
@@ -138,11 +148,8 @@ def blocked_loops() -> tuple[asyncio.AbstractEventLoop, ...]:
     return _blocked_loops.get()
 
 
-def running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
+running_loop: Final[Callable[[], asyncio.AbstractEventLoop | None]] = asyncio._get_running_loop
+"""`asyncio.get_running_loop` without its error. asyncio exports it, despite its name."""
 
 
 def current_task() -> asyncio.Task[Any] | None:

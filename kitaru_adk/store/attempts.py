@@ -1,6 +1,7 @@
 """The writes of an execution's owner. Each checks the owner's epoch in its own transaction."""
 
 import dataclasses
+import operator
 import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Final
@@ -22,6 +23,10 @@ from kitaru_adk.store.schema import CHECKPOINTS, ENTRIES, EXECUTIONS, MESSAGES, 
 
 _LEASES_AT_ONCE: Final = 50
 _LEASE: Final = "lease_until = ?, renewed_at = ?, lease_seconds = ?"
+_COLUMNS: Final = [name for name in EXECUTIONS.columns if name != "number"]
+_INSERT: Final = f"INSERT INTO executions (number, {', '.join(_COLUMNS)})"
+_MARKS: Final = marks(_COLUMNS)
+_values_of: Final = operator.attrgetter(*_COLUMNS)
 
 
 class Superseded(Exception):
@@ -119,7 +124,8 @@ class Attempts:
             status = _fence(db, lease)
             if starting is not None and status == ExecutionStatus.CANCELLED:
                 raise WasCancelled
-            self._add_children(db, batch.children, status)
+            if batch.children:
+                self._add_children(db, batch.children, status)
             return status, _write_batch(db, lease, batch, starting)
 
         status, held = self._database.write(write)
@@ -157,7 +163,7 @@ class Attempts:
             self._add_children(db, batch.children, status)
             _write_batch(db, lease, batch, texts=(ending.result, ending.failure))
             query = "UPDATE executions SET owner = NULL, lease_until = NULL, crashes = 0 WHERE number = ?"
-            db.execute(query, (lease.number,))
+            db.send(query, (lease.number,))
             if status == ExecutionStatus.CANCELLED:
                 waits.withdraw(db, lease.number)
             else:
@@ -168,7 +174,7 @@ class Attempts:
                 ended_at = now if ending.status.is_finished else None
                 if ended_at is not None and lease.parent_id is not None:
                     children.note_end(db, lease.number, now)
-                db.execute(
+                db.send(
                     "UPDATE executions SET status = ?, result = ?, failure = ?, ended_at = ?, wake_at = ? "
                     "WHERE number = ?",
                     (ending.status, ending.result, ending.failure, ended_at, wake_at, lease.number),
@@ -261,14 +267,10 @@ def _lease(now: float, seconds: float) -> tuple[float, float, float]:
 
 def insert(db: Transaction, database: Database, execution: ExecutionRecord, tags: Sequence[str]) -> int | None:
     """The number of the new row. None if its id is taken."""
-    names = [name for name in EXECUTIONS.columns if name != "number"]
-    statement = (
-        f"INSERT INTO executions (number, {', '.join(names)}) VALUES ({database.next_number}, {marks(names)}) "
-        "ON CONFLICT (exec_id) DO NOTHING RETURNING number"
-    )
-    for (number,) in db.execute(statement, [getattr(execution, name) for name in names]).fetchall():
+    statement = f"{_INSERT} VALUES ({database.next_number}, {_MARKS}) ON CONFLICT (exec_id) DO NOTHING RETURNING number"
+    for (number,) in db.execute(statement, _values_of(execution)).fetchall():
         for tag in set(tags):
-            db.execute("INSERT INTO tags VALUES (?, ?)", (tag, number))
+            db.send("INSERT INTO tags VALUES (?, ?)", (tag, number))
         return int(number)
     return None
 
@@ -320,20 +322,17 @@ def _write_batch(
 ) -> set[str]:
     """Gives the blobs that the execution has come to hold. `texts` are other values that this transaction writes."""
     checkpoints = batch.checkpoints if starting is None else batch.checkpoints | {starting.position: starting}
-    texts = [*texts, batch.metadata, *CHECKPOINTS.texts(checkpoints.values())]
+    texts = [*texts, batch.metadata]
     if batch.entries:
-        ENTRIES.write(db, lease.number, *batch.entries.values())
-        texts += ENTRIES.texts(batch.entries.values())
+        texts += ENTRIES.write(db, lease.number, *batch.entries.values())
     if checkpoints:
-        CHECKPOINTS.write(db, lease.number, *checkpoints.values())
+        texts += CHECKPOINTS.write(db, lease.number, *checkpoints.values())
     if batch.waits:
-        WAITS.write(db, lease.number, *batch.waits.values())
-        texts += WAITS.texts(batch.waits.values())
+        texts += WAITS.write(db, lease.number, *batch.waits.values())
     if batch.messages:
-        MESSAGES.write(db, lease.number, *batch.messages.values())
-        texts += MESSAGES.texts(batch.messages.values())
+        texts += MESSAGES.write(db, lease.number, *batch.messages.values())
     if batch.ends_crashes:
-        db.execute("UPDATE executions SET crashes = 0 WHERE number = ?", (lease.number,))
+        db.send("UPDATE executions SET crashes = 0 WHERE number = ?", (lease.number,))
     if batch.metadata is not None:
-        db.execute("UPDATE executions SET metadata = ? WHERE number = ?", (batch.metadata, lease.number))
+        db.send("UPDATE executions SET metadata = ? WHERE number = ?", (batch.metadata, lease.number))
     return blobs.write(db, lease.number, batch.blobs, texts, lease.held)

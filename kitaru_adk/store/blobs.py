@@ -19,6 +19,13 @@ NO_EXECUTION: Final = 0
 
 _READ_AT_ONCE: Final = 250
 _SMALL_BYTES: Final = 2**16
+_SHARE: Final = "INSERT INTO shares (address, execution) SELECT column1, column2 FROM ("
+_IF_FOREIGN: Final = (
+    ") AS needed WHERE (SELECT home FROM blobs WHERE address = column1) != column2 "
+    "AND coalesce((SELECT home FROM blobs WHERE address = column3), column2) = column2 ON CONFLICT DO NOTHING"
+)
+"""Each row has an address, its holder, and the blob that names it, if any. Of the blobs that have another home it
+shares only the outermost, such as the last link of a long history."""
 
 
 def write(
@@ -33,24 +40,20 @@ def write(
     Gives the addresses that it has come to hold, which a later call may skip as already `held`.
     """
     named = reachable.addresses_in(" ".join(filter(None, texts)).encode())
-    new = set[str]()
-    if blobs:
-        rows = [(bytes.fromhex(name), holder, blobs[name]) for name in sorted(blobs)]  # or two writers could deadlock
-        into = "INSERT INTO blobs (address, home, data)"
-        new = {
-            address.hex() for (address,) in schema.insert(db, into, rows, "ON CONFLICT DO NOTHING RETURNING address")
-        }
-        # Of those that were there already it needs only the outermost, such as the last link of a long history.
-        outermost = blobs.keys() - new
-        for address, data in blobs.items():
-            if address in new:
-                named.update(reachable.references_in(data))
-            else:
-                outermost.difference_update(reachable.references_in(data))
-        named |= outermost
-    if foreign := named - new - held:
-        share(db, [(bytes.fromhex(address), holder) for address in foreign])
-    return new | foreign
+    if not blobs and named <= held:
+        return set()
+    rows, needed, outermost = [], [], set(blobs)
+    for name in sorted(blobs):  # or two writers could deadlock
+        rows.append((address := bytes.fromhex(name), holder, blobs[name]))
+        inner = reachable.addresses_in(blobs[name])
+        outermost -= inner
+        for each in inner - held:
+            needed.append((bytes.fromhex(each), holder, address))
+    for each in (named | outermost) - held:
+        needed.append((bytes.fromhex(each), holder, b""))
+    schema.insert(db, "INSERT INTO blobs (address, home, data)", rows, "ON CONFLICT DO NOTHING")
+    schema.insert(db, _SHARE, needed, _IF_FOREIGN)
+    return named.union(blobs)
 
 
 def hold(db: Transaction, holder: int, address: str) -> bool:

@@ -55,6 +55,9 @@ class Transaction(Protocol):
     def execute(self, sql: str, parameters: Sequence[Any] = ..., /) -> Cursor:
         """Run one statement, with `?` for each parameter."""
 
+    def send(self, sql: str, parameters: Sequence[Any], /) -> object:
+        """`execute` a write that gives no rows. It may go out, and fail, only with the next statement or the commit."""
+
     def hold(self, name: str) -> None:
         """Wait for any other write that holds this name, and hold it until the commit. Do so before reading.
 
@@ -84,7 +87,7 @@ class Database(Protocol):
     def read(self, operation: Callable[[Transaction], T]) -> T: ...
 
     def write(self, operation: Callable[[Transaction], T], *, routine: bool = False) -> T:
-        """Commit the operation as one transaction. It survives the process, and after `sync` a power cut.
+        """Commit the operation as one transaction. It survives the process, and after `flush` a power cut.
 
         It may be run again, but is committed once. Other writes may run beside it: see `hold`.
         A `routine` write is upkeep, which the crash harness does not count.
@@ -97,10 +100,16 @@ class Database(Protocol):
         """Put every commit so far on disk."""
 
     def flush_soon(self) -> Future[None]:
-        """`sync` on another thread, shared with whoever else is asking."""
+        """`flush` on another thread, shared with whoever else is asking."""
 
-    def start_flush(self) -> None:
-        """`flush_soon`, for a caller that has other work to do before it needs the outcome."""
+    def start_flush(self, *, hurries: bool) -> None:
+        """`flush_soon`, for a caller that has other work to do before it needs the outcome.
+
+        One that `hurries` stands still for a fraction of a millisecond, so that the other thread can begin at once.
+        """
+
+    def let_flush_end(self) -> None:
+        """Stand still for a fraction of a millisecond at most, so that a flush that has ended can say so."""
 
     def purge(self) -> None:
         """Drop the earlier versions of erased rows, as far as the database can. It may wait for other readers."""

@@ -97,14 +97,14 @@ def pass_on(db: Transaction, source: ExecutionRecord, replay: ExecutionRecord) -
             if copy.status == MessageStatus.TAKEN:
                 copy.status = MessageStatus.KEPT
             copies.append(copy)
-    blobs.write(db, replay.number, {}, MESSAGES.texts(copies))
-    _append(db, replay.number, copies)
+    blobs.write(db, replay.number, {}, _append(db, replay.number, copies))
     return len(own) + len(copies)
 
 
-def _append(db: Transaction, number: int, added: Sequence[MessageRecord]) -> None:
-    MESSAGES.write(db, number, *added)
+def _append(db: Transaction, number: int, added: Sequence[MessageRecord]) -> list[str | None]:
+    """Gives the encoded values in the rows."""
     db.execute("UPDATE executions SET message_count = message_count + ? WHERE number = ?", (len(added), number))
+    return MESSAGES.write(db, number, *added)
 
 
 def _with_key(db: Transaction, number: int, name: str, key: str | None) -> MessageRecord | None:

@@ -10,11 +10,11 @@ _REFERENCE: Final = re.compile(rb'\["\$(?:ref|link)","([0-9a-f]{64})"\]')
 
 def references_in(data: bytes) -> list[str]:
     """In order, and as often as they stand there."""
-    return [address.decode() for address in _REFERENCE.findall(data)]
+    return list(map(bytes.decode, _REFERENCE.findall(data)))
 
 
 def addresses_in(data: bytes) -> set[str]:
-    return set(references_in(data))
+    return set(map(bytes.decode, _REFERENCE.findall(data)))
 
 
 def readdressed(data: bytes, moved: dict[str, str]) -> bytes:

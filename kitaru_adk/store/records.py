@@ -180,7 +180,8 @@ class CheckpointRecord:
     @property
     def is_denied(self) -> bool:
         """Whether its effects say that a policy refused the call, or that a person rejected it."""
-        text = self.effects or ""
+        if not (text := self.effects):
+            return False
         marks = [mark for mark in ("refused", "rejected") if f'"{mark}":true' in text]  # most need no parsing
         return any(json.loads(text).get(mark) is True for mark in marks)
 

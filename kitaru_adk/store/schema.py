@@ -6,9 +6,10 @@ in the low half. An execution's rows are thus adjacent and in order, and the bus
 
 import dataclasses
 import functools
+import itertools
 import operator
 import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Final, Generic, TypeVar
 
 from kitaru_adk.errors import KitaruBackendError
@@ -111,33 +112,27 @@ class OwnedRows(Generic[Row]):
         query = f"{self.select} WHERE id BETWEEN ? AND ? {where and 'AND ' + where} ORDER BY id"
         return [self.record(row) for row in db.execute(query, (first + start, last, *values)).fetchall()]
 
-    def write(self, db: Transaction, number: int, *records: Row) -> None:
-        insert(db, self._insert, [self._row(number, record) for record in records], self._on_conflict)
+    def write(self, db: Transaction, number: int, *records: Row) -> list[Value | None]:
+        """Gives the encoded values in these rows."""
+        rows, texts = [], list[Value | None]()
+        for record in records:
+            rows.append((number * POSITIONS + record.position, *self._values(record)))
+            texts += map(getattr, itertools.repeat(record), self._value_fields)
+        insert(db, self._insert, rows, self._on_conflict)
+        return texts
 
-    def texts(self, records: Iterable[Row]) -> list[Value | None]:
-        """The encoded values in these rows."""
-        return [getattr(record, name) for record in records for name in self._value_fields]
 
-    def _row(self, number: int, record: Row) -> tuple[Any, ...]:
-        return number * POSITIONS + record.position, *self._values(record)
-
-
-def insert(db: Transaction, into: str, rows: Sequence[Sequence[Any]], on_conflict: str) -> list[Any]:
-    """Insert several rows to a statement, since each may be a round trip. Gives what a RETURNING clause asks for."""
-    returned = []
+def insert(db: Transaction, before: str, rows: Sequence[Sequence[Any]], after: str) -> None:
+    """Send an INSERT whose `VALUES` stand between these two texts, with several rows to a statement."""
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         some = rows[start : start + _ROWS_AT_ONCE]
-        statement = _insertion(into, len(some[0]), len(some), on_conflict)
-        cursor = db.execute(statement, [value for row in some for value in row])
-        if "RETURNING" in on_conflict:
-            returned += cursor.fetchall()
-    return returned
+        db.send(_insertion(before, len(some[0]), len(some), after), list(itertools.chain(*some)))
 
 
 @functools.cache
-def _insertion(into: str, columns: int, rows: int, on_conflict: str) -> str:
+def _insertion(before: str, columns: int, rows: int, after: str) -> str:
     row = f"({marks(range(columns))})"
-    return f"{into} VALUES {', '.join([row] * rows)} {on_conflict}"
+    return f"{before} VALUES {', '.join([row] * rows)} {after}"
 
 
 def id_range(number: int) -> tuple[int, int]:

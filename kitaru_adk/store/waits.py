@@ -18,7 +18,7 @@ def expire(db: Transaction, number: int, now: float) -> None:
 
 
 def withdraw(db: Transaction, number: int) -> None:
-    db.execute(f"UPDATE waits SET status = ? WHERE {_PENDING}", (WaitStatus.WITHDRAWN, *id_range(number)))
+    db.send(f"UPDATE waits SET status = ? WHERE {_PENDING}", (WaitStatus.WITHDRAWN, *id_range(number)))
     approvals.withdraw_all(db, number)
 
 
@@ -26,7 +26,7 @@ def leave(db: Transaction, lease: Lease, ending: Ending, now: float) -> float | 
     """Withdraw the waits and the places that the code no longer asks for, and say when a parked execution wakes."""
     number = lease.number
     if ending.status.is_finished:
-        db.execute("DELETE FROM places WHERE execution = ?", (number,))
+        db.send("DELETE FROM places WHERE execution = ?", (number,))
     if ending.status in (ExecutionStatus.COMPLETED, ExecutionStatus.CANCELLED):
         withdraw(db, number)
     if ending.status != ExecutionStatus.WAITING:

@@ -1,10 +1,13 @@
 """ADK turns on PostgreSQL."""
 
+from unittest import mock
+
 import pytest
 
 from kitaru_adk.runtime.sync_async import running_loop
 from kitaru_adk.store import open_store
 from kitaru_adk.store.postgres.database import PostgresDatabase
+from kitaru_adk.store.postgres.pipeline import PipelinedConnection
 from tests.adk.turn.shop import Shop, die_once, text
 from tests.support.processes import KILLED, in_child
 
@@ -29,10 +32,13 @@ def test_a_killed_turn_resumes_and_replays_and_no_event_loop_waits_for_the_serve
     assert shop.comparable() == shop.plain(*MESSAGES)
 
 
-def test_a_call_takes_two_commits_and_about_ten_round_trips(proxy):
+def test_a_call_takes_two_commits_of_two_round_trips_each(proxy, monkeypatch):
+    exchanges = mock.create_autospec(PipelinedConnection.run, side_effect=PipelinedConnection.run)
+    monkeypatch.setattr(PipelinedConnection, "run", exchanges)
+
     def cost(tools):
         def counts():
-            return database.commits, proxy.round_trips, proxy.sent
+            return database.commits, exchanges.call_count, proxy.sent
 
         before = counts()
         Shop(None).run(", ".join(["pay now"] * tools), exec_id=f"x{counts()}")
@@ -42,4 +48,4 @@ def test_a_call_takes_two_commits_and_about_ten_round_trips(proxy):
     cost(10)  # so that its statements are prepared
     commits, trips, sent = ((long - short) / 20 for long, short in zip(cost(11), cost(1), strict=True))
     print(f"for each call: {commits} commits, {trips} round trips, {sent:.0f} bytes sent")
-    assert 1.8 < commits < 2.3 and trips < 12
+    assert 1.8 < commits < 2.3 and trips < 4.6

@@ -18,7 +18,7 @@ class Proxy:
         "reply lost": the server commits. "never arrives": it does not. "late": it does, when `deliver` is called.
         """
         self.deliver = None
-        self.round_trips = self.sent = 0
+        self.sent = 0
         threading.Thread(target=self._accept, daemon=True).start()
 
     def before(self, url):
@@ -46,7 +46,7 @@ class Proxy:
         with contextlib.suppress(OSError):
             while data := client.recv(2**16):
                 self.sent += len(data)
-                if data.endswith(COMMIT) and (fault := self.on_commit()):
+                if COMMIT in data and (fault := self.on_commit()):
                     self.deliver = lambda: server.sendall(data)
                     _end(client)
                     return self.deliver() if fault == "reply lost" else None
@@ -56,7 +56,6 @@ class Proxy:
     def _answer(self, client, server):
         with contextlib.suppress(OSError):
             while data := server.recv(2**16):
-                self.round_trips += data[-6:-1] == b"Z\0\0\0\5"  # "ready for query"
                 client.sendall(data)
         _end(client)
 

@@ -49,6 +49,9 @@ class Journal:
         self._history = history
         self._lifecycle = lifecycle
         self._unflushed = 0
+        self._commits_seen = 0
+        self._is_alone = True
+        """No other execution in this process has committed lately, so a short standstill holds none of them up."""
         self._batch = Batch()
         self._stored: set[str] = set()
         """The blobs that it need not write again: the execution holds them."""
@@ -57,13 +60,15 @@ class Journal:
 
     def keep(self, packed: Packed) -> Value:
         """The text to put in a row. Its blobs go out with the next commit."""
-        self.keep_blobs(packed.blobs)
+        if packed.blobs:
+            self.keep_blobs(packed.blobs)
         return packed.text
 
     def keep_blobs(self, blobs: dict[str, bytes]) -> None:
-        if blobs:
-            with self._lock:
-                self._batch.blobs.update({name: data for name, data in blobs.items() if name not in self._stored})
+        with self._lock:
+            for name, data in blobs.items():
+                if name not in self._stored:
+                    self._batch.blobs[name] = data
 
     def pack(self, envelope: Any, what: str = "A record") -> Value:
         return self.keep(values.pack(envelope, self.store.sealer, what, envelope=True))
@@ -86,7 +91,7 @@ class Journal:
         with self._lock:
             entry = EntryRecord(position=self._history.next_entry, slot=slot, kind=kind, event_id=event_id, data=data)
             self._history.add_entry(entry)
-            self.put_entry(entry)
+            self._batch.entries[entry.position] = entry
             return entry
 
     def put_entry(self, entry: EntryRecord) -> None:
@@ -145,8 +150,11 @@ class Journal:
 
     async def ask_store(self, io: IOMode, operation: Callable[..., T], *arguments: Any) -> T:
         """Run an operation on the store without blocking an event loop. Its troubles stop the attempt."""
-        with self.guarded():
+        try:
             return await io.run(self.store.database, operation, *arguments)
+        except Exception as error:
+            self._lifecycle.stop_for(error)
+            raise
 
     async def load(self, io: IOMode, value: Value | None, view: View = View.EXACT) -> Any:
         return None if value is None else await self.ask_store(io, self.store.load, value, view)
@@ -162,11 +170,13 @@ class Journal:
         """Commit what the journal holds. What is `durable` will be on disk by the next `flush`."""
         if self._lifecycle.closed:
             raise Parked
+        database = self.store.database
         await self.ask_store(io, self._commit, starting, ending)
+        self._is_alone, self._commits_seen = database.commits == self._commits_seen + 1, database.commits
         if durable:
-            self._unflushed = self.store.database.commits
+            self._unflushed = database.commits
             if not io.blocking:
-                self.store.database.start_flush()  # the disk works while ADK prepares the next call
+                database.start_flush(hurries=self._is_alone)  # the disk works while ADK prepares the next call
 
     async def check_in(self, io: IOMode) -> None:
         """Commit, and stop the attempt if the execution has been cancelled, as the start of a call would."""
@@ -176,9 +186,12 @@ class Journal:
             raise self._lifecycle.interrupt(Cancelled())
 
     async def flush(self, io: IOMode) -> None:
-        if self.store.database.flushed < self._unflushed:
+        database = self.store.database
+        if database.flushed < self._unflushed and self._is_alone and not io.blocking:
+            database.let_flush_end()
+        if database.flushed < self._unflushed:
             with self.guarded():
-                await io.flush(self.store.database, self._unflushed)
+                await io.flush(database, self._unflushed)
 
     def flush_before_acting(self) -> None:
         """A killed owner may have left commits unsynced. Sync before acting on them."""

@@ -75,6 +75,18 @@ class Lifecycle:
         """Keep the store's troubles out of the flow's error handling: they are no outcome of any call."""
         return _Guard(self, refusal)
 
+    def stop_for(self, error: BaseException, refusal: type[KitaruError] = KitaruStateError) -> None:
+        """If the error is one of the store's troubles, raise the interruption that it means."""
+        if isinstance(error, WasCancelled):
+            raise self.interrupt(Cancelled()) from None
+        if isinstance(error, Superseded):
+            raise self.interrupt(Abandoned(superseded(self.exec_id))) from None
+        # A worker tries an abandoned execution again, and without a key would repeat its call each time.
+        if isinstance(error, KitaruBackendError) and not isinstance(error, MissingKey):
+            raise self.interrupt(Abandoned(error)) from None
+        if isinstance(error, (refusal, MissingKey)):
+            raise self.interrupt(Refused(error)) from None
+
 
 @dataclass(slots=True)
 class _Guard:
@@ -87,18 +99,8 @@ class _Guard:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None:
-            return
-        lifecycle = self.lifecycle
-        if isinstance(error, WasCancelled):
-            raise lifecycle.interrupt(Cancelled()) from None
-        if isinstance(error, Superseded):
-            raise lifecycle.interrupt(Abandoned(superseded(lifecycle.exec_id))) from None
-        # A worker tries an abandoned execution again, and without a key would repeat its call each time.
-        if isinstance(error, KitaruBackendError) and not isinstance(error, MissingKey):
-            raise lifecycle.interrupt(Abandoned(error)) from None
-        if isinstance(error, (self.refusal, MissingKey)):
-            raise lifecycle.interrupt(Refused(error)) from None
+        if error is not None:
+            self.lifecycle.stop_for(error, self.refusal)
 
 
 class Overtaken(KitaruStateError):

@@ -45,7 +45,7 @@ class TurnQueue:
             db.hold(f"turn queue {session}")
             (last,) = db.execute("SELECT MAX(number) FROM turn_queue WHERE session = ?", (session,)).fetchone()
             turn = QueuedTurn((last or 0) + 1, lease.number, lease.epoch, slot)
-            db.execute(
+            db.send(
                 "INSERT INTO turn_queue (session, number, execution, epoch, slot) VALUES (?, ?, ?, ?, ?)",
                 (session, *turn),
             )

@@ -67,7 +67,7 @@ def withdraw(db: Transaction, approval_id: str) -> None:
 
 def withdraw_all(db: Transaction, number: int) -> None:
     query = "UPDATE approvals SET status = ? WHERE execution = ? AND status = 'pending'"
-    db.execute(query, (WaitStatus.WITHDRAWN, number))
+    db.send(query, (WaitStatus.WITHDRAWN, number))
 
 
 def tallied(db: Transaction, bucket: str, since: float, *, but_for: str) -> tuple[int, float]:

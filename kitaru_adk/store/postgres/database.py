@@ -120,7 +120,7 @@ class PostgresDatabase:
     def now(self) -> float:
         """The server's clock, as of its last reading and the time that has passed here since."""
         if writing := getattr(self._writing, "db", None):
-            writing.catch_up()
+            writing.take_locks()
         return time.monotonic() + self._clock_offset
 
     def _note_state(self, version: int, now: float, started_at: float) -> None:
@@ -164,13 +164,13 @@ class PostgresDatabase:
                 riders = tuple(self.riders)
                 for rider in riders:
                     rider(db)
-                db.catch_up()
+                db.take_locks()
             finally:
                 self._writing.db = None
             if not routine:
                 probes.reach("before commit")
             sent.append((connection.writer, result))
-            connection.commit()
+            db.commit()
             self.riders.difference_update(riders)
             return result
 
@@ -185,8 +185,7 @@ class PostgresDatabase:
         if this_thread.must_not_wait:
             raise Busy
         try:
-            result: T = _RETRYING.copy()(self._once, operation)
-            return result
+            return self._retried(operation)
         except UnicodeEncodeError as error:
             raise unstorable_name(self.location, error) from None
         except psycopg.errors.ProgramLimitExceeded as error:
@@ -195,6 +194,15 @@ class PostgresDatabase:
             raise self.locked_error() from None
         except psycopg.Error as error:
             raise self._error(error) from None
+
+    def _retried(self, operation: Callable[[Connection], T]) -> T:
+        try:
+            return self._once(operation)  # setting tenacity up costs as much as a statement, so it waits for a failure
+        except psycopg.Error as error:
+            if not _is_passing(error):
+                raise
+        result: T = _RETRYING.copy()(self._once, operation)
+        return result
 
     def _once(self, operation: Callable[[Connection], T]) -> T:
         if self._pool.closed:
@@ -211,7 +219,10 @@ class PostgresDatabase:
     def flush(self) -> None:
         pass
 
-    def start_flush(self) -> None:
+    def start_flush(self, *, hurries: bool) -> None:
+        pass
+
+    def let_flush_end(self) -> None:
         pass
 
     def flush_soon(self) -> Future[None]:
@@ -275,15 +286,10 @@ def _is_passing(error: BaseException) -> bool:
     return error.sqlstate.startswith(("08", "40", "57P", "25P03", "53300"))
 
 
-def _has_waited_enough(state: tenacity.RetryCallState) -> bool:
-    """A first try may have taken any time, if the process was paused in it."""
-    return state.attempt_number > 1 and (state.seconds_since_start or 0) > OUTAGE_SECONDS
-
-
 _RETRYING: Final = tenacity.Retrying(
     retry=tenacity.retry_if_exception(_is_passing),
     wait=tenacity.wait_exponential(multiplier=0.02, max=1.0),
-    stop=_has_waited_enough,
+    stop=lambda state: (state.seconds_since_start or 0) > OUTAGE_SECONDS,
     reraise=True,
 )
 _open_databases: weakref.WeakSet[PostgresDatabase] = weakref.WeakSet()

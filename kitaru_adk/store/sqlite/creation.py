@@ -12,6 +12,8 @@ APPLICATION_ID: Final = int.from_bytes(b"KADK")
 
 
 class Connection(sqlite3.Connection):
+    send = sqlite3.Connection.execute
+
     def hold(self, name: str) -> None:
         """SQLite has one writer at a time, who thus holds every name."""
 

@@ -11,50 +11,66 @@ _HANDOVER_SECONDS: Final = 0.0003
 
 
 class Flusher:
+    """The thread needs the GIL before and after a sync, and a busy event loop would keep that from it for 5 ms."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._requests: queue.SimpleQueue[tuple[Future[None], Callable[[], None]]] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._is_running = self._is_requested = False
         self._next: Future[None] | None = None
-        self._running = self._is_syncing = False
-        self._woken = threading.Lock()
+        self._begun, self._syncing = threading.Lock(), threading.Lock()
 
-    def start(self, flush: Callable[[], None]) -> None:
-        """`request`, for a caller that goes on working. Unless it lets go of the GIL once, the thread cannot begin."""
-        is_idle = self._next is None and not self._is_syncing
-        self._woken.acquire(blocking=False)
-        self.request(flush)
-        if is_idle:
-            self._woken.acquire(timeout=_HANDOVER_SECONDS)
+    def start(self, flush: Callable[[], None], *, hurries: bool = False) -> None:
+        """Have a sync made. A caller that `hurries` lets go of the GIL until the thread has begun, if that is idle."""
+        with self._lock:
+            if self._is_requested:
+                return
+            self._is_requested = True
+            self._begun.acquire(blocking=False)
+            hurries = hurries and not self._syncing.locked()
+            self._requests.put(flush)
+            if not self._is_running:
+                self._is_running = True
+                threading.Thread(target=self._serve, name="kitaru-adk-sync", daemon=True).start()
+        if hurries:
+            self._begun.acquire(timeout=_HANDOVER_SECONDS)
+
+    def let_end(self) -> None:
+        """Let go of the GIL until the sync that is under way has ended, if that is at once."""
+        if self._syncing.acquire(timeout=_HANDOVER_SECONDS):
+            self._syncing.release()
 
     def request(self, flush: Callable[[], None]) -> Future[None]:
+        """The outcome of the next sync to begin."""
         with self._lock:
-            if self._next is None:
-                self._next = Future()
-                self._next.set_running_or_notify_cancel()  # it is shared, so no one waiter may cancel it
-                self._requests.put((self._next, flush))
-            if not self._running:
-                self._running = True
-                threading.Thread(target=self._serve, name="kitaru-adk-sync", daemon=True).start()
-            return self._next
+            if (done := self._next) is None:
+                done = self._next = Future()
+                done.set_running_or_notify_cancel()  # it is shared, so no one waiter may cancel it
+        self.start(flush)
+        return done
 
     def _serve(self) -> None:
         while True:
             try:
-                done, flush = self._requests.get(timeout=_IDLE_SECONDS)
+                flush = self._requests.get(timeout=_IDLE_SECONDS)
             except queue.Empty:
                 with self._lock:
-                    if self._next is None:
-                        self._running = False
+                    if not self._is_requested:
+                        self._is_running = False
                         return
                 continue
-            with self._lock:
-                self._next, self._is_syncing = None, True
-            if self._woken.locked():
-                self._woken.release()
-            try:
-                flush()
-            except Exception as error:
+            with self._syncing:
+                self._sync(flush)
+
+    def _sync(self, flush: Callable[[], None]) -> None:
+        with self._lock:
+            done, self._next, self._is_requested = self._next, None, False
+            self._begun.release()
+        try:
+            flush()
+        except Exception as error:
+            if done is not None:  # or else the next flush fails alike
                 done.set_exception(error)
-            else:
+        else:
+            if done is not None:
                 done.set_result(None)
-            self._is_syncing = False
