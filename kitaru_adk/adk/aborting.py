@@ -13,6 +13,8 @@ class ModelAborter:
 
     def __init__(self) -> None:
         self._timers: dict[asyncio.Timeout, asyncio.AbstractEventLoop] = {}
+        self.is_armed = False
+        """Whether anyone may call `abort`. Only a served turn is stopped so."""
 
     def abort(self) -> None:
         """The execution has been cancelled in the store, so no further call can start."""
@@ -20,9 +22,12 @@ class ModelAborter:
             if loop is asyncio.get_running_loop() and not timer.expired():
                 timer.reschedule(0)
 
-    @contextlib.asynccontextmanager
-    async def around(self, scope: Scope) -> AsyncIterator[None]:
+    def around(self, scope: Scope) -> contextlib.AbstractAsyncContextManager[None]:
         """A model call runs in here. If it is aborted, the attempt stops as cancelled."""
+        return self._abortable(scope) if self.is_armed else contextlib.nullcontext()
+
+    @contextlib.asynccontextmanager
+    async def _abortable(self, scope: Scope) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(None) as timer:
                 self._timers[timer] = asyncio.get_running_loop()

@@ -9,6 +9,7 @@ import bisect
 import collections
 import hashlib
 import io
+import operator
 import pickle
 import threading
 from collections.abc import Callable, Sequence
@@ -92,7 +93,7 @@ class Chain(Generic[Item]):
         self, items: Sequence[Item], heads: list[Head], known: int, *, recalls: bool
     ) -> tuple[list[Head], dict[str, bytes], str | None]:
         """The heads, the new blobs, and the last link that was recalled. That one leads to all the others."""
-        heads = heads[: bisect.bisect_right(heads, known, key=lambda head: head.length)] or [Head()]
+        heads = heads[: bisect.bisect_right(heads, known, key=operator.attrgetter("length"))] or [Head()]
         memory, blobs, borrowed = _memory.get(), dict[str, bytes](), None
         while (head := heads[-1]).length < len(items):
             block = items[head.length : head.length - head.length % BLOCK + BLOCK]

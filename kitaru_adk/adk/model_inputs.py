@@ -1,6 +1,11 @@
 """A model request as the provider would see it: the inputs of a model call."""
 
+import bisect
+import contextlib
 import functools
+import itertools
+import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -16,13 +21,17 @@ from kitaru_adk.values import Digest, Packed
 
 _UNSEEN: Final = UNSEEN_SETTINGS | {"response_schema"}
 _SETTINGS_KEPT: Final = 64
+_CALLS: Final = ("function_call", "function_response")
+_other_fields: Final = operator.itemgetter(*(name for name in types.Part.model_fields if name not in _CALLS))
 
 
 @dataclass(slots=True)
 class _LastRequest:
     """The last request's contents, for the next to be compared with: hashing them all anew would be quadratic."""
 
-    traces: list[Any]
+    outline: list[tuple[str | None, int]]
+    """The role of each content, and how many parts it has."""
+    parts: list[Any]
     heads: list[Head]
 
 
@@ -40,9 +49,9 @@ class ModelInputs:
 
     async def inputs(self, request: LlmRequest, asker: str, *, keeps_contents: bool) -> dict[str, Any]:
         """All that a call's key covers. `asker` names whose last request this one is likely to continue."""
-        heads, known, traces = self._compare(request.contents, asker, keeps_contents)
-        heads = await self._chains[keeps_contents].carried_over(request.contents, heads, known)
-        self._last_requests[asker, keeps_contents] = _LastRequest(traces, heads)
+        seen, known = self._compare(request.contents, asker, keeps_contents)
+        seen.heads = heads = await self._chains[keeps_contents].carried_over(request.contents, seen.heads, known)
+        self._last_requests[asker, keeps_contents] = seen
         inputs: dict[str, Any] = {"model": request.model, **self._settings_of(request.config)}
         inputs["history"] = Digest(heads[-1].digest)
         if heads[-1].link is not None:
@@ -53,10 +62,10 @@ class ModelInputs:
 
     def history(self, request: LlmRequest, asker: str, *, keeps_contents: bool) -> str:
         """The digest of a request's contents, for a caller that cannot wait for the store."""
-        heads, known, traces = self._compare(request.contents, asker, keeps_contents)
-        heads = self._chains[keeps_contents].encoded(request.contents, heads, known)
-        self._last_requests[asker, keeps_contents] = _LastRequest(traces, heads)
-        return heads[-1].digest
+        seen, known = self._compare(request.contents, asker, keeps_contents)
+        seen.heads = self._chains[keeps_contents].encoded(request.contents, seen.heads, known)
+        self._last_requests[asker, keeps_contents] = seen
+        return seen.heads[-1].digest
 
     def _settings_of(self, config: types.GenerateContentConfig | None) -> dict[str, Packed]:
         config = config or types.GenerateContentConfig()
@@ -81,44 +90,38 @@ class ModelInputs:
 
     def _step(self, keeps_contents: bool, head: Head, content: types.Content, blobs: dict[str, bytes]) -> Head:
         plain, link = without_drawn_ids(content), None
-        digest = values.hash_of(head.digest, values.fingerprint(plain, "A model request"))
         if keeps_contents:
-            link = values.extend_chain(head.link, values.pack(plain, self._scope.journal.sealer, envelope=True), blobs)
-        return Head(head.length + 1, digest, link)
+            packed = values.freeze(plain, self._scope.journal.sealer, "A model request", envelope=True)
+            digest, link = packed.digest, values.extend_chain(head.link, packed, blobs)
+        else:
+            digest = values.fingerprint(plain, "A model request")
+        return Head(head.length + 1, values.hash_of(head.digest, digest), link)
 
-    def _compare(
-        self, contents: list[types.Content], asker: str, keeps_contents: bool
-    ) -> tuple[list[Head], int, list[Any]]:
-        """The heads of the asker's last request, how many contents this one shares with it, and this one's traces."""
-        last = self._last_requests.get((asker, keeps_contents)) or _LastRequest([], [])
-        known = _common_length(contents, last.traces)
-        return last.heads, known, last.traces[:known] + list(map(_trace, contents[known:]))
-
-
-def _trace(content: types.Content) -> Any:
-    """A content as plain dicts, which compare far faster than pydantic's models."""
-    parts = [vars(part).copy() for part in content.parts or ()]
-    for fields in parts:
-        for name in ("function_call", "function_response"):
-            fields[name] = fields[name] and _Fields(vars(fields[name]).copy())
-    return content.role, parts
-
-
-@dataclass(slots=True, eq=False)
-class _Fields:
-    """Equal to a model that has these fields."""
-
-    fields: dict[str, Any]
-
-    def __eq__(self, model: object) -> bool:
-        try:
-            return self.fields == getattr(model, "__dict__", None)
-        except ValueError:  # NumPy's arrays refuse to say
-            return False
+    def _compare(self, contents: list[types.Content], asker: str, keeps_contents: bool) -> tuple[_LastRequest, int]:
+        """This request, as yet with the heads of the asker's last one, and how many contents the two share."""
+        last = self._last_requests.get((asker, keeps_contents)) or _LastRequest([], [], [])
+        by_content = [content.parts or () for content in contents]
+        lengths = list(map(len, by_content))
+        outline = list(zip(map(operator.attrgetter("role"), contents), lengths, strict=True))
+        parts = list(_as_tuples(list(map(vars, itertools.chain.from_iterable(by_content)))))
+        same = _common_length(parts, last.parts)
+        known = min(_common_length(outline, last.outline), bisect.bisect(list(itertools.accumulate(lengths)), same))
+        # ADK may go on to edit the calls and the responses.
+        added = [(fields, call and dict(call), response and dict(response)) for fields, call, response in parts[same:]]
+        return _LastRequest(outline, last.parts[:same] + added, last.heads), known
 
 
-def _common_length(contents: list[types.Content], traces: list[Any]) -> int:
-    for length, (content, (role, parts)) in enumerate(zip(contents, traces, strict=False)):
-        if role != content.role or parts != [*map(vars, content.parts or ())]:
-            return length
-    return min(len(contents), len(traces))
+def _as_tuples(parts: list[dict[str, Any]]) -> Iterator[tuple[Any, Any, Any]]:
+    """Each part's other fields, and those of its call and its response. These compare far faster than models."""
+    calls, responses = (
+        map(getattr, map(operator.itemgetter(name), parts), itertools.repeat("__dict__"), itertools.repeat(None))
+        for name in _CALLS
+    )
+    return zip(map(_other_fields, parts), calls, responses, strict=True)
+
+
+def _common_length(items: list[Any], others: list[Any]) -> int:
+    equal: list[bool] = []
+    with contextlib.suppress(ValueError):  # NumPy's arrays refuse to say
+        equal += itertools.takewhile(bool, map(operator.eq, items, others))
+    return len(equal)

@@ -58,27 +58,25 @@ def checked_policy(policy: Any, argument: str) -> ADKCallCheckpointPolicy | None
     return policy
 
 
-@dataclass(frozen=True)
 class Rules:
     """The policies that bear on one call, weakest first."""
 
-    policies: tuple[ADKCallCheckpointPolicy, ...]
-    defaults: CheckpointConfig
+    def __init__(self, policies: tuple[ADKCallCheckpointPolicy, ...], defaults: CheckpointConfig) -> None:
+        self.policies = policies
+        self.defaults = defaults
+        self.ignored_keys = frozenset(key for policy in policies for key in policy.ignore_state_keys)
+        self.keeps_inputs = all(policy.persist_run_artifacts for policy in policies)
 
     def for_model(self) -> CheckpointConfig | None:
+        if not self.policies:
+            return self.defaults.copy()
         return self._laid_over([policy.model_checkpoint_config for policy in self.policies])
 
     def for_tool(self, name: str) -> CheckpointConfig | None:
+        if not self.policies:
+            return self.defaults.copy()
         general = [policy.tool_checkpoint_config for policy in self.policies]
         return self._laid_over(general + [policy.tool_checkpoint_config_by_name.get(name) for policy in self.policies])
-
-    @property
-    def ignored_keys(self) -> frozenset[str]:
-        return frozenset(key for policy in self.policies for key in policy.ignore_state_keys)
-
-    @property
-    def keeps_inputs(self) -> bool:
-        return all(policy.persist_run_artifacts for policy in self.policies)
 
     def _laid_over(self, choices: list[Choice]) -> CheckpointConfig | None:
         """None if the call is not to be recorded."""

@@ -46,9 +46,13 @@ class TurnContext:
     error_response: Exception | None = None
     """What failed the latest model call that gave only an error code."""
 
+    def __post_init__(self) -> None:
+        self._rules = Rules((self.policy,) if self.policy else (), self.defaults)
+
     def rules(self, wrapping: "Wrapping | None" = None) -> Rules:
-        policies = (wrapping.policy if wrapping else None, self.policy)
-        return Rules(tuple(policy for policy in policies if policy), self.defaults)
+        if wrapping is None or wrapping.policy is None:
+            return self._rules
+        return Rules((wrapping.policy, *self._rules.policies), self.defaults)
 
     def warn(self, text: str) -> None:
         if text not in self.warnings:
@@ -116,7 +120,7 @@ class EnclosingTurn(Call):
 def enclosing_turn(scope: Scope | None = None) -> TurnContext | None:
     """The context of the nearest turn."""
     scope = scope or current_scope()
-    for outer in scope.lineage() if scope else ():
+    for outer in (scope, *scope.around) if scope else ():
         if isinstance(outer.call, EnclosingTurn):
             return outer.call.turn_context
     return None

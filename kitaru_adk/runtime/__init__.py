@@ -27,7 +27,7 @@ from kitaru_adk.runtime.engine.questions import choices_in, without_answers
 from kitaru_adk.runtime.engine.replay import Live, Mode
 from kitaru_adk.runtime.engine.resolve import perform, resolve
 from kitaru_adk.runtime.engine.scope import Scope, current_scope
-from kitaru_adk.runtime.engine.tries.limits import note_tokens
+from kitaru_adk.runtime.engine.tries.limits import is_under_limit, note_tokens
 from kitaru_adk.runtime.engine.tries.retries import with_retries
 from kitaru_adk.runtime.engine.waits import Question, key_after_export, read_question
 from kitaru_adk.runtime.execution.answers import give_answer
@@ -162,6 +162,7 @@ __all__ = [
     "idempotency_key",
     "is_flow_loaded",
     "is_on_own_loop",
+    "is_under_limit",
     "key_after_export",
     "load_module",
     "log",

@@ -17,7 +17,8 @@ _MOVED: Final = {
 }
 """How the names of our own classes begin in format 1, and how they begin now."""
 
-_known: dict[str, type] = {}
+known: dict[str, type] = {}
+"""By name, the class that was last written or found under it."""
 
 
 def module_name(name: str) -> str:
@@ -38,13 +39,13 @@ def _name(cls: type) -> str:
 
 def class_name(cls: type) -> str:
     name = _name(cls)
-    _known[name] = cls
+    known[name] = cls
     return name
 
 
 def find_class(name: str) -> type | None:
     """The class of this name; failing that, one that the code is known to use and that has only changed module."""
-    if found := _known.get(name):
+    if found := known.get(name):
         return found
     if old := next(filter(name.startswith, _MOVED), None):
         return find_class(name.replace(old, _MOVED[old], 1))
@@ -56,10 +57,10 @@ def find_class(name: str) -> type | None:
         found = next((cls for cls in namesakes if cls is exported), None)
     if found is None:
         package = name.split(".")[:2]
-        moved = {cls for cls in namesakes if _name(cls) in _known or _name(cls).split(".")[:2] == package}
+        moved = {cls for cls in namesakes if _name(cls) in known or _name(cls).split(".")[:2] == package}
         found = moved.pop() if len(moved) == 1 else None
     if found is not None:
-        _known[name] = found
+        known[name] = found
     return found
 
 

@@ -124,10 +124,12 @@ def _texts(value: Any, *, is_named: bool, takes_all: bool, depth: int = 0) -> It
             yield from _texts(item, is_named=is_named, takes_all=takes_all, depth=depth + 1)
 
 
-def quotes_declared(data: bytes) -> bool:
+def quotes_declared(*texts: bytes) -> bool:
     """Whether stored JSON holds a declared secret in the clear."""
     known = _declared.needles
-    return bool(known) and any(needle in data for needles in known.copy().values() for needle in needles)
+    return bool(known) and any(
+        needle in text for needles in known.copy().values() for needle in needles for text in texts
+    )
 
 
 def holds_declared(data: bytes) -> bool:

@@ -17,7 +17,7 @@ def is_url(cls: type) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _model_layout(cls: Any) -> tuple[dict[str, None], frozenset[str], dict[str, Any]]:
+def model_layout(cls: Any) -> tuple[dict[str, None], frozenset[str], dict[str, Any]]:
     """Every field, in order; those whose default is not None; and those whose default is an empty dict or list."""
     fields = cls.__pydantic_fields__
     valued = frozenset(name for name, field in fields.items() if field.default is not None)
@@ -28,7 +28,7 @@ def _model_layout(cls: Any) -> tuple[dict[str, None], frozenset[str], dict[str, 
 def model_fields(model: Any) -> dict[str, Any]:
     """The fields without those that are None or empty by default, so that a new optional field changes no key."""
     cls: Any = type(model)
-    names, valued, empty = _model_layout(cls)
+    names, valued, empty = model_layout(cls)
     fields: dict[str, Any] = {}
     for name, value in model.__dict__.items():
         if value is None:
@@ -58,7 +58,7 @@ def are_extras(extras: dict[str, Any]) -> bool:
 
 
 def build_model(cls: Any, fields: dict[str, Any], extras: dict[str, Any]) -> Any:
-    names, valued, empty = _model_layout(cls)
+    names, valued, empty = model_layout(cls)
     values = names | fields
     if len(values) > len(names):
         values = {name: values[name] for name in names}  # the class has lost a field since
@@ -79,22 +79,6 @@ def build_model(cls: Any, fields: dict[str, Any], extras: dict[str, Any]) -> Any
     put(model, "__pydantic_extra__", extras.get("extra", {} if cls.model_config.get("extra") == "allow" else None))
     put(model, "__pydantic_private__", extras.get("private", {} if cls.__private_attributes__ else None))
     return model
-
-
-def shallow_copy(model: Any) -> Any:
-    """Of a model that holds nothing but its fields. What a cached property has left on it is dropped."""
-    cls: Any = type(model)
-    names = _model_layout(cls)[0]
-    if model.__dict__.keys() != names.keys() or cls.__pydantic_root_model__:
-        fields = model_fields(model)
-        return build_model(cls, fields, model_extras(model, fields, for_key=False))
-    copy = object.__new__(cls)
-    put = object.__setattr__
-    put(copy, "__dict__", model.__dict__.copy())
-    put(copy, "__pydantic_fields_set__", model.__pydantic_fields_set__.copy())
-    put(copy, "__pydantic_extra__", None if model.__pydantic_extra__ is None else {})
-    put(copy, "__pydantic_private__", {} if cls.__private_attributes__ else None)
-    return copy
 
 
 def dataclass_fields(instance: Any) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def pack(
 def _pack_plain(value: Any, encoder: PlainEncoder) -> Packed | None:
     """None if the value is not plain, or quotes a secret."""
     data = encoder.document(value)
-    if data is None or any(map(known_secrets.quotes_declared, (data, *encoder.blobs.values(), *encoder.binary))):
+    if data is None or known_secrets.quotes_declared(data, *encoder.blobs.values(), *encoder.binary):
         return None
     return Packed(data.decode(), encoder.blobs, is_plain=not encoder.has_markers)
 
@@ -38,7 +38,7 @@ def _pack(
     encoder = Encoder(sealer, fallback, envelope=envelope)
     data = encoder.document(value, what)
     # Searching each string would be slow, and few values quote a secret: those are written a second time.
-    if any(map(known_secrets.quotes_declared, (data, *encoder.blobs.values(), *encoder.binary))) and sealer.has_key():
+    if known_secrets.quotes_declared(data, *encoder.blobs.values(), *encoder.binary) and sealer.has_key():
         encoder = Encoder(sealer, fallback and encoder.remembered_fallback, envelope=envelope)
         encoder.hide = known_secrets.hide_declared
         data = encoder.document(value, what)
@@ -62,7 +62,9 @@ def exact_fingerprint(value: Any, fallback: Fallback) -> str:
     return hashlib.sha256(encoder.document(value, "A value")).hexdigest()
 
 
-def freeze(value: Any, sealer: sealing.Sealer, what: str, *, fallback: Fallback | None = None) -> Packed:
+def freeze(
+    value: Any, sealer: sealing.Sealer, what: str, *, envelope: bool = False, fallback: Fallback | None = None
+) -> Packed:
     """Pack a value together with its fingerprint."""
     if is_small_scalar(value) and not known_secrets.quotes_declared(data := orjson.dumps(value)):
         return Packed(data.decode(), {}, hashlib.sha256(data).hexdigest())
@@ -71,7 +73,7 @@ def freeze(value: Any, sealer: sealing.Sealer, what: str, *, fallback: Fallback 
     if packed is not None and encoder.is_also_key:
         packed.digest = hashlib.sha256(orjson.dumps(encoder.written, option=orjson.OPT_SORT_KEYS)).hexdigest()
         return packed
-    packed, has_natives = (packed, False) if packed else _pack(value, sealer, what, False, fallback)
+    packed, has_natives = (packed, False) if packed else _pack(value, sealer, what, envelope, fallback)
     packed.digest = fingerprint(value, what, fallback=fallback)
     if has_natives:
         packed.exact_digest = exact_fingerprint(value, fallback) if fallback else packed.digest

@@ -5,14 +5,14 @@ thing that needs more: a secret, another type, a cycle, a great size. `Encoder` 
 """
 
 import enum
+import functools
 import hashlib
 import math
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import orjson
 
-from kitaru_adk.values import objects, scalars, sealing
-from kitaru_adk.values.classes import class_name
+from kitaru_adk.values import classes, objects, scalars, sealing
 from kitaru_adk.values.encoding import BLOB_BYTES, REF_BYTES, TAGGED_BYTES, is_small_scalar
 from kitaru_adk.values.limits import CONTAINER_BYTES, NUMBER_BYTES
 from kitaru_adk.values.markers import Digest, Link, Packed
@@ -24,10 +24,21 @@ _MOST_ITEMS: Final = 2**14
 _DEEPEST: Final = 32
 
 _IMMUTABLE: Final = frozenset({str, int, float, bool, bytes, type(None)})
+_CONTAINERS: Final = frozenset({dict, list, Sectioned})
+_MARKERS: Final = frozenset({Packed, Digest, Link})
 
 
 class _NotPlain(Exception):
     pass
+
+
+class _Shape(NamedTuple):
+    """What is the same for all models of a class that have the same fields stored, and the same fields set."""
+
+    name: str
+    size: int
+    """Of all but its values."""
+    extras: tuple[dict[str, list[str]], ...]
 
 
 class PlainEncoder:
@@ -47,79 +58,104 @@ class PlainEncoder:
 
     def document(self, value: Any) -> bytes | None:
         """None if the value is not plain."""
+        kind: type = type(value)
         try:
-            self.written = self.tree(value, 0)
+            self.written = (
+                self.container(value, 0) if kind in _CONTAINERS or objects.is_model(kind) else self.leaf(value)
+            )
             return orjson.dumps(self.written, option=orjson.OPT_SORT_KEYS if self.for_key else None)
         except (_NotPlain, TypeError, UnicodeEncodeError, RecursionError):  # such as a key that is no text
             return None
 
-    def tree(self, value: Any, depth: int) -> Any:
+    def container(self, value: Any, depth: int) -> Any:
+        """A list, a dict or a model. Its items are copied, and those that JSON cannot take as they are, replaced."""
         kind: type = type(value)
-        start = self.size
-        tree: Any
-        if depth > _DEEPEST or start + self.cut_size > _MOST_BYTES:
+        start, is_model = self.size, kind not in _CONTAINERS
+        items: Any = objects.model_fields(value) if is_model else value
+        if depth > _DEEPEST or len(items) > _MOST_ITEMS or start + self.cut_size > _MOST_BYTES:
             raise _NotPlain
-        if kind is dict or kind is Sectioned:
-            tree = self.mapping(value, depth + 1)
-            if kind is Sectioned and self.size - start > SECTION_BYTES and not self.for_key:
-                raise _NotPlain
-        elif kind is list:
-            tree = self.items(value, depth + 1)
-        elif kind is str and len(value) < BLOB_BYTES and value.isascii():
-            self.size += len(value) + 3
-            return value  # never cut, although its quotes may take it to that size
-        elif kind in _IMMUTABLE:
-            tree = self.scalar(value)
-        elif objects.is_model(kind):
-            tree = self.model(value, depth + 1)
+        if kind is list:
+            size = CONTAINER_BYTES
+        elif not self.telltales.isdisjoint(items) and not sealing.secret_names(items).isdisjoint(items):
+            raise _NotPlain
+        elif is_model:
+            shape = _shape(kind, tuple(items), frozenset(value.__pydantic_fields_set__), self.for_key)
+            size = shape.size
+        elif sealing.TEMP_PREFIX in (names := "".join(items)):
+            raise _NotPlain
         else:
-            tree = self.tagged(value, depth + 1)
+            size = CONTAINER_BYTES + len(names) + 4 * len(items)
+
+        tree = items.copy()
+        for place, item in enumerate(items) if kind is list else items.items():
+            item_kind: type = type(item)
+            if item_kind is str and len(item) < BLOB_BYTES and item.isascii():
+                size += len(item) + 3
+            elif item is None or item_kind is bool or (item_kind is int and -(2**63) <= item < 2**63):
+                size += NUMBER_BYTES
+            elif item_kind in _CONTAINERS or objects.is_model(item_kind):
+                tree[place] = self.container(item, depth + 1)
+            else:
+                tree[place] = self.leaf(item)
+        self.size += size
+
+        if is_model:
+            if value.__pydantic_extra__:
+                raise _NotPlain
+            self.is_also_key = False
+            if not self.for_key:
+                classes.known[shape.name] = kind
+            tree = ["$model", shape.name, tree, *shape.extras]
+            if private := getattr(value, "__pydantic_private__", None):
+                self.size += len("private") + 4
+                tree[3:] = [
+                    {"private": self.container(private, depth + 1), **(shape.extras[0] if shape.extras else {})}
+                ]
+        elif kind is list and tree:
+            if type(items[0]) is Packed:
+                raise _NotPlain  # its text could pass for a tag
+            if type(tree[0]) is str and tree[0].startswith("$"):
+                tree.insert(0, "$list")
+        elif kind is Sectioned and self.size - start > SECTION_BYTES and not self.for_key:
+            raise _NotPlain
         if self.size - start < BLOB_BYTES:
             return tree
-        if self.size + self.cut_size > _MOST_BYTES:
-            raise _NotPlain
-        data = orjson.dumps(tree, option=orjson.OPT_SORT_KEYS if self.for_key else None)
-        address = hashlib.sha256(data).hexdigest()
-        if not self.for_key:
-            self.blobs[address] = data
-        self.is_also_key &= kind in _IMMUTABLE
-        self.cut_size += self.size - start - REF_BYTES
-        self.size = start + REF_BYTES
-        return ["$ref", address]
+        self.is_also_key = False
+        return self.cut(tree, start)
 
-    def mapping(self, values: dict[str, Any], depth: int) -> dict[str, Any]:
-        if len(values) > _MOST_ITEMS or sealing.TEMP_PREFIX in (names := "".join(values)):
-            raise _NotPlain
-        if not self.telltales.isdisjoint(values) and not sealing.secret_names(values).isdisjoint(values):
-            raise _NotPlain
-        trees = values.copy()
-        size = CONTAINER_BYTES + len(names) + 4 * len(values)
-        for name, value in values.items():
-            kind = type(value)
+    def leaf(self, value: Any) -> Any:
+        kind, start = type(value), self.size
+        tree: Any
+        if kind in _IMMUTABLE:
             if kind is str and len(value) < BLOB_BYTES and value.isascii():
-                size += len(value) + 3
-            elif value is None or kind is bool or (kind is int and -(2**63) <= value < 2**63):
-                size += NUMBER_BYTES
+                self.size += len(value) + 3
+                return value  # never cut, although its quotes may take it to that size
+            tree = self.scalar(value)
+        else:
+            self.size += CONTAINER_BYTES
+            self.is_also_key = False
+            self.has_markers |= kind in _MARKERS
+            if kind is Packed and not self.for_key:
+                self.blobs.update(value.blobs)
+                self.size += len(value.text)
+                tree = orjson.Fragment(value.text)
+            elif kind is Packed and value.digest:
+                return ["$digest", value.digest]
+            elif kind is Digest:
+                return ["$digest", value.value]
+            elif kind is Link:
+                return ["$link"] if self.for_key else ["$link", value.address]
+            elif kind is set and not value:
+                return ["$set"]
+            elif isinstance(value, enum.Enum) and type(value.value) in _IMMUTABLE:
+                tree = [
+                    "$enum",
+                    kind.__qualname__ if self.for_key else classes.class_name(kind),
+                    self.leaf(value.value),
+                ]
             else:
-                trees[name] = self.tree(value, depth)
-        self.size += size
-        return trees
-
-    def items(self, values: list[Any], depth: int) -> list[Any]:
-        if len(values) > _MOST_ITEMS:
-            raise _NotPlain
-        trees = []
-        size = CONTAINER_BYTES
-        for value in values:
-            if type(value) is str and len(value) < BLOB_BYTES and value.isascii():
-                size += len(value) + 3
-                trees.append(value)
-            else:
-                trees.append(self.tree(value, depth))
-        self.size += size
-        if trees and type(values[0]) is Packed:
-            raise _NotPlain  # its text could pass for a tag
-        return ["$list", *trees] if trees and type(trees[0]) is str and trees[0].startswith("$") else trees
+                raise _NotPlain
+        return tree if self.size - start < BLOB_BYTES else self.cut(tree, start)
 
     def scalar(self, value: Any) -> Any:
         kind = type(value)
@@ -138,61 +174,59 @@ class PlainEncoder:
         self.size += NUMBER_BYTES
         return orjson.Fragment(repr(value)) if kind is float and not is_small_scalar(value) else value
 
-    def model(self, model: Any, depth: int) -> list[Any]:
-        kind = type(model)
-        fields = objects.model_fields(model)
-        if (
-            model.__pydantic_extra__
-            or "error_message" in fields
-            or (self.for_key and hasattr(kind, "__unkeyed_fields__"))
-        ):
+    def cut(self, tree: Any, start: int) -> list[str]:
+        if self.size + self.cut_size > _MOST_BYTES:
             raise _NotPlain
-        self.is_also_key = False
-        tree = ["$model", kind.__qualname__ if self.for_key else class_name(kind), self.mapping(fields, depth)]
-        if extras := objects.model_extras(model, fields, for_key=self.for_key):
-            self.size -= CONTAINER_BYTES  # they count as more fields
-            tree.append(self.mapping(extras, depth - 1))
-        return tree
+        data = orjson.dumps(tree, option=orjson.OPT_SORT_KEYS if self.for_key else None)
+        address = hashlib.sha256(data).hexdigest()
+        if not self.for_key:
+            self.blobs[address] = data
+        self.cut_size += self.size - start - REF_BYTES
+        self.size = start + REF_BYTES
+        return ["$ref", address]
 
-    def tagged(self, value: Any, depth: int) -> Any:
-        kind = type(value)
-        self.size += CONTAINER_BYTES
-        self.is_also_key = False
-        if kind is set and not value:
-            return ["$set"]
-        if isinstance(value, enum.Enum) and type(value.value) in _IMMUTABLE:
-            return ["$enum", kind.__qualname__ if self.for_key else class_name(kind), self.tree(value.value, depth)]
-        self.has_markers = True
-        if kind is Digest:
-            return ["$digest", value.value]
-        if kind is Link:
-            return ["$link"] if self.for_key else ["$link", value.address]
-        if kind is not Packed or (self.for_key and not value.digest):
-            raise _NotPlain
-        if self.for_key:
-            return ["$digest", value.digest]
-        self.blobs.update(value.blobs)
-        self.size += len(value.text)
-        return orjson.Fragment(value.text)
+
+@functools.lru_cache(maxsize=1024)
+def _shape(kind: type, stored: tuple[str, ...], were_set: frozenset[str], for_key: bool) -> _Shape:
+    if "error_message" in stored or (for_key and hasattr(kind, "__unkeyed_fields__")):
+        raise _NotPlain
+    size = CONTAINER_BYTES + sum(map(len, stored)) + 4 * len(stored)
+    if for_key:
+        return _Shape(kind.__qualname__, size, ())
+    if not (flipped := sorted(were_set.symmetric_difference(stored))):
+        return _Shape(classes.class_name(kind), size, ())
+    encoder = PlainEncoder(for_key=False)
+    extras = encoder.container({"flipped": flipped}, 0)
+    if encoder.blobs:
+        raise _NotPlain
+    return _Shape(
+        classes.class_name(kind), size + encoder.size - CONTAINER_BYTES, (extras,)
+    )  # they count as more fields
 
 
 def plain_copy(value: Any) -> Any:
     """What decoding gives for a value that was packed as `is_plain`. It shares only what cannot change."""
-    kind: type = type(value)
-    if kind is list:
-        return list(map(plain_copy, value))
-    if kind is set:
-        return set()
-    if kind is dict or kind is Sectioned:
-        copy = fields = dict(value)
-    elif objects.is_model(kind):
-        copy = objects.shallow_copy(value)
-        fields = copy.__dict__
-        if private := getattr(value, "__pydantic_private__", None):
-            object.__setattr__(copy, "__pydantic_private__", plain_copy(private))
-    else:
+    kind: Any = type(value)
+    copy: Any
+    if kind in _CONTAINERS or kind is set:
+        copy = items = value.copy()
+    elif not objects.is_model(kind):
         return value
-    for name, item in fields.items():
-        if item is not None and type(item) not in _IMMUTABLE:
-            fields[name] = plain_copy(item)
+    elif value.__dict__.keys() != objects.model_layout(kind)[0].keys() or kind.__pydantic_root_model__:
+        fields = objects.model_fields(value)  # without what a cached property has left on it
+        return objects.build_model(kind, *plain_copy([fields, objects.model_extras(value, fields, for_key=False)]))
+    else:
+        copy, items, private = object.__new__(kind), value.__dict__.copy(), value.__pydantic_private__
+        put = object.__setattr__
+        put(copy, "__dict__", items)
+        put(copy, "__pydantic_fields_set__", value.__pydantic_fields_set__.copy())
+        put(copy, "__pydantic_extra__", None if value.__pydantic_extra__ is None else {})
+        put(
+            copy,
+            "__pydantic_private__",
+            plain_copy(private) if private else {} if kind.__private_attributes__ else None,
+        )
+    for place, item in items.items() if type(items) is dict else enumerate(items):
+        if type(item) not in _IMMUTABLE:
+            items[place] = item.copy() if type(item) in (dict, list, set) and not item else plain_copy(item)
     return copy

@@ -50,7 +50,7 @@ def secret_names(mapping: Mapping[Any, Any]) -> Set[str]:
 
 
 def with_secrets_marked(values: Mapping[Any, Any]) -> dict[Any, Any]:
-    if telltale_names().isdisjoint(values) or (names := secret_names(values)).isdisjoint(values):
+    if not values or telltale_names().isdisjoint(values) or (names := secret_names(values)).isdisjoint(values):
         return dict(values)
     marked = dict(values)
     for name, value in values.items():

@@ -29,8 +29,8 @@ class Callbacks:
         """Whether any plugin or the agent has one."""
         invocation = internals.invocation(context)
         assert invocation is not None
-        hooks = (type(plugin).after_tool_callback for plugin in invocation.plugin_manager.plugins)
-        return any(hook is not BasePlugin.after_tool_callback for hook in hooks) or bool(_of_agent(context))
+        hooks = {type(plugin).after_tool_callback for plugin in invocation.plugin_manager.plugins}
+        return bool(hooks - {BasePlugin.after_tool_callback} or _of_agent(context))
 
     async def run(self, context: Context, result: Any) -> Any:
         """What they make of the result."""
@@ -77,7 +77,8 @@ def are_done(context: Any) -> bool:
 def _of_agent(context: Context) -> list[Any]:
     """A workflow's tool node has no agent's callbacks, and no model asked for it."""
     invocation = internals.invocation(context)
-    callbacks = getattr(invocation and invocation.agent, "canonical_after_tool_callbacks", [])
+    if not (callbacks := getattr(invocation and invocation.agent, "canonical_after_tool_callbacks", [])):
+        return []
     events = reversed(context.session.events)
     is_asked = (call.id == context.function_call_id for event in events for call in event.get_function_calls())
-    return callbacks if callbacks and any(is_asked) else []
+    return callbacks if any(is_asked) else []

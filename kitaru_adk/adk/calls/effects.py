@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import operator
 import time
 from collections.abc import Iterator
 from typing import Any, Final
@@ -12,7 +13,7 @@ from google.adk.events.event_actions import EventActions
 from kitaru_adk.adk import internals
 from kitaru_adk.adk.calls import live_state
 from kitaru_adk.adk.sessions import artifacts, recording_service
-from kitaru_adk.adk.sessions.artifacts import CallSaves
+from kitaru_adk.adk.sessions.artifacts import CallSaves, Saved
 from kitaru_adk.adk.sessions.state import fingerprints
 
 _BY_CALL_ID: Final = ("requested_auth_configs", "requested_tool_confirmations")
@@ -20,6 +21,8 @@ _PLAIN_ACTIONS: Final = [
     name for name in EventActions.model_fields if name not in (*_BY_CALL_ID, "state_delta", "artifact_delta")
 ]
 _NODE_FIELDS: Final = ("output", "route")
+_plain_actions: Final = operator.attrgetter(*_PLAIN_ACTIONS)
+_node_fields: Final = operator.attrgetter(*_NODE_FIELDS)
 
 
 class Watch:
@@ -28,8 +31,8 @@ class Watch:
     def __init__(self, context: Any) -> None:
         self._context, actions = context, context.actions
         self.pending = fingerprints(actions.state_delta)
-        self._actions = {name: copy.copy(getattr(actions, name)) for name in _PLAIN_ACTIONS}
-        self._node = {name: getattr(context, name) for name in _NODE_FIELDS}
+        self._actions = [action if action is None else copy.copy(action) for action in _plain_actions(actions)]
+        self._node = dict(zip(_NODE_FIELDS, _node_fields(context), strict=True))
         self._had_ended = _has_ended(context)
         self.live = live_state.StateWatch(context)
         self.saves = CallSaves()
@@ -57,22 +60,24 @@ class Watch:
 
     def effects(self) -> dict[str, Any]:
         context, actions = self._context, self._context.actions
-        call_id, delta = context.function_call_id, actions.state_delta
-        rewritten = fingerprints(delta, self.pending)
-        found = {
-            "state": {
-                key: delta[key] for key in delta if key not in self.pending or rewritten[key] != self.pending[key]
-            },
-            "in_place": self.live.changed(besides=delta),
-            "actions": {n: getattr(actions, n) for n, old in self._actions.items() if getattr(actions, n) != old},
-            "requests": {name: asked for name in _BY_CALL_ID if (asked := getattr(actions, name).get(call_id))},
-            "node": {
-                name: getattr(context, name) for name, old in self._node.items() if getattr(context, name) is not old
-            },
-            "artifacts": [saved._asdict() for saved in self.saves.made],
-            "events": self._appended,
-            "ends_invocation": _has_ended(context) and not self._had_ended,
-        }
+        delta, found = actions.state_delta, dict[str, Any]()
+        if delta:
+            rewritten = fingerprints(delta, self.pending)
+            changed = (key for key in delta if key not in self.pending or rewritten[key] != self.pending[key])
+            found["state"] = {key: delta[key] for key in changed}
+        found["in_place"] = self.live.changed(besides=delta)
+        if (now := list(_plain_actions(actions))) != self._actions:
+            compared = zip(_PLAIN_ACTIONS, self._actions, now, strict=True)
+            found["actions"] = {name: new for name, old, new in compared if new != old}
+        for name in _BY_CALL_ID:
+            if asked := getattr(actions, name).get(context.function_call_id):
+                found.setdefault("requests", {})[name] = asked
+        for name, old in self._node.items():
+            if getattr(context, name) is not old:
+                found.setdefault("node", {})[name] = getattr(context, name)
+        found["artifacts"] = list(map(Saved._asdict, self.saves.made))
+        found["events"] = self._appended
+        found["ends_invocation"] = not self._had_ended and _has_ended(context)
         return {name: effect for name, effect in found.items() if effect}
 
 

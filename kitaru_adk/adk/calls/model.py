@@ -27,7 +27,16 @@ from kitaru_adk.adk.sessions.recording_service import transcript_of
 from kitaru_adk.adk.turn_context import ModelSite, TurnContext, Wrapping, enclosing_turn, model_site, recording_place
 from kitaru_adk.adk.usage import Count
 from kitaru_adk.errors import KitaruUsageError
-from kitaru_adk.runtime import ASYNC, RetryRule, Scope, current_scope, describe_changes, note_tokens, perform
+from kitaru_adk.runtime import (
+    ASYNC,
+    RetryRule,
+    Scope,
+    current_scope,
+    describe_changes,
+    is_under_limit,
+    note_tokens,
+    perform,
+)
 from kitaru_adk.values import Packed, Sealer
 
 
@@ -210,7 +219,7 @@ class ModelCall(GatedCheckpoint):
             self._note_failure()
             raise
         finally:
-            if count := usage.of_responses(self.streamed + self.held, None):
+            if is_under_limit() and (count := usage.of_responses(self.streamed + self.held, None)):
                 note_tokens(count["total_tokens"])
         self.has_answered = True
         return self.held
@@ -246,7 +255,11 @@ class ModelCall(GatedCheckpoint):
     def usage(self, result: Any) -> dict[str, Any] | None:
         last = usage.of_responses(result, self.request.model)
         counts = [*self.wasted, last] if last else self.wasted
-        return usage.with_cost(usage.total(counts), self.turn_context.cost_calculator) if counts else None
+        return (
+            usage.with_cost(usage.total(counts) if self.wasted else counts[0], self.turn_context.cost_calculator)
+            if counts
+            else None
+        )
 
     def check_substitute(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -137,14 +137,12 @@ class ToolCall(GatedCheckpoint):
     @property
     def unkeyed(self) -> dict[str, str]:
         """The fingerprints of inputs, such as a `defaultdict` or a NumPy value, to which a key of format 1 is blind."""
-        state = {key: value for key, value in self.batch.state.items() if key not in self.ignored_keys}
-        groups = (("argument", self.arguments), ("state key", state))
-        return {
-            f"{noun} {name!r}": packed.exact_digest
-            for noun, group in groups
-            for name, packed in group.items()
-            if packed.exact_digest
-        }
+        found = {}
+        for noun, group in (("argument", self.arguments), ("state key", self.batch.state)):
+            for name, packed in group.items():
+                if packed.exact_digest and (group is self.arguments or name not in self.ignored_keys):
+                    found[f"{noun} {name!r}"] = packed.exact_digest
+        return found
 
     @property
     def only_holds_calls(self) -> bool:
@@ -197,25 +195,34 @@ class ToolCall(GatedCheckpoint):
     def effects(self) -> Any:
         found = self.watch.effects()
         written, changed = found.get("state", {}), found.get("in_place", {})
-        if loose_keys := [key for key, value in (written | changed).items() if not is_storable(value)]:
-            self.give_up(f"it writes the state key {loose_keys[0]!r}, whose value cannot be stored")
-            found = {}
-        elif found and not is_storable([found.get(name) for name in ("actions", "requests", "node", "events")]):
-            self.give_up("it makes an action, output or event that cannot be stored")
-            found = {}
-        elif written:
-            found["overwrote"] = self._held([*written, *self.watch.pending, *self.batch.temporary])
-        self._note_changes(changed, is_recorded=False)
-        found |= {name: live_state.sealed(found[name]) for name in ("state", "in_place") if name in found}
-        read = {key: digest for key, digest in self.watch.live.found(changed).items() if key not in self.ignored_keys}
-        notes = {"read": read, "unkeyed": self.unkeyed, "called_back": self.was_called_back}
-        found |= {name: note for name, note in notes.items() if note}
+        if found:
+            found = self._recordable(found, written | changed)
+            self._note_changes(changed, is_recorded=False)
+        for key, digest in self.watch.live.found(changed).items():
+            if key not in self.ignored_keys:
+                found.setdefault("read", {})[key] = digest
+        if unkeyed := self.unkeyed:
+            found["unkeyed"] = unkeyed
+        if self.was_called_back:
+            found["called_back"] = True
         if self.batch.finished:
             found["after"] = list(self.batch.finished)
         if self.warning:
             found["warning"] = self.warning
         self._finish(written, is_recorded=False)
         return found | (super().effects() or {}) or None
+
+    def _recordable(self, found: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+        """What the watch has found, as a record holds it. Nothing, if some of it cannot be stored."""
+        if loose_keys := [key for key, value in state.items() if not is_storable(value)]:
+            self.give_up(f"it writes the state key {loose_keys[0]!r}, whose value cannot be stored")
+            return {}
+        if not is_storable([found.get(name) for name in ("actions", "requests", "node", "events")]):
+            self.give_up("it makes an action, output or event that cannot be stored")
+            return {}
+        if "state" in found:
+            found["overwrote"] = self._held([*found["state"], *self.watch.pending, *self.batch.temporary])
+        return found | {name: live_state.sealed(found[name]) for name in ("state", "in_place") if name in found}
 
     def give_up(self, reason: str) -> None:
         """What it did cannot be done again from a record, so every attempt runs it."""
@@ -320,7 +327,7 @@ class ToolCall(GatedCheckpoint):
             self.transcript.note_writes(in_place, is_recorded=is_recorded)
 
     def _finish(self, written: dict[str, Any], *, is_recorded: bool = True) -> None:
-        if self.transcript is not None:
+        if written and self.transcript is not None:
             self.transcript.note_writes(written, is_recorded=is_recorded)
         batch, call_id = self.batch, self.context.function_call_id
         if len(batch.call_ids) > 1 and (index := batch.call_ids.index(call_id)) not in batch.finished:

@@ -37,10 +37,12 @@ _sending: dict[Step, str] = {}
 
 def called_model(model: BaseLlm, request: LlmRequest) -> str:
     """The name of the model that a request will reach. A callback may have routed it by setting `request.model`."""
-    classes = {cls.__name__ for cls in model.__class__.__mro__}
     own: str = getattr(model, "model", "")
     routed: str | None = getattr(request, "model", None)
-    if not routed or classes & _READS_ITSELF:
+    if not routed or routed == own:
+        return own
+    classes = {cls.__name__ for cls in model.__class__.__mro__}
+    if classes & _READS_ITSELF:
         return own
     # A router that hands its request on unchanged has not named its delegate there.
     callers = {step.name: name for step, name in _sending.copy().items() if step.request is request}

@@ -25,7 +25,7 @@ class Watcher(BasePlugin):
                 invocation_context.invocation_id = recorded
 
     async def on_event_callback(self, *, invocation_context: Any, event: Event) -> None:
-        if not event.partial and (transcript := transcript_of(invocation_context)):
+        if not event.partial and (transcript := transcript_of(invocation_context)) and transcript.expected.remaining:
             transcript.expected.restore_call_ids(event)
 
     async def before_model_callback(self, *, callback_context: Any, llm_request: Any) -> None:

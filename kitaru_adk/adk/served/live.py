@@ -123,6 +123,7 @@ class LiveTurns:
         """While an attempt is in here, a cancellation from any process aborts its model calls."""
         number = scope.history.execution.number
         self._stoppable[number] = scope, can_be_interrupted
+        adk_state(scope).aborter.is_armed = True
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch(), context=contextvars.Context())
         try:

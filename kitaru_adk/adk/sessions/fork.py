@@ -267,6 +267,7 @@ class ReplayedSession(SessionPublisher):
             await turn.locks.release(self.queue, is_finished=True)
             await self._fork()
             await self.ensure_exists(turn.start)
+        await turn.look()
 
     def _must_fork(self, turn: PublishedTurn) -> bool:
         was_the_sources = self._is_live and bool(self._source_turns)

@@ -53,9 +53,9 @@ class NewerState:
 
     def show(self, state: dict[str, Any]) -> None:
         """Put the newer values into a running turn's state, over whatever its records have set."""
-        if values := self.values:
-            state.update(copy.deepcopy(values))
-            self._shown.update(values)
+        if self._current and self.may_be_shown:
+            state.update(copy.deepcopy(self._current))
+            self._shown.update(self._current)
 
     def note(self, delta: Mapping[str, Any], *, is_recorded: bool) -> None:
         """A call or an event writes these values, now or from its record."""

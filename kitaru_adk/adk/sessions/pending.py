@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Final, TypeAlias
 
+from google.adk.events.event import Event
+
 from kitaru_adk.adk import internals
 from kitaru_adk.adk.results import ADKHandoffRequest
 from kitaru_adk.adk.serialization import camel_case
@@ -30,6 +32,16 @@ class Pending:
 
     def __init__(self) -> None:
         self._by_request_id: dict[str | None, ADKHandoffRequest] = {}
+
+    def is_touched_by(self, events: Iterable[Event]) -> bool:
+        """Whether these events may ask or answer anything. Most turns do neither."""
+        for event in events:
+            if event.actions.requested_tool_confirmations or event.actions.requested_auth_configs:
+                return True
+            for call in event.get_function_calls():
+                if (call.name or "").startswith(internals.REQUEST_PREFIX):
+                    return True
+        return bool(self._by_request_id)
 
     def after(self, answered: Iterable[str | None], events: list[EventDict]) -> list[ADKHandoffRequest]:
         """What is pending after a turn whose message answered these requests."""

@@ -128,7 +128,7 @@ class Publication:
         self._later, self._lost_history, began_at = await self._split(held)
         own = self._earlier | {event.id: event for event in self.events}
         self._own_ids = {event.id: event.id for event in self._later if event.id in own}
-        for event in own.values():
+        for event in own.values() if self._later else ():
             self._find_copy(event)
         others = self.others()
         is_older = any(event.timestamp < began_at for event in itertools.islice(own.values(), 1))
@@ -144,7 +144,7 @@ class Publication:
     def _note(self, event: Event) -> None:
         self._positions[event.id] = len(self.events)
         self.events.append(event)
-        if event.id in self._published or event.id in (self._seen or ()) or self._find_copy(event):
+        if event.id in self._published or event.id in (self._seen or ()) or (self._later and self._find_copy(event)):
             self._note_published(event)
             self._own_ids.setdefault(event.id, event.id)
         else:
@@ -171,8 +171,6 @@ class Publication:
 
     def _find_copy(self, event: Event) -> bool:
         """Whether the session holds this event under another id: the service's own, or that of a rescue."""
-        if not self._later:
-            return False
         if event.id in self._own_ids.values():
             return True
         for real in self._later:
@@ -230,15 +228,20 @@ class Publication:
             await publisher.refresh()
         for tries_left in reversed(range(_RACES)):
             await self.look()
-            if self._lacking:
-                await publisher.choose_target(self, writes=bool(choose(self._lacking)))
-                await self.look()
-            if not choose(self._lacking):
+            if not self._lacking:
                 return
+            seen, ready = self._seen, choose(self._lacking)
+            await publisher.choose_target(self, writes=bool(ready))
+            if not (ready := ready if self._seen is seen else choose(self._lacking)):
+                return
+            # What a parallel branch adds from here on is not yet on disk.
+            seen, recorded = self._seen, len(self.events)
             await publisher.prepare_to_append(self.start)
             await self.look()
+            if self._seen is not seen:
+                ready = choose([event for event in self._lacking if self._positions[event.id] < recorded])
             try:
-                await self._append(choose(self._lacking))
+                await self._append(ready)
                 return
             except StaleSessionError:
                 if not tries_left:
@@ -260,9 +263,10 @@ class Publication:
         self._lost_history = []
         for event in ready:
             self._note_published(event)
-            self.newer.note_published(event.actions.state_delta)
+            if event.actions.state_delta:
+                self.newer.note_published(event.actions.state_delta)
         self._lacking = [event for event in self._lacking if event.id not in self._published]
-        has_others = bool(self.others())
+        has_others = bool(self._later and self.others())
         if has_others and not self._is_made_anew():
             self._warn(
                 f"Something else wrote to session {publisher.id!r} during this turn, as when a message comes before a "
@@ -284,6 +288,8 @@ class Publication:
         }
 
     def _allowed_delta(self, event: Event, withheld: list[str]) -> dict[str, Any]:
+        if not event.actions.state_delta:
+            return {}
         position, shares = self._positions[event.id], self.publisher.publishes_shared_state
         delta = {
             key: value

@@ -197,7 +197,8 @@ class SessionPublisher:
         if self.is_persistent:
             await self.scope.journal.commit(ASYNC)
             await self.scope.journal.flush(ASYNC)
-        await self.ensure_exists(start)
+        if self._session is None:
+            await self.ensure_exists(start)
 
     def as_published(self, event: Event, state_delta: dict[str, Any]) -> Event:
         """A copy for the service, which may edit it, with this state delta."""
@@ -247,7 +248,10 @@ class SessionPublisher:
         return True
 
     async def choose_target(self, turn: PublishedTurn, *, writes: bool) -> None:
-        """The turn has made something that the session lacks. With `writes`, that is about to be written."""
+        """The turn has made something that the session lacks. With `writes`, that is about to be written.
+
+        If the target changes, the turn is made to look at it.
+        """
 
     def note_turn(self, turn: PublishedTurn) -> None:
         """The turn has ended."""
@@ -266,7 +270,9 @@ class SessionPublisher:
         if not isinstance(self.service, InMemorySessionService):
             return False
         stored = self._stored_in_memory()
-        return self.exists if stored is None else not self.exists or len(stored.events) != len(self._held or ())
+        if stored is None or self._session is None:
+            return stored is not self._session
+        return len(stored.events) != len(self._held or ())
 
     def _is_elsewhere(self, key: str) -> bool:
         """Whether the service holds this key apart from the session, so that creating one must not set it back."""

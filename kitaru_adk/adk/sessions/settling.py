@@ -1,5 +1,7 @@
 """Which of a turn's events may go into the real session yet, and whether one is there already."""
 
+import itertools
+import operator
 from typing import Any, Final
 
 from google.adk.events.event import Event
@@ -10,6 +12,8 @@ from kitaru_adk.adk.sessions.events import Lane
 RESCUED_PREFIX: Final = "rescued-"
 """Before the id of an event that a later turn made, of a call that finished just before a crash."""
 
+_id_of: Final = operator.attrgetter("id")
+
 
 def settled(events: list[Event]) -> list[Event]:
     """The events that leave no function call open. A model refuses a history with an open call.
@@ -17,15 +21,16 @@ def settled(events: list[Event]) -> list[Event]:
     A call is held back with its answers so far, and with the requests to a person that they gave rise to. Other
     branches, and the agents that run inside the call, do not wait for it.
     """
-    answered = {response.id for event in events for response in event.get_function_responses()}
+    answers = [set(map(_id_of, event.get_function_responses())) for event in events]
+    answered = {*itertools.chain(*answers)}
     held_calls: set[str | None] = set()
     held_lanes: set[Lane] = set()
     ready = []
-    for event in events:
-        calls = {call.id for call in event.get_function_calls()}
+    for event, responses in zip(events, answers, strict=True):
+        calls = set(map(_id_of, event.get_function_calls()))
         is_open = not calls.difference(event.long_running_tool_ids or ()) <= answered
         is_request = bool(calls) and bool(event.long_running_tool_ids) and Lane.of_event(event) in held_lanes
-        if is_open or is_request or any(response.id in held_calls for response in event.get_function_responses()):
+        if is_open or is_request or not held_calls.isdisjoint(responses):
             held_calls |= calls
             held_lanes.add(Lane.of_event(event))
         else:

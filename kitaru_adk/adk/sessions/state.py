@@ -34,6 +34,8 @@ def updated(state: Frozen, delta: Mapping[str, Any], sealer: Sealer, warn: Calla
 
 
 def fingerprints(state: Mapping[str, Any], keys: Collection[str] | None = None) -> dict[str, str]:
+    if not state or (keys is not None and not keys):
+        return {}
     chosen = state if keys is None else {key: state[key] for key in keys if key in state}
     marked = values.with_secrets_marked(chosen)
     return {key: _fingerprint(value) for key, value in marked.items()}
@@ -74,7 +76,8 @@ class CommittedState:
         lane = Lane.of_event(event)
         self._by_lane.pop(lane, None)
         self._by_lane[lane] = self._current
-        if call_ids := [call.id for call in event.get_function_calls()]:
+        if calls := event.get_function_calls():
+            call_ids = [call.id for call in calls]
             temporary = fingerprints(live, [key for key in live if key.startswith(State.TEMP_PREFIX)])
             self._batches.update(dict.fromkeys(call_ids, ToolBatch(self._current, call_ids, temporary=temporary)))
 

@@ -69,9 +69,13 @@ class Transcript:
         journal, store = self._scope.journal, self._scope.journal.store
         with self._scope.journal.guarded():
             packed, loose_keys = events.pack(event, store.sealer)
-            data = journal.pack({"event": packed, "loose": loose_keys} if loose_keys else {"event": packed})
+            if loose_keys:
+                data = journal.pack({"event": packed, "loose": loose_keys})
+            else:
+                data = f'{{"event":{journal.keep(packed)}}}'
             copy: Event = plain_copy(event) if packed.is_plain else store.peek(packed)
-        copy.actions.state_delta.update({key: event.actions.state_delta[key] for key in loose_keys})
+        for key in loose_keys:
+            copy.actions.state_delta[key] = event.actions.state_delta[key]
         if earlier is not None and earlier in self.expected.own:
             self.expected.own.remove(earlier)
             entry = earlier.entry
@@ -86,7 +90,7 @@ class Transcript:
 
     def note_writes(self, delta: Mapping[str, Any], *, is_recorded: bool) -> None:
         """A call or an event writes to state, now or from its record."""
-        if self.newer is not None:
+        if delta and self.newer is not None:
             self.newer.note(delta, is_recorded=is_recorded)
 
     def show_newer_state(self, live_state: dict[str, Any]) -> None:

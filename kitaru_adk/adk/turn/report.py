@@ -35,7 +35,7 @@ def build_report(
 ) -> ADKRunResult:
     calls = list(calls)
     dicts = list(map(json_form, events))
-    unanswered = pending.after(answered, list(dicts))
+    unanswered = pending.after(answered, list(dicts)) if pending.is_touched_by(events) else []
     finals = (event.content for event in reversed(events) if event.is_final_response())
     failure = None if unanswered else error_responses.failure_of(events)
     # A node's exception is an event with a code too. It has no finish reason, and the node was tried again.

@@ -115,7 +115,7 @@ class Call(abc.ABC):
 
     def signature(self) -> str:
         """What tells this call from the others in its scope, and is the same on every attempt."""
-        arguments = (f"{name}={packed.digest}" for name, packed in sorted(self.arguments.items()))
+        arguments = [f"{name}={packed.digest}" for name, packed in sorted(self.arguments.items())]
         return values.hash_of(self.kind, self.name, *arguments)[:16]
 
     @abc.abstractmethod

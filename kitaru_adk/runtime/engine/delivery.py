@@ -168,7 +168,7 @@ class Delivery:
         scope = self._scope
         if scope.parent is None and not scope.attempt.lifecycle.abandoned:
             await scope.journal.flush(self._io)  # the flow body may act on what it gets
-        if not self._has_had_turn:
+        if self._place is not None and not self._has_had_turn:
             await self._await_turn()
 
     async def _await_turn(self) -> None:

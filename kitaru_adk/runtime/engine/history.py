@@ -53,7 +53,8 @@ class History:
     def descendants(self, slot: str) -> Iterator[CheckpointRecord]:
         for child in self.children.get(slot, ()):
             yield child
-            yield from self.descendants(child.slot)
+            if child.slot in self.children:
+                yield from self.descendants(child.slot)
 
     def ancestors(self, checkpoint: CheckpointRecord) -> Iterator[CheckpointRecord]:
         while checkpoint.parent is not None:
@@ -86,6 +87,7 @@ class Claims:
         self._lock = threading.Lock()
         self._groups: dict[tuple[str, str], _EqualCalls] = collections.defaultdict(_EqualCalls)
         self._unclaimed: dict[tuple[str, str], dict[str, CheckpointRecord]] = collections.defaultdict(dict)
+        self.has_records = bool(history.children.get(parent))
         for record in history.children.get(parent, ()):
             group = self._groups[record.branch, record.signature]
             group.unclaimed.append(record)

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import logging
 import time
+from collections.abc import Awaitable
 from typing import Any, NoReturn
 
 from kitaru_adk import probes
@@ -15,7 +16,7 @@ from kitaru_adk.runtime.engine.concurrency.timeouts import times_out_before
 from kitaru_adk.runtime.engine.scope import Scope
 from kitaru_adk.runtime.engine.tries.backoff import Backoff
 from kitaru_adk.runtime.engine.tries.limits import Place
-from kitaru_adk.runtime.engine.tries.retries import _could_go_better, with_retries
+from kitaru_adk.runtime.engine.tries.retries import could_go_better, with_retries
 from kitaru_adk.runtime.failures import describe_error
 from kitaru_adk.runtime.interruptions import Parked
 from kitaru_adk.runtime.sync_async import IOMode, complete, in_thread
@@ -67,15 +68,17 @@ class CallRun:
             return await self._finish(result)
         finally:
             try:
-                await self._leave_place()  # only now, so that nothing comes between a result and its commit
+                if self._place is not None:
+                    await self._leave_place()  # only now, so that nothing comes between a result and its commit
             finally:
                 self.outer.in_flight.running.discard(self.scope)
 
-    async def _tries(self) -> Any:
-        if (rule := self.call.retry_rule()) is None:
-            return await with_retries(self._try, self.call.config.get("retries", 0), self.io, self._may_repeat)
-        backoff = Backoff(rule, lambda: self.scope, self.record, self.io)
-        return await backoff.run(self._try, lambda error: _could_go_better(error) and self._may_repeat())
+    def _tries(self) -> Awaitable[Any]:
+        if (rule := self.call.retry_rule()) is not None:
+            backoff = Backoff(rule, lambda: self.scope, self.record, self.io)
+            return backoff.run(self._try, lambda error: could_go_better(error) and self._may_repeat())
+        retries = self.call.config.get("retries")
+        return with_retries(self._try, retries, self.io, self._may_repeat) if retries else self._try()
 
     async def _leave_place(self) -> None:
         place, self._place = self._place, None
@@ -102,7 +105,8 @@ class CallRun:
             self.outer.in_flight.running.add(self.scope)
             self.outer.in_flight.running.discard(last)
         attempt.lifecycle.check()
-        await self._leave_place()
+        if is_retry:
+            await self._leave_place()
         limit = self.call.config.get("rate_limit")
         if limit is not None and not (attempt.mode.is_dry_run and self.call.is_container):
             self._place = Place(limit, self.scope, self.call, self.io, is_retry=is_retry)
@@ -147,7 +151,7 @@ class CallRun:
         attempt.ran.add(record.slot)
         if record.asks:
             await attempt.journal.flush(self.io)
-        if not self.call.is_container:
+        if probes.observer is not None and not self.call.is_container:
             probes.reach(f"start of {self.call.label}")
 
     async def _within(self, seconds: float) -> Any:
@@ -185,7 +189,7 @@ class CallRun:
         try:
             with attempt.journal.guarded():
                 packed, result = call.pack(result, attempt.journal.sealer)
-            self._note_effects()
+                record.effects = None if (effects := call.effects()) is None else attempt.journal.pack(effects)
         except UnstorableError as error:
             await self._fail(error, CheckpointStatus.IN_DOUBT)
         record.result, record.failure = attempt.journal.keep(packed), None

@@ -60,17 +60,15 @@ class FinishOrder:
     """
 
     def __init__(self, records: Sequence[CheckpointRecord], put: Callable[[CheckpointRecord], None]) -> None:
-        ended = sorted(filter(_has_place, records), key=_rank)
-        is_due = [record.has_outcome or record.cancellation is not None for record in ended]
-        self._recorded = collections.OrderedDict((record.slot, record) for record in itertools.compress(ended, is_due))
+        self._recorded: collections.OrderedDict[str, CheckpointRecord] = collections.OrderedDict()
         """The outcomes of earlier attempts that are still to be delivered."""
-        self._optional = {record.slot for record in ended[[*is_due, False].index(False) :]}
+        self._optional: set[str] = set()
         """Those that may have followed from a failure that is now tried again."""
-        self._unmade = collections.OrderedDict((record.slot, record) for record in records if _has_started(record))
+        self._unmade: collections.OrderedDict[str, CheckpointRecord] = collections.OrderedDict()
         """The calls of earlier attempts that have not been made again, in the order in which they started."""
         self._new: collections.OrderedDict[str, Place] = collections.OrderedDict()
         self._places: dict[str, Place] = {}
-        self._numbers = itertools.count(max((record.sequence or 0 for record in ended), default=0) + 1)
+        self._numbers = itertools.count(self._expect(records) + 1 if records else 1)
         self._put = put
         self._was_overtaken = False
         self._progressed_at = time.monotonic()
@@ -80,6 +78,15 @@ class FinishOrder:
         self._lock = threading.RLock()
         self.held_by_events = 0
         """How many of the scope's calls wait for their place among a turn's events, which outranks this order."""
+
+    def _expect(self, records: Sequence[CheckpointRecord]) -> int:
+        """Gives the highest number among them."""
+        ended = sorted(filter(_has_place, records), key=_rank)
+        is_due = [record.has_outcome or record.cancellation is not None for record in ended]
+        self._recorded.update((record.slot, record) for record in itertools.compress(ended, is_due))
+        self._optional.update(record.slot for record in ended[[*is_due, False].index(False) :])
+        self._unmade.update((record.slot, record) for record in records if _has_started(record))
+        return max((record.sequence or 0 for record in ended), default=0)
 
     def enter(self, record: CheckpointRecord, caller: TaskName) -> Place:
         """A call has found its record."""
@@ -104,6 +111,8 @@ class FinishOrder:
         """Hold an outcome until those before it are delivered. False if the scope is unwinding and they will not be."""
         if io.blocking and running_loop() is not None:
             return True  # waiting would block the very loop that it waits for
+        if not self._recorded and len(self._places) == 1 and self._last_caller in (None, place.caller):
+            return True  # as in all code that makes one call after another
         arrived_at = time.monotonic()
         loan: Future[None] | None = None
         while True:

@@ -52,6 +52,8 @@ class Permission:
     async def obtain(self) -> Given | Reuse | None:
         """None if the call is to run. Parks until each question has its answer."""
         consent, call = self.scope.attempt.consent, self.call
+        if consent is None and not (self.record.asks or self.scope.cleanups):
+            return None
         if consent is not None and not self.record.attempts:
             return await self._obtain_in_replay(consent)
         if (concern := self._undo_concern() or self._own_doubt()) and (instead := await self._ask(concern)):

@@ -66,13 +66,14 @@ async def _find_record(scope: Scope, call: Call, io: IOMode) -> CheckpointRecord
     """The record in the call's slot, or a new one that is not yet written."""
     claims, signature = scope.claims, call.signature()
     task = task_name() if call.task is None else call.task
-    await _grace(io, lambda: claims.contested(call.branch, signature, task))
-    if record := claims.claim(call.branch, signature, task):
-        return record
-    passed_over = functools.partial(claims.passed_over, call.name, task, is_container=call.is_container)
-    await _grace(io, lambda: passed_over() is not None)
-    if record := passed_over():
-        raise await _divergence(scope, call, record, io)
+    if claims.has_records:
+        await _grace(io, lambda: claims.contested(call.branch, signature, task))
+        if record := claims.claim(call.branch, signature, task):
+            return record
+        passed_over = functools.partial(claims.passed_over, call.name, task, is_container=call.is_container)
+        await _grace(io, lambda: passed_over() is not None)
+        if record := passed_over():
+            raise await _divergence(scope, call, record, io)
     return CheckpointRecord(
         position=scope.journal.next_position(),
         slot=claims.new_slot(call.branch, signature),
@@ -112,6 +113,10 @@ class _Decision:
         self.scope, self.call, self.record, self.io = scope, call, record, io
         self.attempt = scope.attempt
         self.inputs: dict[str, Any] = {}
+        self.is_backtest = self.attempt.mode is Mode.BACKTEST
+        own = call.config.get("cache")
+        may_be_cached = not call.is_container and scope.host.trial is None  # no case answers another's call
+        self.cache_lifetime: bool | timedelta = may_be_cached and (self.attempt.cache if own is None else own)
 
     async def result(self) -> Any:
         record, call, source = self.record, self.call, self.attempt.source
@@ -201,7 +206,7 @@ class _Decision:
 
     async def from_cache_or_run(self) -> Any:
         record, call, attempt = self.record, self.call, self.attempt
-        lifetime = self.cache_lifetime()
+        lifetime = self.cache_lifetime
         if lifetime and (attempt.source is None or attempt.source.allows_cache):
             since = time.time() - lifetime.total_seconds() if isinstance(lifetime, timedelta) else 0.0
             if found := await attempt.journal.ask_store(self.io, attempt.find_cached, self.cache_key(), since):
@@ -216,11 +221,6 @@ class _Decision:
                     return await self.reuse(history, original, effects, f"cached by {history.execution.exec_id}")
         await call.wait_for_order(None, recorded=False)
         return await self.run()
-
-    def cache_lifetime(self) -> bool | timedelta:
-        own = self.call.config.get("cache")
-        may_be_cached = not self.call.is_container and self.scope.host.trial is None  # no case answers another's call
-        return may_be_cached and (self.attempt.cache if own is None else own)
 
     def cache_key(self) -> str:
         """Equal calls in one execution are separate calls, so each occurrence has a cache entry of its own."""
@@ -284,7 +284,7 @@ class _Decision:
             return await self.adopt(attempt.source, instead)
         if instead is None and not call.is_container and (trial := self.scope.host.trial) is not None:
             return await self.run_in_trial(trial)
-        call_run = CallRun(self.scope, call, record, self.io, self.cache_key() if self.cache_lifetime() else None)
+        call_run = CallRun(self.scope, call, record, self.io, self.cache_key() if self.cache_lifetime else None)
         return await (call_run.run() if instead is None else call_run.finish_with(instead))
 
     async def run_in_trial(self, trial: Trial) -> Any:
@@ -306,10 +306,6 @@ class _Decision:
             if record.attempts:
                 trial.model_seconds += model_seconds(attempt.history, record)
                 trial.budget.note_paid(record)
-
-    @property
-    def is_backtest(self) -> bool:
-        return self.attempt.mode is Mode.BACKTEST
 
     def interception(self) -> Interception:
         assert self.attempt.source is not None

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Final, Protocol
@@ -24,6 +25,7 @@ from kitaru_adk.runtime.sync_async import POLL_SECONDS, IOMode, current_task
 from kitaru_adk.store.records import CheckpointRecord, ExecutionStatus, Influence
 
 _LOOP_TURNS: Final = 5
+_has_timed_out: Final = operator.attrgetter("timed_out")
 
 
 class RunningCall(Protocol):
@@ -76,12 +78,16 @@ class Scope:
     ) -> None:
         self.attempt = attempt
         self.parent = parent
+        self.around: tuple[Scope, ...] = (parent, *parent.around) if parent else ()
+        """The scopes that enclose it, innermost first."""
         self.call = call
         self.record = record
         self.slot = record.slot if record else None
         self.exec_id = attempt.exec_id
         self.mode = attempt.mode
         self.host = attempt.host
+        self.records_everything = self.mode is Mode.BACKTEST or self.host.trial is not None
+        """In a backtest: every model call and tool call comes to the engine, whether or not it is set to."""
         self.history = attempt.history
         self.journal = attempt.journal
         self.waits = attempt.waits
@@ -90,7 +96,7 @@ class Scope:
         """On the `root`: what the ADK layer keeps for as long as the attempt lives."""
         recorded = attempt.history.children.get(self.slot, ())
         self.claims = Claims(self.slot, attempt.history)
-        self.cleanups = [call for call in recorded if call.task.endswith(CLEANUP)]
+        self.cleanups = [call for call in recorded if call.task.endswith(CLEANUP)] if recorded else []
         """The calls that finished here while the error of an earlier try was on its way out."""
         self.finish_order = FinishOrder(list(filter(self.orders, recorded)), self.journal.put)
         self.cancellations = CancellationTracker()
@@ -106,17 +112,12 @@ class Scope:
     @property
     def root(self) -> "Scope":
         """The scope of the flow's body."""
-        return self if self.parent is None else self.parent.root
+        return self.around[-1] if self.around else self
 
     @property
     def source_history(self) -> History | None:
         """In a replay, what its source recorded."""
         return self.attempt.source.history if self.attempt.source else None
-
-    @property
-    def records_everything(self) -> bool:
-        """In a backtest: every model call and tool call comes to the engine, whether or not it is set to."""
-        return self.mode is Mode.BACKTEST or self.host.trial is not None
 
     @property
     def skipped(self) -> list[CheckpointRecord]:
@@ -147,12 +148,9 @@ class Scope:
         """Whether the call in this slot has really run in this attempt."""
         return slot in self.attempt.ran
 
-    def lineage(self) -> Iterator["Scope"]:
+    def lineage(self) -> tuple["Scope", ...]:
         """This scope, then each that encloses it."""
-        scope: Scope | None = self
-        while scope is not None:
-            yield scope
-            scope = scope.parent
+        return self, *self.around
 
     def ask(self, question: Question) -> Answer | None:
         """The answer, or None if there is none yet. The wait is then open, and the caller is to park."""
@@ -242,7 +240,7 @@ class Scope:
     @property
     def is_left_behind(self) -> bool:
         """It, or a call around it, has timed out: code that still runs here has no one waiting for it."""
-        return any(scope.timed_out for scope in self.lineage())
+        return self.timed_out or any(map(_has_timed_out, self.around))
 
     @property
     def admits_calls(self) -> bool:
@@ -258,8 +256,7 @@ class Scope:
     @property
     def may_park(self) -> bool:
         """Whether this call can wait parked at no cost: running the calls around it again repeats nothing."""
-        around = self.parent.lineage() if self.parent else ()
-        return not self.mode.is_dry_run and all(scope.call is None or scope.call.is_container for scope in around)
+        return not self.mode.is_dry_run and all(scope.call is None or scope.call.is_container for scope in self.around)
 
     def orders(self, record: CheckpointRecord) -> bool:
         """Whether this call has a place in `finish_order`. A turn's model and tool calls follow its events instead."""

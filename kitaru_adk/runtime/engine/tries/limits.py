@@ -37,6 +37,11 @@ _lines = weakref.WeakKeyDictionary()
 """Each event loop's waiters, by store and limit and in order. Only the first of a line polls the store."""
 
 
+def is_under_limit() -> bool:
+    """Whether the running code has a place under a rate limit."""
+    return bool(_held.get())
+
+
 def note_tokens(tokens: int) -> None:
     """A model has used these tokens. They count once against each limit that the running code is under."""
     for place in {place.limit.name: place for place in _held.get()}.values():

@@ -28,7 +28,7 @@ async def with_retries(
 
     def should_retry(state: tenacity.RetryCallState) -> bool:
         error = state.outcome.exception() if state.outcome else None
-        if error is not None and not (isinstance(error, Exception) and _could_go_better(error) and may_repeat()):
+        if error is not None and not (isinstance(error, Exception) and could_go_better(error) and may_repeat()):
             return False
         return policy.retry(state)
 
@@ -60,6 +60,6 @@ def _backoff(count: int) -> tenacity.BaseRetrying:
     )
 
 
-def _could_go_better(error: BaseException) -> bool:
-    # The call took effect, and running it again would only end the same way.
+def could_go_better(error: BaseException) -> bool:
+    """False if the call took effect, and running it again would only end the same way."""
     return not any(isinstance(cause, UnstorableError) for cause in cause_chain(error).values())
