@@ -102,10 +102,10 @@ class Database(Protocol):
     def flush_soon(self) -> Future[None]:
         """`flush` on another thread, shared with whoever else is asking."""
 
-    def start_flush(self, *, hurries: bool) -> None:
+    def start_flush(self) -> None:
         """`flush_soon`, for a caller that has other work to do before it needs the outcome.
 
-        One that `hurries` stands still for a fraction of a millisecond, so that the other thread can begin at once.
+        It stands still for a fraction of a millisecond at most, so that the other thread can begin at once.
         """
 
     def let_flush_end(self) -> None:

@@ -114,7 +114,9 @@ class OwnedRows(Generic[Row]):
 
     def write(self, db: Transaction, number: int, *records: Row) -> list[Value | None]:
         """Gives the encoded values in these rows."""
-        rows, texts = [], list[Value | None]()
+        rows: list[tuple[Any, ...]] = []
+        texts: list[Value | None] = []
+        record: Any
         for record in records:
             rows.append((number * POSITIONS + record.position, *self._values(record)))
             texts += map(getattr, itertools.repeat(record), self._value_fields)

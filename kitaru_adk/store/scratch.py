@@ -91,7 +91,7 @@ class _UnsyncedDatabase(SqliteDatabase):
         self.flushed = self.commits
         super().flush()  # which still folds the log in when that is due
 
-    def start_flush(self, *, hurries: bool) -> None:
+    def start_flush(self) -> None:
         self.flush()
 
     def flush_soon(self) -> Future[None]:

@@ -12,7 +12,7 @@ from typing import Any, Final
 import orjson
 
 TAG: Final = "$sections"
-SECTION_BYTES: Final = 4096
+SECTION_BYTES: Final = 2048
 """The mean size of a run of items."""
 _BRANCHES: Final = 8
 """The mean length of a list of sections."""

@@ -195,8 +195,7 @@ class SessionPublisher:
     async def prepare_to_append(self, start: SessionSnapshot) -> None:
         """Put the records on disk, or a power cut could leave events in the session that none explains."""
         if self.is_persistent:
-            await self.scope.journal.commit(ASYNC)
-            await self.scope.journal.flush(ASYNC)
+            await self.scope.journal.sync(ASYNC)
         if self._session is None:
             await self.ensure_exists(start)
 

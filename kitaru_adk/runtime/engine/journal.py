@@ -50,8 +50,7 @@ class Journal:
         self._lifecycle = lifecycle
         self._unflushed = 0
         self._commits_seen = 0
-        self._is_alone = True
-        """No other execution in this process has committed lately, so a short standstill holds none of them up."""
+        self._has_started_flush = False
         self._batch = Batch()
         self._stored: set[str] = set()
         """The blobs that it need not write again: the execution holds them."""
@@ -172,11 +171,13 @@ class Journal:
             raise Parked
         database = self.store.database
         await self.ask_store(io, self._commit, starting, ending)
-        self._is_alone, self._commits_seen = database.commits == self._commits_seen + 1, database.commits
+        # Executions that commit in turns share their syncs, and keep the loop busy meanwhile.
+        is_alone, self._commits_seen = database.commits == self._commits_seen + 1, database.commits
         if durable:
             self._unflushed = database.commits
-            if not io.blocking:
-                database.start_flush(hurries=self._is_alone)  # the disk works while ADK prepares the next call
+            self._has_started_flush = is_alone and not io.blocking
+            if self._has_started_flush:
+                database.start_flush()  # the disk works while ADK prepares the next call
 
     async def check_in(self, io: IOMode) -> None:
         """Commit, and stop the attempt if the execution has been cancelled, as the start of a call would."""
@@ -185,9 +186,15 @@ class Journal:
         if execution is not None and execution.status == ExecutionStatus.CANCELLED:
             raise self._lifecycle.interrupt(Cancelled())
 
+    async def sync(self, io: IOMode) -> None:
+        """`commit` and `flush` at once."""
+        await self.commit(io, durable=False)
+        self._unflushed, self._has_started_flush = self.store.database.commits, False
+        await self.flush(io)
+
     async def flush(self, io: IOMode) -> None:
         database = self.store.database
-        if database.flushed < self._unflushed and self._is_alone and not io.blocking:
+        if database.flushed < self._unflushed and self._has_started_flush:
             database.let_flush_end()
         if database.flushed < self._unflushed:
             with self.guarded():

@@ -298,8 +298,7 @@ async def _announce(attempt: Attempt, io: IOMode) -> None:
     new = {wait.wait_id for wait in attempt.waits.open.values() if not (wait.timer or wait.announced)}
     if hook is None or not new or attempt.mode.is_dry_run:
         return
-    await attempt.journal.commit(io)  # whoever is told can then answer at once
-    await attempt.journal.flush(io)
+    await attempt.journal.sync(io)  # whoever is told can then answer at once
     for wait in await attempt.journal.ask_store(io, pending_waits, store, attempt.history.execution):
         if wait.wait_id in new:
             try:

@@ -219,7 +219,7 @@ class PostgresDatabase:
     def flush(self) -> None:
         pass
 
-    def start_flush(self, *, hurries: bool) -> None:
+    def start_flush(self) -> None:
         pass
 
     def let_flush_end(self) -> None:

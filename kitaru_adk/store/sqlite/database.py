@@ -250,8 +250,8 @@ class SqliteDatabase:
     def flush_soon(self) -> Future[None]:
         return self._flusher.request(self.flush)
 
-    def start_flush(self, *, hurries: bool) -> None:
-        self._flusher.start(self.flush, hurries=hurries)
+    def start_flush(self) -> None:
+        self._flusher.start(self.flush)
 
     def let_flush_end(self) -> None:
         self._flusher.let_end()

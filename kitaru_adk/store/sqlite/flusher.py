@@ -20,19 +20,12 @@ class Flusher:
         self._next: Future[None] | None = None
         self._begun, self._syncing = threading.Lock(), threading.Lock()
 
-    def start(self, flush: Callable[[], None], *, hurries: bool = False) -> None:
-        """Have a sync made. A caller that `hurries` lets go of the GIL until the thread has begun, if that is idle."""
+    def start(self, flush: Callable[[], None]) -> None:
+        """Have a sync made, and if the thread is idle, let go of the GIL until it has begun."""
+        is_idle = not (self._is_requested or self._syncing.locked())
         with self._lock:
-            if self._is_requested:
-                return
-            self._is_requested = True
-            self._begun.acquire(blocking=False)
-            hurries = hurries and not self._syncing.locked()
-            self._requests.put(flush)
-            if not self._is_running:
-                self._is_running = True
-                threading.Thread(target=self._serve, name="kitaru-adk-sync", daemon=True).start()
-        if hurries:
+            self._ask(flush)
+        if is_idle:
             self._begun.acquire(timeout=_HANDOVER_SECONDS)
 
     def let_end(self) -> None:
@@ -43,11 +36,20 @@ class Flusher:
     def request(self, flush: Callable[[], None]) -> Future[None]:
         """The outcome of the next sync to begin."""
         with self._lock:
-            if (done := self._next) is None:
-                done = self._next = Future()
-                done.set_running_or_notify_cancel()  # it is shared, so no one waiter may cancel it
-        self.start(flush)
-        return done
+            if self._next is None:
+                self._next = Future()
+                self._next.set_running_or_notify_cancel()  # it is shared, so no one waiter may cancel it
+            self._ask(flush)
+            return self._next
+
+    def _ask(self, flush: Callable[[], None]) -> None:
+        if not self._is_requested:
+            self._is_requested = True
+            self._begun.acquire(blocking=False)
+            self._requests.put(flush)
+        if not self._is_running:
+            self._is_running = True
+            threading.Thread(target=self._serve, name="kitaru-adk-sync", daemon=True).start()
 
     def _serve(self) -> None:
         while True:
