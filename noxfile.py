@@ -42,7 +42,7 @@ def lowest_adk(session: nox.Session) -> None:
     paths.append("tests/serving/test_server.py")
     # A whole-turn checkpoint touches little of ADK, so the shapes alone try it here.
     names = "(test_shapes.py or not runner_call) and not litellm"
-    subset = [*paths, "-m", "not costly and not live_gemini", "-k", names]
+    subset = [*paths, "--costly", "-k", names]
     session.run("pytest", "-n", "auto", *(session.posargs or subset))
 
 
@@ -51,8 +51,9 @@ def crashes(session: nox.Session) -> None:
     """Kill every agent shape at every crash point, under each strategy and session service, and print the count."""
     session.install("-e", ".[test]")
     # No xdist: the harness keeps every core busy by itself.
-    session.run("pytest", "tests/adk/shapes", "--all-crashes", "-k", "being_killed or second_message", *session.posargs)
-    session.run("pytest", "tests/runtime/engine/test_generated_flows.py", "--generated-flows=500")
+    matrix = ["tests/adk/shapes", "--all-crashes", "--costly", "-k", "being_killed or second_message"]
+    session.run("pytest", *matrix, *session.posargs)
+    session.run("pytest", "tests/runtime/engine/test_generated_flows.py", "--costly", "--generated-flows=500")
 
 
 @nox.session(default=False)

@@ -14,7 +14,8 @@ from tests.support.postgres import Postgres
 
 def pytest_addoption(parser):
     parser.addoption("--all-stores", action="store_true", help="run every case of `both_stores` tests on PostgreSQL")
-    parser.addoption("--thorough", action="store_true", help="also run the slow tests that are marked `thorough`")
+    parser.addoption("--costly", action="store_true", help="also run the tests that are marked `costly`, as CI does")
+    parser.addoption("--thorough", action="store_true", help="also run those, and the ones that are marked `thorough`")
     parser.addoption("--generated-flows", type=int, default=6, help="how many generated flows to kill and resume")
 
 
@@ -22,6 +23,8 @@ def pytest_collection_modifyitems(config, items):
     spare = set() if config.getoption("all_stores") else _spare_postgres_cases(items)
     if not config.getoption("thorough"):
         spare |= _thorough_cases([item for item in items if item not in spare])
+        if not config.getoption("costly"):
+            spare |= {item for item in items if item.get_closest_marker("costly")}
     config.hook.pytest_deselected(items=[item for item in items if item in spare])
     items[:] = [item for item in items if item not in spare]
     # A fork costs in proportion to the memory of its parent, and importing LiteLLM doubles that.

@@ -57,6 +57,7 @@ def test_a_feature_without_its_extra_says_what_to_install(extra, library, comman
     assert distribution(library) in names(PROJECT["optional-dependencies"][extra])
 
 
+@pytest.mark.costly
 def test_the_package_declares_what_it_imports_and_no_more():
     declared = names(PROJECT["dependencies"])
     for extra, _, _ in FEATURES:

@@ -3,11 +3,14 @@
 import ast
 from pathlib import Path
 
+import pytest
+
 import kitaru_adk
 
 SOURCE = Path(kitaru_adk.__file__).parent
 
 
+@pytest.mark.costly
 def test_only_the_runtime_reaches_from_a_scope_into_its_attempt():
     reaching = [
         f"{path.relative_to(SOURCE)}:{node.lineno}"

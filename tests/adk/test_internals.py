@@ -57,6 +57,7 @@ def test_a_genai_client_keeps_its_retry_options():
     assert internals.retry_options_of_client(client) == options
 
 
+@pytest.mark.costly
 def test_a_litellm_keeps_its_arguments(monkeypatch):
     monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or importing it fetches a price list
     pytest.importorskip("litellm")

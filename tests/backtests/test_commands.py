@@ -27,6 +27,7 @@ def escalate(order): return {}
 """
 
 
+@pytest.mark.costly
 def test_the_command_reports_and_sets_its_exit_code(ledger):
     Support().record("A", "B")
     Path("app.py").write_text(APP)

@@ -55,6 +55,7 @@ def approve(*more):
     return executions("input", "r1", "--value", "true", "--resume", *more)
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 def test_a_script_is_continued_by_the_command_that_it_printed(tmp_path):
     (tmp_path / "job.py").write_text(
@@ -68,6 +69,7 @@ def test_a_script_is_continued_by_the_command_that_it_printed(tmp_path):
     assert run.stdout.endswith("Result\n  true\n")
 
 
+@pytest.mark.costly
 def test_listing_imports_neither_adk_nor_pydantic(waiting):
     command = [sys.executable, "-X", "importtime", "-m", "kitaru_adk", "executions", "list"]
     run = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -132,6 +134,7 @@ def test_recover_continues_a_crashed_execution(waiting, client, after, code, sta
     assert (run.code, [item["status"] for item in run.json["items"]]) == (code, [status])
 
 
+@pytest.mark.costly
 def test_list_filters_and_pages(waiting, store):
     refund.with_options(exec_id="r2").run("B")
     assert executions("cancel", "r2").code == 0

@@ -2,6 +2,8 @@
 
 import contextlib
 
+import pytest
+
 from kitaru_adk import KitaruExecutionError, RateLimit, checkpoint, flow, gather
 from kitaru_adk.runtime.engine.tries import limits
 from tests.cli.terminal import executions as command
@@ -53,6 +55,7 @@ def test_a_dry_run_leaves_no_child_in_doubt(client):
     assert stopped[2:4] == ["would", "run"]
 
 
+@pytest.mark.costly
 def test_a_flow_that_waits_for_its_turn_names_the_limit(monkeypatch):
     monkeypatch.setattr(limits, "SETTLING_SECONDS", 0.02)
     text = checkpoint(name="text", rate_limit=RateLimit("sms", calls=1, per=3600))(lambda number: number)

@@ -98,6 +98,7 @@ def session_ids(path):
         database.close()
 
 
+@pytest.mark.costly
 def test_the_example_folder_parks_and_the_command_shown_finishes_it_from_another_folder(monkeypatch):
     monkeypatch.delenv("REFUND_AGENT_MODEL", raising=False)
     shutil.copytree(EXAMPLES / "refund_agent", "refund_agent", ignore=shutil.ignore_patterns(".*"))
@@ -311,6 +312,7 @@ def test_bad_input_gets_a_clear_error_and_starts_nothing(store, code, words, cau
     assert (run.code, cause in run.err, "Traceback" in run.err, store.exists()) == (2, True, False, False)
 
 
+@pytest.mark.costly
 def test_help_and_listing_load_no_adk():
     program = """
         import contextlib, sys

@@ -43,6 +43,7 @@ def agents(client):
         approvals.answer(approval.approval_id, False, by="the test")
 
 
+@pytest.mark.costly
 def test_a_double_click_approves_one_of_two_held_calls_and_nothing_moves(page, site, agents, ledger):
     site.sign_in()
     wait_until(lambda: site.http.get("/inbox").text.count("Approve</button>") == 2)
@@ -72,6 +73,7 @@ def test_a_double_click_replays_once_and_a_retry_opens_nothing(page, client):
     assert ([execution.status for execution in client.executions.list()], dialogs) == (["queued", "queued"], [])
 
 
+@pytest.mark.costly
 def test_a_refused_answer_comes_back_with_its_reason_and_all_that_was_typed(page):
     run(flows.invoicing, "bill")
     page.goto("/inbox")
@@ -156,6 +158,7 @@ def test_an_update_leaves_a_refused_form_its_focus_and_its_choices(page):
     expect(page.get_by_label("Insured")).to_have_value("true")
 
 
+@pytest.mark.costly
 def test_a_secret_outlasts_an_update_and_is_in_no_draft(page):
     run(flows.banking, "order")
     page.goto("/inbox")
@@ -169,6 +172,7 @@ def test_a_secret_outlasts_an_update_and_is_in_no_draft(page):
     expect(page.get_by_label("Answer")).to_have_value("s3cret-t0ken")
 
 
+@pytest.mark.costly
 def test_the_page_says_who_answered_first_and_how(page):
     for exec_id in ("watched", "raced"):
         run(flows.asking, exec_id, f"Is it {exec_id}?")
@@ -190,6 +194,7 @@ def test_the_page_says_who_answered_first_and_how(page):
     expect(page.get_by_role("button")).to_have_count(0)
 
 
+@pytest.mark.costly
 def test_an_imported_execution_says_why_it_cannot_be_retried(page, site, client):
     Path("outage").touch()
     run(flows.mailing, "order", 1)
@@ -203,6 +208,7 @@ def test_an_imported_execution_says_why_it_cannot_be_retried(page, site, client)
     expect(page.get_by_role("alert")).to_contain_text("it was imported")
 
 
+@pytest.mark.costly
 def test_a_replays_question_offers_its_choices_and_shows_its_turn_as_paused(page, ledger):
     run(flows.support, "before")
     in_child(

@@ -14,6 +14,7 @@ from tests.workers.fleet import Worker
 both_stores = pytest.mark.both_stores
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @both_stores
 def test_the_list_filters_and_keeps_itself_fresh(page):
@@ -35,6 +36,7 @@ def test_the_list_filters_and_keeps_itself_fresh(page):
     expect(page.get_by_text("No execution matches.")).to_be_visible()
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @both_stores
 def test_a_failure_is_read_retried_by_a_worker_and_replayed_from_a_call(page, ledger, tmp_path):
@@ -72,6 +74,7 @@ def test_a_failure_is_read_retried_by_a_worker_and_replayed_from_a_call(page, le
     assert ledger.counts == {"look_up_order": 1, "refund": 2, "send_receipt": 3}
 
 
+@pytest.mark.costly
 def test_a_call_cut_off_by_a_crash_is_in_doubt_and_its_execution_can_be_cancelled(page, client):
     Path("power-cut").touch()
     run(flows.support, "order")
@@ -86,6 +89,7 @@ def test_a_call_cut_off_by_a_crash_is_in_doubt_and_its_execution_can_be_cancelle
     assert client.executions.get("order").status == "cancelled"
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @both_stores
 def test_the_inbox_approves_a_policys_ask_and_denies_a_confirmation(page, ledger):
@@ -112,6 +116,7 @@ def test_the_inbox_approves_a_policys_ask_and_denies_a_confirmation(page, ledger
     expect(page.locator("#panel")).to_contain_text(f"by {getpass.getuser()}: Photo checked")
 
 
+@pytest.mark.costly
 def test_a_form_follows_its_schema_and_keeps_what_was_typed(page):
     run(flows.shipping, "parcel")
     page.goto("/inbox")
@@ -132,6 +137,7 @@ def test_a_form_follows_its_schema_and_keeps_what_was_typed(page):
     assert resume("parcel") == delivery
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @both_stores
 def test_a_replay_is_shown_beside_its_source(page):

@@ -15,6 +15,7 @@ from tests.support.processes import in_child
 PROMPT = "Refund up to {} euros. " + "Never guess an order number. " * 35 + "Sign as {}."
 
 
+@pytest.mark.costly
 def test_two_whole_turns_show_each_changed_word_of_their_prompts(page):
     def both():
         for exec_id, words in (("a", (100, "Sam")), ("b", (250, "Alex"))):
@@ -38,6 +39,7 @@ def test_results_that_look_like_events_differ_in_their_ids(page):
     expect(page.locator(".card", has_text="Outcome").locator("mark")).to_have_text(["a", "b"])
 
 
+@pytest.mark.costly
 def test_a_retry_on_the_next_day_does_not_shrink_the_other_bars(page, store):
     Path("outage").touch()
     run(flows.mailing, "order", 1)
@@ -80,6 +82,7 @@ def test_every_page_gives_the_same_tokens(page):
     expect(page.locator("h1")).to_have_text("failed")
 
 
+@pytest.mark.costly
 def test_a_crash_is_listed_with_the_failures_and_names_its_call(page):
     Path("power-cut").touch()
     run(flows.charging, "order")
@@ -92,6 +95,7 @@ def test_a_crash_is_listed_with_the_failures_and_names_its_call(page):
     expect(page.locator("#panel")).to_contain_text("it may have taken effect")
 
 
+@pytest.mark.costly
 def test_a_denied_call_did_not_run_and_a_parked_whole_turn_is_not_in_doubt(page):
     run(flows.refused, "denied")
     page.goto("/executions/denied")
@@ -104,6 +108,7 @@ def test_a_denied_call_did_not_run_and_a_parked_whole_turn_is_not_in_doubt(page)
     expect(page.locator(".call .state")).to_have_text(["paused"])
 
 
+@pytest.mark.costly
 def test_only_what_could_deceive_is_escaped(page):
     plain = "12\u00a0€\u3000👩\u200d👧\nnext"
     run(flows.returning, "order", {"text": plain, "nested": [plain], "code": "42", "count": 42, "to": "a\u202eb\u200b"})
@@ -115,6 +120,7 @@ def test_only_what_could_deceive_is_escaped(page):
     expect(page.locator("#section-Result .value")).to_have_text('"42"')
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @pytest.mark.both_stores
 def test_a_session_reads_as_one_chat_across_its_executions(page):
@@ -150,6 +156,7 @@ def test_a_session_reads_as_one_chat_across_its_executions(page):
     expect(refund.get_by_text("refunded")).to_be_visible()
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @pytest.mark.both_stores
 def test_executions_are_found_by_id_time_user_and_session(page):
@@ -206,6 +213,7 @@ def test_a_long_timeline_opens_at_its_failure_is_searched_and_stays_put(page, cl
     expect(page.locator(".call")).to_have_count(11)
 
 
+@pytest.mark.costly
 def test_a_large_value_is_downloaded_and_never_put_on_the_page(page):
     text = "word " * 400_000 + "end"
     run(flows.returning, "order", text)

@@ -25,6 +25,7 @@ def work_on(exec_id):
     in_child(child)
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @pytest.mark.both_stores
 def test_a_parent_shows_its_children_and_their_tokens_and_they_lead_back(page, client):
@@ -77,6 +78,7 @@ def test_retrying_a_parent_runs_only_the_child_that_failed_it(site, client, ledg
     assert (ledger.counts["charge 1"], ledger.counts["charge 2"]) == (1, 2)
 
 
+@pytest.mark.costly
 def test_the_overview_lists_schedules_and_says_when_no_worker_has_one(page):
     yearly = flow(name="<b>yearly", schedule=Schedule("0 3 1 1 *", timezone="Asia/Tokyo"))(lambda tick: None)
     often = flow(name="often", schedule=Schedule("* * * * * *"))(lambda tick: None)

@@ -89,6 +89,7 @@ def test_a_port_in_use_is_named():
     assert "Choose another --port" in refused.err
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @pytest.mark.both_stores
 def test_a_secret_is_on_no_page(site):
@@ -179,6 +180,7 @@ def test_a_question_that_is_cut_is_answered_only_where_all_of_it_shows(site):
     assert "Approve</button>" in whole
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @pytest.mark.both_stores
 def test_paging_reaches_every_execution_question_and_checkpoint_once(site):

@@ -19,6 +19,7 @@ def test_live_mode_without_credentials_says_so_in_one_line(store, script):
     assert not store.exists()
 
 
+@pytest.mark.costly
 def test_the_live_refund_counts_the_requests_that_reach_the_provider():
     answers = [
         {"functionCall": {"name": "look_up_order", "args": {"order_id": "A-17"}}},

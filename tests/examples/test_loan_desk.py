@@ -3,6 +3,8 @@ import json
 import threading
 import zipfile
 
+import pytest
+
 from tests.examples import scripts
 
 LOOKUP, PAYOUT = "ran look_up_applicant for L-204", "ran pay_out_loan of $25,000 to L-204"
@@ -17,6 +19,7 @@ def tools_that_ran(run):
     return [line.strip() for line in run.out.splitlines() if line.startswith("   ran ")]
 
 
+@pytest.mark.costly
 def test_the_desk_masks_denies_asks_and_leaves_evidence_that_verifies(tmp_path):
     run = scripts.run("loan_desk.py", env=environment())
     assert (run.code, run.err) == (0, "")
@@ -32,6 +35,7 @@ def test_the_desk_masks_denies_asks_and_leaves_evidence_that_verifies(tmp_path):
         assert b"large-loan" in files.read("records.jsonl")
 
 
+@pytest.mark.costly
 def test_axonflow_decides_too_when_its_endpoint_is_set():
     clients = set()
 

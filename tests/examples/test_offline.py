@@ -31,6 +31,7 @@ def test_the_refund_is_paid_once_each_time_it_is_run_and_the_commands_shown_work
     assert [line.split()[1] for line in replay.out.splitlines() if line.startswith("   ran ")] == ["send_email"]
 
 
+@pytest.mark.costly
 def test_the_backtest_catches_the_refunds_that_a_kinder_prompt_would_make_and_makes_none(tmp_path):
     run = scripts.run("backtest_prompt.py")
     assert (run.code, run.err) == (0, "")

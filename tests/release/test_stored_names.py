@@ -17,6 +17,7 @@ def recorded(store):
     store.write_bytes(gzip.decompress((FORMAT_1 / "names.db.gz").read_bytes()))
 
 
+@pytest.mark.costly
 def test_an_agent_folders_execution_finds_its_flow_by_its_module(client, monkeypatch):
     monkeypatch.setenv("ADK_DISABLE_LOCAL_STORAGE", "1")
     names.write_agent_folder()
@@ -35,6 +36,7 @@ def test_values_and_errors_come_back_as_our_classes_and_match_their_slots(client
     assert ledger.calls == []
 
 
+@pytest.mark.costly
 def test_a_streamed_turn_is_known_by_its_tasks_name_so_another_message_diverges(client, ledger):
     Path("message").write_text("Goodbye")
     client.executions.input("names", wait="go_on", value=True)

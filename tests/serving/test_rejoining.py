@@ -45,6 +45,7 @@ def test_a_request_that_is_sent_again_goes_on_after_its_last_event_id(serve, led
     assert "Traceback" not in server.log.read_text()
 
 
+@pytest.mark.costly
 def test_a_failed_run_names_its_turn_and_a_stream_goes_on_after_the_retry(serve, ledger):
     session = serve().session().create()
     Path("ship.fails").touch()
@@ -79,6 +80,7 @@ if pathlib.Path("slow").exists():
 """
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("asker", ["refund", pytest.param("ship", marks=pytest.mark.thorough)])
 def test_an_answer_with_resume_succeeds_when_the_server_goes_on_first(serve, ledger, asker):
     Path("policy.yaml").write_text("rules: [{id: shipping, tool: ship, action: ask}]")

@@ -42,6 +42,7 @@ def answer(client, exec_id):
     client.executions.input(exec_id, wait=wait.wait_id, value=True, by="boss")
 
 
+@pytest.mark.costly
 @both_stores
 def test_a_killed_turn_goes_on_with_no_client_and_its_reader_misses_nothing(serve, client, ledger):
     server = serve()
@@ -61,6 +62,7 @@ def test_a_killed_turn_goes_on_with_no_client_and_its_reader_misses_nothing(serv
     assert [(each["id"], each["status"]) for each in session.turns()] == [(turn, "completed")]
 
 
+@pytest.mark.costly
 @both_stores
 def test_a_key_names_one_message_of_one_session_and_bad_input_starts_nothing(serve, client, ledger):
     server = serve(ours, "--allow_origins", "http://front.test")
@@ -93,6 +95,7 @@ def test_a_key_names_one_message_of_one_session_and_bad_input_starts_nothing(ser
     assert session.cancel(turn).status_code == 403
 
 
+@pytest.mark.costly
 @both_stores
 @pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=thorough)])
 def test_cancel_aborts_a_model_call_and_lets_a_tool_finish_before_the_next_message(serve, ledger, replicas):
@@ -113,6 +116,7 @@ def test_cancel_aborts_a_model_call_and_lets_a_tool_finish_before_the_next_messa
     assert session.statuses() == ["cancelled", "cancelled", "completed"]
 
 
+@pytest.mark.costly
 @both_stores
 def test_sigterm_hands_a_turn_back_after_its_call_in_flight(serve, client, ledger):
     server = serve()

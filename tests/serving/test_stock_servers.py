@@ -22,6 +22,7 @@ from tests.workers.fleet import Worker
 thorough = pytest.mark.thorough
 
 
+@pytest.mark.costly
 @pytest.mark.both_stores(on_request=True)
 @pytest.mark.parametrize("comes", ["another", *(pytest.param(each, marks=thorough) for each in ("named", "unnamed"))])
 def test_a_killed_stock_server_continues_the_turn_at_the_next_request(serve, ledger, comes):

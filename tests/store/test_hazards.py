@@ -74,6 +74,7 @@ def test_what_an_owner_records_after_copying_its_store_is_kept(store, client):
     assert client.executions.get("o").result == "done"
 
 
+@pytest.mark.costly
 def test_the_last_process_to_close_a_store_still_folds_its_log_into_the_file(store):
     in_child(lambda: charging().run().get())
     subprocess.run([sys.executable, "-c", "import kitaru_adk; kitaru_adk.KitaruClient().executions.list()"], check=True)

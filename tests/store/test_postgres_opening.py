@@ -80,6 +80,7 @@ def test_a_missing_extra_is_named(monkeypatch):
     assert_refused(f"postgresql://u:hunter2@127.0.0.1:{free_port()}/d", KitaruUsageError, "`postgres` extra")
 
 
+@pytest.mark.costly
 @on_postgres
 def test_a_hint_names_the_store_without_its_password_unless_the_environment_does(store, postgres, caplog):
     job = flow(name="asks")(lambda: wait(name="go"))
@@ -91,6 +92,7 @@ def test_a_hint_names_the_store_without_its_password_unless_the_environment_does
     assert PASSWORD.encode() not in caplog.text.encode() + stored_bytes(other)
 
 
+@pytest.mark.costly
 @on_postgres
 def test_eight_processes_can_create_the_schema_at_once(store):
     barrier = multiprocessing.get_context("fork").Barrier(8)
@@ -149,6 +151,7 @@ def test_a_read_only_server_can_be_read_and_says_why_it_takes_no_write(store):
         echo.run(2)
 
 
+@pytest.mark.costly
 @on_postgres
 def test_a_store_without_a_key_works_until_it_must_seal(store, monkeypatch):
     monkeypatch.delenv("KITARU_ADK_KEY")
@@ -207,6 +210,7 @@ def test_a_fork_leaves_its_parents_connections_alone(store):
     assert backend() == own
 
 
+@pytest.mark.costly
 @on_postgres
 def test_a_process_exits_in_silence_and_its_exit_handlers_can_use_the_store(store):
     script = """

@@ -78,6 +78,7 @@ def test_a_flow_that_gets_no_reply_to_any_commit_runs_each_call_once(proxy, clie
     assert [execution.status for execution in client.executions.list()] == ["completed"]
 
 
+@pytest.mark.costly
 async def test_an_async_flow_outlasts_a_restart_and_its_loop_goes_on(postgres, ledger):
     @checkpoint
     async def crash_the_server():
@@ -126,6 +127,7 @@ def test_an_outage_that_lasts_is_named_and_loses_nothing(store, proxy, ledger, c
     assert ledger.counts == {"step 1": 1, "step 2": 1}
 
 
+@pytest.mark.costly
 def test_an_owner_paused_inside_a_transaction_is_replaced_and_writes_nothing(store, client, monkeypatch, ledger):
     monkeypatch.setattr(connections, "IDLE_SECONDS", 0.5)
     configure(lease_seconds=0.2)

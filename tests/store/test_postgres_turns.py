@@ -16,6 +16,7 @@ pytestmark = pytest.mark.parametrize("store", ["postgres"], indirect=True)
 MESSAGES = ("price tea", f"add {'tea' * 500}, save bill, pay now")
 
 
+@pytest.mark.costly
 def test_a_killed_turn_resumes_and_replays_and_no_event_loop_waits_for_the_server(ledger, monkeypatch):
     def once(database, operation):
         assert running_loop() is None
@@ -32,6 +33,7 @@ def test_a_killed_turn_resumes_and_replays_and_no_event_loop_waits_for_the_serve
     assert shop.comparable() == shop.plain(*MESSAGES)
 
 
+@pytest.mark.costly
 def test_a_call_takes_two_commits_of_two_round_trips_each(proxy, monkeypatch):
     exchanges = mock.create_autospec(PipelinedConnection.run, side_effect=PipelinedConnection.run)
     monkeypatch.setattr(PipelinedConnection, "run", exchanges)

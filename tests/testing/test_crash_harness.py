@@ -35,6 +35,7 @@ def failure_of(scenario, **options):
     return str(caught.value)
 
 
+@pytest.mark.costly
 def test_a_correct_flow_passes_with_a_real_kill_at_every_point(ledger):
     def scenario(folder):
         ledger.note("began")
@@ -110,6 +111,7 @@ def test_a_scenario_may_answer_waits_and_choose_its_store():
     assert crash_test(scenario).outcome == 5
 
 
+@pytest.mark.costly
 def test_a_flow_that_fails_may_repeat_the_call_that_failed_it():
     @checkpoint
     def decline():
@@ -123,6 +125,7 @@ def test_a_flow_that_fails_may_repeat_the_call_that_failed_it():
     assert crash_test(scenario).outcome is True
 
 
+@pytest.mark.costly
 def test_an_effect_in_the_flow_body_is_caught():
     def order():
         note_call("email sent")
@@ -133,6 +136,7 @@ def test_an_effect_in_the_flow_body_is_caught():
     assert "email sent ran 2 times instead of 1, with 0 in doubt" in message
 
 
+@pytest.mark.costly
 def test_a_repeat_does_not_make_up_for_another_call_that_is_lost():
     @checkpoint
     def ship(parcel):
@@ -146,11 +150,13 @@ def test_a_repeat_does_not_make_up_for_another_call_that_is_lost():
     assert "checkpoint ship() ran for 1 separate calls instead of 2" in failure_of(running(order))
 
 
+@pytest.mark.costly
 def test_a_flow_without_a_chosen_id_is_caught():
     message = failure_of(lambda folder: flow(two_charges).run().get())
     assert "card charged ran 3 times instead of 2, with 0 in doubt" in message
 
 
+@pytest.mark.costly
 def test_a_call_that_a_recovery_leaves_out_is_caught():
     def order():
         if Ledger().note("attempt") == 1:
@@ -159,6 +165,7 @@ def test_a_call_that_a_recovery_leaves_out_is_caught():
     assert "checkpoint charge() ran 0 times instead of 1" in failure_of(running(order))
 
 
+@pytest.mark.costly
 def test_a_result_that_changes_on_recovery_is_caught():
     message = failure_of(running(lambda: {"attempts": [Ledger().note("attempt")], "total": charge(1)}))
     assert "crash point 3 (before commit)" in message
@@ -169,6 +176,7 @@ def test_a_random_result_is_not_blamed_on_a_crash():
     assert "Two uninterrupted runs differ" in failure_of(running(lambda: uuid.uuid4()))
 
 
+@pytest.mark.costly
 def test_a_divergence_is_reported_with_its_crash_point_and_its_files(tmp_path):
     message = failure_of(running(lambda: charge(os.getpid()) and None), folder=tmp_path / "kept")
     assert "After a kill at crash point 4 (after commit)" in message  # the one that records the call's start
@@ -177,12 +185,14 @@ def test_a_divergence_is_reported_with_its_crash_point_and_its_files(tmp_path):
     assert KitaruClient(kept / "work/.kitaru/store.db").executions.get("order").status == "failed"
 
 
+@pytest.mark.costly
 def test_the_callers_store_is_left_alone(store, tmp_path):
     configure(store=tmp_path / "configured.db")
     crash_test(running(lambda: 1))
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.costly
 def test_a_hung_trial_shows_where_it_stands_and_leaves_no_process(tmp_path):
     def stuck_here(folder):
         lock = (tmp_path / "lock").open("w")
@@ -237,6 +247,7 @@ def test_what_cannot_be_tested_is_refused(scenario, options, expected):
         crash_test(scenario, **options)
 
 
+@pytest.mark.costly
 def test_the_harness_does_not_load_adk():
     code = "import sys; from kitaru_adk.testing import crash_test, note_call; note_call('x'); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
@@ -244,6 +255,7 @@ def test_the_harness_does_not_load_adk():
     assert not [name for name in loaded if name.startswith(("google.adk", "google.genai"))]
 
 
+@pytest.mark.costly
 def test_a_second_actor_comes_after_each_kill_and_its_lost_write_is_reported(ledger):
     def stamped():
         Path("owner").write_text("first")  # plain code, so each attempt sets it back

@@ -7,6 +7,7 @@ import uuid
 import zoneinfo
 
 import pydantic
+import pytest
 
 from kitaru_adk import values
 from tests.values.samples import SEALER, Box, Colour, Order, Pair, anatomy, read
@@ -47,6 +48,7 @@ def test_each_type_keeps_its_stored_form():
         assert anatomy(read(values.Packed(text, {}))) == anatomy(value)
 
 
+@pytest.mark.costly
 def test_fingerprints_keep_their_values():
     # Each grows past the size at which it is cut out, which its fingerprint depends on.
     growing = [[value] * copies for value, _ in FORMS for copies in range(1, 40)]

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -29,6 +30,7 @@ def backwards(value):
     return type(value)(map(backwards, value)) if type(value) in (list, tuple) else value
 
 
+@pytest.mark.costly
 def test_equal_values_have_equal_fingerprints_in_any_order_and_any_process():
     samples = [{frozenset("abcdef"): set("ghijkl"), "long": {"x" * 600 + letter for letter in "abcdef"}}]
 

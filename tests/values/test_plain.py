@@ -80,6 +80,7 @@ def assert_as_the_encoder_does(value):
     assert forms(value) == exact
 
 
+@pytest.mark.costly
 @settings(seeded, max_examples=200)
 @given(plain)
 def test_a_plain_value_takes_the_shortcut_to_the_same_text_blobs_key_and_copy(value):
@@ -89,6 +90,7 @@ def test_a_plain_value_takes_the_shortcut_to_the_same_text_blobs_key_and_copy(va
     assert anatomy(plain_copy(value)) == anatomy(read(packed))
 
 
+@pytest.mark.costly
 @settings(seeded, max_examples=100)
 @given(anything, plain)
 def test_any_other_value_is_stored_and_keyed_as_without_the_shortcut(other, value):
@@ -100,6 +102,7 @@ def test_any_other_value_is_stored_and_keyed_as_without_the_shortcut(other, valu
         assert not values.pack(holder, SEALER).is_plain
 
 
+@pytest.mark.costly
 def test_the_shortcut_cuts_a_blob_at_the_very_same_size():
     frozen = values.freeze("é", SEALER, "It")
     others = [

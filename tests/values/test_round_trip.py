@@ -14,6 +14,7 @@ from tests.values.samples import SEALER, Box, Order, Pair, anatomy, read, round_
 from tests.values.strategies import anything, seeded
 
 
+@pytest.mark.costly
 @settings(seeded, max_examples=300)
 @given(anything)
 def test_every_listed_type_comes_back_exactly(value):

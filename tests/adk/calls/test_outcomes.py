@@ -88,6 +88,7 @@ def shop(item, start=list, change=lambda context, item: context.state["cart"].ap
     return agent("clerk", steps, tools=[begin, add, crash, show])
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=2)
 @pytest.mark.parametrize(
     "options",
@@ -131,6 +132,7 @@ def test_a_replay_runs_the_tool_that_reads_what_another_now_changes_otherwise(le
     assert "{2}" in replayed(lambda: build(2)).final_text
 
 
+@pytest.mark.costly
 def test_a_call_does_not_answer_for_what_its_sibling_changed(ledger):
     def build():
         has_added = asyncio.Event()

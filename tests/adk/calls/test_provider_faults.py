@@ -140,6 +140,7 @@ def test_a_delay_of_over_a_minute_parks_and_a_resume_does_not_cut_it_short(asked
     assert (ledger.counts, client.executions.pending_waits("x")) == ({"track": 1, "answer": 1}, [])
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @pytest.mark.both_stores
 def test_the_count_of_tries_outlasts_parking_and_begins_anew_with_a_retry(monkeypatch, ledger):
@@ -152,6 +153,7 @@ def test_the_count_of_tries_outlasts_parking_and_begins_anew_with_a_retry(monkey
     assert ledger.counts == {"track": 1, "answer": 5}
 
 
+@pytest.mark.costly
 def test_a_cancellation_ends_the_wait(client):
     def answer(request):
         Ledger().note("answer")

@@ -78,6 +78,7 @@ def test_a_turn_parks_at_the_model_call_that_is_over_the_limit_and_repeats_nothi
     assert (chat(runner, "a").get(), ledger.calls) == ([["Done."]], ["model", "track", "model"])
 
 
+@pytest.mark.costly
 def test_concurrent_turns_park_together_at_a_limited_tool(ledger):
     policy = ADKCallCheckpointPolicy(tool_checkpoint_config_by_name={"track": {"rate_limit": HOURLY}})
     runner = clerk(call_checkpoint_policy=policy)

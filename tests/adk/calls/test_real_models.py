@@ -91,6 +91,7 @@ def test_retry_repeats_only_the_call_that_the_provider_failed(provider, fault, s
     provider.check_history()
 
 
+@pytest.mark.costly
 def test_a_models_retries_outlast_each_kind_of_fault(provider, ledger):
     provider.faults = [fault for fault, _ in FAULTS]
     policy = ADKCallCheckpointPolicy(
@@ -117,6 +118,7 @@ def test_the_providers_retry_after_reaches_the_wake_time(provider):
     assert open_store().executions.get("x").wake_at == pytest.approx(time.time() + 100, abs=30)
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 def test_a_replay_calls_no_provider_and_the_store_holds_no_key_or_header(provider, client):
     provider.faults = [429]

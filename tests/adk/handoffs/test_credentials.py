@@ -206,6 +206,7 @@ def test_a_second_and_different_credential_is_refused():
         give({"authType": "apiKey", "apiKey": "another"}, wait)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_secret_state_keys_are_sealed_in_state_and_in_questions(strategy):
     kitaru_adk.configure(secret_state_keys=["pin"])

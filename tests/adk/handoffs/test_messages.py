@@ -1,8 +1,11 @@
+import pytest
+
 from kitaru_adk import KitaruClient
 from tests.adk.handoffs.desk import REJECTED, agent, desk, give, pending, run_elsewhere
 from tests.governance.gate import desk as gate
 
 
+@pytest.mark.costly
 def test_a_message_never_confirms_a_tool_call(ledger):
     flow = desk(agent, "calls", "sync")
     assert run_elsewhere(flow) == "waiting"

@@ -134,6 +134,7 @@ def test_a_message_encodes_and_writes_no_more_on_a_longer_session(work, kind, re
     assert costs[1] == pytest.approx(costs[0], rel=0.1)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("service", ["sqlite", pytest.param("database", marks=pytest.mark.thorough)])
 def test_a_window_is_all_that_is_read_and_the_record_is_whole(monkeypatch, forget, service):
     chat = Chat(None, service, recent=LAST_SIX)
@@ -205,6 +206,7 @@ def test_blocks_that_json_would_confuse_have_different_checksums():
     assert checksum(lambda: None) is None
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @pytest.mark.parametrize("recent", [None, LAST_SIX])
 def test_a_carried_chain_outlives_the_executions_that_wrote_it(client, ledger, recent):
@@ -226,6 +228,7 @@ def test_a_carried_chain_outlives_the_executions_that_wrote_it(client, ledger, r
     assert recorded(last) == before
 
 
+@pytest.mark.costly
 def test_a_secret_that_is_named_later_is_sealed_in_the_history_from_then_on(client):
     for recent, secret in ((None, "first-secret-of-the-chat"), (LAST_SIX, "second-secret-of-the-chat")):
         chat = Chat(None, length=0, recent=recent)
@@ -248,6 +251,7 @@ def test_a_replay_of_a_turn_with_a_window_forks_the_whole_history():
     assert chat.lines(chat.reply.replay(exec_id, live=True).get().session_id)[:-2] == before
 
 
+@pytest.mark.costly
 def test_a_tool_that_reads_its_session_gets_more_than_the_window():
     chat, seen = Chat(None, recent=LAST_SIX), []
 
@@ -262,6 +266,7 @@ def test_a_tool_that_reads_its_session_gets_more_than_the_window():
     assert seen[:-2] == before
 
 
+@pytest.mark.costly
 def test_old_events_that_were_deleted_stay_deleted_and_leave_the_records(ledger, monkeypatch):
     monkeypatch.setattr(window, "WHOLE_EVERY", 44)
     chat = Chat(ledger, recent=LAST_SIX, hooks={"model#3": fail_once})

@@ -20,6 +20,7 @@ async def until(condition):
             await asyncio.sleep(0.005)
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @pytest.mark.both_stores
 def test_turns_from_several_processes_run_in_order_of_arrival_and_write_nothing_while_they_wait(ledger):

@@ -8,6 +8,7 @@ from tests.support.processes import KILLED, in_child
 from tests.support.services import SERVICES
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=2)
 @pytest.mark.parametrize("service", SERVICES)
 def test_a_replay_in_a_new_process_makes_no_call_and_ends_with_the_same_session(ledger, service, strategy):
@@ -140,6 +141,7 @@ def test_a_dry_run_calls_nothing_and_changes_no_session(ledger, client, service,
     assert (last.status == "would_run") == ("save two" in messages)
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=2)
 def test_a_crashed_replay_continues_in_its_fork(ledger, client, service, strategy):
     def crash():
@@ -204,6 +206,7 @@ def test_a_replay_with_a_random_session_id_makes_no_call(ledger, service, strate
     assert ledger.calls == []
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=2)
 def test_an_unchanged_turn_follows_a_changed_one_in_the_fork(ledger, service, strategy):
     shop = Shop(ledger, service, strategy)
@@ -213,6 +216,7 @@ def test_an_unchanged_turn_follows_a_changed_one_in_the_fork(ledger, service, st
     assert shop.comparable(fork) == shop.plain(*messages)
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=2)
 @pytest.mark.parametrize("service", ["sqlite", "database"])
 def test_a_flow_may_make_a_new_runner_for_each_turn(ledger, service, strategy):

@@ -68,6 +68,7 @@ def test_vertex_ai_takes_a_turn_its_retry_and_its_fork(ledger, monkeypatch, sess
     assert shop.session(session_id) == before
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @pytest.mark.parametrize("driver", ["aiosqlite", "psycopg", "asyncpg"])
 def test_sync_flows_on_many_threads_share_one_database_service(request, ledger, driver):

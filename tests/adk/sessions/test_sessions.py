@@ -32,6 +32,7 @@ def test_one_id_started_by_several_processes_makes_one_user_event(ledger):
     assert (shop.said(), ledger.counts["add tea"]) == (["add tea"], 1)
 
 
+@pytest.mark.costly
 @persistent
 def test_turns_from_two_processes_queue(ledger, client, service):
     async def linger():
@@ -56,6 +57,7 @@ def test_a_turn_that_was_killed_does_not_hold_up_the_session(ledger):
     assert ledger.counts["add tea"] == 1
 
 
+@pytest.mark.costly
 def test_a_paused_owner_adds_nothing_to_the_session_after_takeover(ledger, client, strategy):
     def pause():
         open_store().database.read(lambda _: os.kill(os.getpid(), signal.SIGSTOP))  # never amid a lease renewal

@@ -92,6 +92,7 @@ def test_a_call_that_an_agent_timed_out_times_out_again_at_once(slow, ledger):
     assert (ledger.counts["card"], ledger.counts["teller"]) == (1, 1)
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @pytest.mark.parametrize("yields_first", [False, True])
 def test_a_node_that_timed_out_does_not_run_again(yields_first, ledger):
@@ -130,6 +131,7 @@ def test_turns_in_a_thread_pool_are_recorded(client, ledger):
     assert ledger.counts == dict.fromkeys("abc", 1)
 
 
+@pytest.mark.costly
 def test_a_message_that_changes_does_not_abandon_a_turn_whose_tool_has_finished(client, ledger):
     def refund() -> int:
         return effect("refund")

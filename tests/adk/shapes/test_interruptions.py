@@ -119,6 +119,7 @@ def with_a_late_hare():
     return root
 
 
+@pytest.mark.costly
 def test_a_branch_that_is_slow_on_resume_keeps_its_place(ledger):
     assert talk(race) == KILLED
     result, session = talk(with_a_late_hare)

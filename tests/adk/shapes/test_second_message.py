@@ -41,6 +41,7 @@ def answers(session):
     return [response.name for event in session.events for response in event.get_function_responses()]
 
 
+@pytest.mark.costly
 def test_the_second_message_sees_each_finished_call_and_the_cart_ends_with_every_item_once(
     service, sample, repeated, record_property
 ):

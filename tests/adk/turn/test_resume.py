@@ -19,6 +19,7 @@ from tests.support.processes import KILLED, in_child
 from tests.support.services import SERVICES
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=2)
 @pytest.mark.parametrize("service", SERVICES)
 def test_a_kill_mid_turn_leaves_the_session_of_an_uninterrupted_run(ledger, service, strategy):
@@ -106,6 +107,7 @@ def test_a_mutation_is_refused_on_another_starting_state(ledger, ignored):
     assert shop.said() == ["add tea, pay now"]
 
 
+@pytest.mark.costly
 def test_another_message_in_a_finished_turns_place_diverges(ledger, strategy):
     shop, message = Shop(ledger, strategy=strategy), "add tea"
 

@@ -62,6 +62,7 @@ def exported(ending="return", exec_id="x", **options):
     KitaruClient("elsewhere.db").executions.export(exec_id, to="x.gz")
 
 
+@pytest.mark.costly
 @pytest.mark.both_stores
 def test_an_execution_moves_between_stores_and_comes_out_as_the_same_bytes(store):
     exported(tags=["night"])
@@ -85,6 +86,7 @@ def test_secrets_stay_behind_and_a_replay_still_matches(store, ledger):
     assert (result["pages"][0]["login"], ledger.calls) == ({"token": "<secret>"}, ["fetch"])
 
 
+@pytest.mark.costly
 @pytest.mark.both_stores
 def test_importing_twice_is_harmless_and_a_namesake_is_refused(store, client):
     exported()

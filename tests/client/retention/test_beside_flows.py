@@ -47,6 +47,7 @@ def nothing():
     return None
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 def test_a_value_that_is_stored_again_at_any_step_of_a_prune_stays(store, client):
     """Each is about to be freed, and comes back in one of the three ways in which a value is written."""
@@ -171,6 +172,7 @@ def test_a_prune_that_was_silent_too_long_is_replaced_and_then_frees_nothing(cli
     assert client.executions.get("b").result == large("a")
 
 
+@pytest.mark.costly
 @pytest.mark.both_stores(on_request=True)
 def test_a_prune_that_is_killed_harms_nothing_and_the_next_finishes_its_work(store, client, monkeypatch):
     def prune_and_die(commits):

@@ -28,6 +28,7 @@ from tests.support.postgres import stored_bytes
 both_stores = pytest.mark.both_stores
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @both_stores
 def test_nothing_is_left_of_a_deleted_execution(store, client):
@@ -146,6 +147,7 @@ def test_an_imported_replay_never_goes_on_so_it_keeps_no_source(client):
     assert delete("source")["exec_ids"] == ["source"]
 
 
+@pytest.mark.costly
 @pytest.mark.both_stores(on_request=True)
 def test_approvals_go_and_evidence_stays_until_its_vault_is_erased(store, ledger):
     def refund():

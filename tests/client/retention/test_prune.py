@@ -73,6 +73,7 @@ def fail(exec_id):
         run(exec_id, then="fail")
 
 
+@pytest.mark.costly
 @both_stores
 def test_old_finished_executions_go_and_the_rest_can_go_on(store, client, ledger):
     run("completed")

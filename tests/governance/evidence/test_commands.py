@@ -16,6 +16,7 @@ def recorded():
     Writer(current_execution_id(), vault=True).add(result="\x1b[2J[bold]hello").close()
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 def test_a_run_is_exported_verified_revealed_and_erased():
     exec_id = recorded.run().exec_id
@@ -33,6 +34,7 @@ def test_a_run_is_exported_verified_revealed_and_erased():
     assert last.code == 0 and "5 (1 decision, 1 close, 2 reveal, 1 erase)" in last.out
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 def test_verifying_needs_neither_a_store_nor_adk():
     Writer().add().close()

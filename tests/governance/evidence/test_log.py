@@ -42,6 +42,7 @@ def test_a_transaction_that_is_rolled_back_leaves_no_gap():
     assert [opening.content for opening in Evidence().reveal()] == [1]
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 def test_processes_that_append_at_once_make_one_chain():
     def append():
@@ -98,6 +99,7 @@ def test_odd_values_are_written_as_the_page_says():
     assert verify(BUNDLE, trust=KEYS).contents == len(odd)
 
 
+@pytest.mark.costly
 def test_large_and_deep_contents_and_long_fields_are_kept():
     deep = []
     for _ in range(220):

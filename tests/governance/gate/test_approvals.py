@@ -243,6 +243,7 @@ async def test_a_confirmations_payload_is_judged_with_the_arguments(ledger):
     assert not ledger.counts["refund 5"]
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 async def test_outside_a_flow_many_asks_are_held_without_a_thread(ledger):
     steps = [[call("refund", amount=101 + number) for number in range(40)], "done"]
@@ -269,6 +270,7 @@ async def test_cancelling_a_run_withdraws_its_ask():
     assert approvals().get(approval.approval_id).status == "withdrawn"
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 def test_an_approval_in_another_store_is_looked_for(client):
     handle = desk(lambda: governed(clerk(500), ASK, store="audit.db")).run()

@@ -103,6 +103,7 @@ def test_every_shape_gives_every_kind_of_result_as_it_does_with_no_gate(name, re
     assert outcome(governed(build(not is_printed), settings=NOTHING_MATCHES)) == outcome(build(False))
 
 
+@pytest.mark.costly
 @settings(NO_SHRINKING, max_examples=15)
 @given(recipe=RECIPES)
 @example(recipe=("dict", [("map", [0, 1.5])]))

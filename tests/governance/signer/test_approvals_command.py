@@ -25,6 +25,7 @@ def parked(signer):
     return refund, item["approval_id"]
 
 
+@pytest.mark.costly
 def test_an_answer_on_the_store_says_how_to_go_on_and_stands(parked, ledger):
     refund, approval_id = parked
     assert "kitaru-adk executions resume refund-1" in approvals("approve", approval_id, "--comment", "Fine").out
@@ -63,6 +64,7 @@ def test_an_option_that_a_signer_would_ignore_is_refused(signer, option):
     assert (done.code, f"{option[0]} cannot be used with --signer" in done.err) == (2, True)
 
 
+@pytest.mark.costly
 @pytest.mark.sqlite
 def test_a_missing_store_signer_or_approval_is_named(signer, store):
     assert approvals("list", "-o", "json").json["count"] == 0

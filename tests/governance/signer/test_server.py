@@ -110,6 +110,7 @@ async def test_a_stranger_is_refused_even_while_it_is_still_sending(signer):
         await signer.client.decide(decision_request("wire", text="x" * 2**20))
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 def test_a_request_sent_again_is_applied_once_even_across_a_restart(signer):
     approval_id = signer.start().ask(amount=1)
@@ -130,6 +131,7 @@ def test_a_request_sent_again_is_applied_once_even_across_a_restart(signer):
     assert signer.ask(amount=1) != approval_id  # a new request finds the approval spent
 
 
+@pytest.mark.costly
 def test_the_client_gets_the_reply_that_a_killed_signer_owed_it(signer, monkeypatch):
     monkeypatch.setattr(client, "_RESEND_PAUSES", [0.05] * 400)
     approval_id = signer.start().ask(amount=1)
@@ -159,6 +161,7 @@ async def test_no_answer_is_an_outage_that_names_its_cause(signer, monkeypatch):
         await signer.client.untrusted_tools()
 
 
+@pytest.mark.costly
 async def test_a_blocked_event_loop_is_no_outage(signer):
     waiting = asyncio.create_task(SignerClient(signer.start().socket, timeout=0.5).untrusted_tools())
     await asyncio.sleep(0)
@@ -166,6 +169,7 @@ async def test_a_blocked_event_loop_is_no_outage(signer):
     assert await waiting == []
 
 
+@pytest.mark.costly
 def test_it_refuses_a_live_socket_clears_a_stale_one_and_leaves_none(signer):
     signer.start()
     second = cli(*signer.words())

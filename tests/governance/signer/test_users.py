@@ -43,6 +43,7 @@ def test_no_one_approves_their_own_request_but_they_may_reject_it(signer):
     assert (item["status"], item["approver"]) == ("rejected", name_of(os.geteuid()))
 
 
+@pytest.mark.costly
 @needs_other_users
 def test_an_ask_parks_a_flow_until_another_user_approves(signer):
     # Another user may be unable to read this Python's library, so a first run imports all that is needed.
@@ -79,6 +80,7 @@ def test_an_ask_parks_a_flow_until_another_user_approves(signer):
     assert [record["approver"] for record in records if record["kind"] == "approval"] == [APPROVER]
 
 
+@pytest.mark.costly
 @needs_other_users
 def test_an_agent_cannot_touch_what_is_another_users(signer):
     approval_id = signer.start("--agent", "0", "--agent", AGENT).ask()

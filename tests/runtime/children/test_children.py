@@ -300,6 +300,7 @@ def test_children_can_be_run_from_threads(ledger):
     assert pooled.run().get() == [10, 20, 30] and len(ledger.calls) == 3
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 def test_other_arguments_on_a_resume_start_no_second_child(executions, ledger):
     amounts = [2, 1]

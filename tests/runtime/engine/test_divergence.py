@@ -7,6 +7,7 @@ from tests.support.processes import KILLED, die, in_child
 pytestmark = pytest.mark.both_stores
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 def test_a_changed_argument_is_refused_by_name_before_anything_runs(mode, executions, ledger):
     references = ["9f2c"]
@@ -63,6 +64,7 @@ def test_a_finished_call_never_runs_again_whatever_became_of_its_code(mode, exec
     assert ledger.calls == ["old", "added"]
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 def test_a_call_in_doubt_is_not_passed_over(mode, executions, ledger):
     @mode.checkpoint
@@ -80,6 +82,7 @@ def test_a_call_in_doubt_is_not_passed_over(mode, executions, ledger):
     assert ledger.calls == ["charge"]
 
 
+@pytest.mark.costly
 def test_a_failed_call_with_a_finished_one_inside_is_not_passed_over(executions, ledger):
     refund = checkpoint(name="refund")(lambda: ledger.note("refund"))
     handle = checkpoint(name="handle")(lambda note: refund() / 0)

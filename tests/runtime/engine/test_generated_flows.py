@@ -7,6 +7,8 @@ import collections
 import itertools
 import random
 
+import pytest
+
 from kitaru_adk import KitaruClient, probes
 from kitaru_adk.store import open_store
 from tests.runtime.engine.generated_flows import generated
@@ -44,6 +46,7 @@ def required(calls):
     return {name for name in calls if not name.endswith("optional")}
 
 
+@pytest.mark.costly
 def test_a_flow_that_is_killed_anywhere_sees_and_does_the_same(seed, ledger):
     dice, seen = random.Random(seed), Ledger("seen.txt")
     expected, points = in_child(finish, seed, "whole")

@@ -133,6 +133,7 @@ def test_an_http_error_comes_back_whole_and_its_credentials_are_not_stored(clien
     assert places_holding(TOKEN) == []
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("store", ["postgres"], indirect=True)
 def test_with_no_key_a_handler_sees_all_but_the_secrets(url, monkeypatch):
     monkeypatch.delenv("KITARU_ADK_KEY")

@@ -40,6 +40,7 @@ def race(ledger):
     return make
 
 
+@pytest.mark.costly
 def test_a_branch_that_is_slow_on_resume_still_wins(race, executions):
     delays = {"a": 0, "b": 0}
     exec_id = race("ab", delays).run().exec_id
@@ -156,6 +157,7 @@ def test_a_call_that_only_a_failure_led_to_holds_up_no_later_attempt(executions,
     assert answer(executions, exec_id, 1).result == (["flaky", "steady"], 1)
 
 
+@pytest.mark.costly
 def test_holding_a_result_back_does_not_make_it_time_out(executions, ledger):
     @checkpoint
     async def step(name):

@@ -210,6 +210,7 @@ def gated(mode, ledger):
     return job.with_options(exec_id="job")
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 def test_eight_processes_that_start_one_id_run_it_once(mode, ledger):
     job, barrier = gated(mode, ledger), multiprocessing.Barrier(8)
@@ -237,6 +238,7 @@ def test_cancelling_from_another_process_records_the_call_in_flight_and_starts_n
     assert ledger.calls == ["first", "go"]
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 def test_a_blocking_call_keeps_its_lease_however_long_it_takes(mode, executions, ledger):
     configure(lease_seconds=0.5)

@@ -52,6 +52,7 @@ def finish(*exec_ids):
     return in_child(lambda: [answer(KitaruClient().executions, exec_id, None).result for exec_id in exec_ids])
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @pytest.mark.parametrize("ending", [GUARDED, "scripted.run()", "asyncio.run(scripted.run_async())"])
 def test_a_script_is_found_again_and_starts_nothing_more(ending, executions):
@@ -61,6 +62,7 @@ def test_a_script_is_found_again_and_starts_nothing_more(ending, executions):
     assert len(executions.list()) == 1
 
 
+@pytest.mark.costly
 def test_a_module_that_its_package_imports_is_found_again():
     Path("shop").mkdir()
     Path("shop/flows.py").write_text("from .rates import RATE\n" + SCRIPT.format(shop="north"))
@@ -70,6 +72,7 @@ def test_a_module_that_its_package_imports_is_found_again():
     assert finish("north") == [(True, "north", "north")]
 
 
+@pytest.mark.costly
 def test_flows_of_one_name_in_two_scripts_are_not_confused():
     for shop in ("north", "south"):
         write(f"{shop}/main.py", GUARDED, shop)
@@ -77,6 +80,7 @@ def test_flows_of_one_name_in_two_scripts_are_not_confused():
     assert finish("north", "south") == [(True, "north", "north"), (True, "south", "south")]
 
 
+@pytest.mark.costly
 def test_a_flow_that_cannot_be_loaded_says_why_and_loses_nothing(executions):
     write("app/main.py", GUARDED)
     python("app/main.py")
@@ -101,6 +105,7 @@ def test_a_renamed_flow_is_found_by_its_alias(executions):
     assert answer(executions, exec_id, 1).result == ("present", 1)
 
 
+@pytest.mark.costly
 def test_running_a_flow_loads_nothing_of_google():
     program = """
 import sys
@@ -113,6 +118,7 @@ print([name for name in sys.modules.keys() - before if name.partition(".")[0] ==
     assert python("-c", program) == "[]\n"
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @pytest.mark.parametrize("path", ["main.py", "app/main.py"])
 def test_the_new_release_continues_what_the_old_one_began(path, monkeypatch):
@@ -124,6 +130,7 @@ def test_the_new_release_continues_what_the_old_one_began(path, monkeypatch):
     assert finish("old") == [(True, "old", "new")]
 
 
+@pytest.mark.costly
 def test_another_programs_file_of_the_same_name_is_not_run():
     write("app/main.py", GUARDED)
     python("app/main.py")

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 from dataclasses import dataclass, field
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
@@ -236,6 +237,7 @@ class Lifecycle(RuleBasedStateMachine):
                 assert (found.failure is not None) == (expected.status == "failed")
 
 
+@pytest.mark.costly
 def test_executions_follow_the_model_through_any_operations(mode, tmp_path):
     stores = (tmp_path / f"{number}.db" for number in itertools.count())
     budget = settings(

@@ -44,6 +44,7 @@ def test_it_takes_answers_expired_waits_and_finished_sleeps(fleet, client, ledge
     assert unanswered.status == "waiting"
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @both_stores
 def test_three_workers_share_a_queue_and_run_nothing_twice(fleet, ledger):
@@ -75,6 +76,7 @@ async def test_it_takes_only_its_own_flows_by_name_or_alias():
     assert (old.get(), other.status) == (2, "queued")
 
 
+@pytest.mark.costly
 async def test_a_look_at_the_queue_costs_the_same_however_long_it_is():
     database = open_store().database
 
@@ -97,6 +99,7 @@ async def test_a_look_at_the_queue_costs_the_same_however_long_it_is():
     assert await steps_of_a_look() < 2 * short
 
 
+@pytest.mark.costly
 @both_stores
 async def test_executions_that_no_longer_fit_are_tried_once_and_hold_up_no_others(caplog, monkeypatch):
     @flow(name="steps")
@@ -176,6 +179,7 @@ def test_no_ending_of_a_flow_ends_the_worker(fleet, client):
     assert "\x1b" not in worker.log
 
 
+@pytest.mark.costly
 @both_stores
 def test_the_store_knows_which_flows_have_a_live_worker(fleet, monkeypatch):
     def is_served(name="steps"):

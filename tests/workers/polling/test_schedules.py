@@ -10,6 +10,7 @@ from tests.workers import scheduled
 MODULES = (scheduled.__name__,)
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @pytest.mark.both_stores
 def test_each_tick_starts_once_while_workers_come_and_are_killed(fleet, client, ledger):
@@ -36,6 +37,7 @@ def test_each_tick_starts_once_while_workers_come_and_are_killed(fleet, client, 
     assert len(client.executions.list(status="completed")) == len(client.executions.list()) == len(ticks())
 
 
+@pytest.mark.costly
 def test_an_absurd_time_or_a_bad_message_holds_up_no_other_execution(fleet, client):
     never = datetime(9999, 12, 31, tzinfo=UTC)
     far = scheduled.listen.with_options(start_at=never).submit()

@@ -81,6 +81,7 @@ async def test_waiting_on_the_handle_leaves_the_work_to_the_workers(ledger):
     assert ledger.calls == []
 
 
+@pytest.mark.costly
 @both_stores
 def test_events_follow_an_execution_from_the_queue_to_its_end(fleet):
     flows.hold("first 1")
@@ -113,6 +114,7 @@ def test_a_cancelled_execution_starts_no_further_call(fleet, client, ledger):
     assert ledger.calls == ["running 1"]
 
 
+@pytest.mark.costly
 def test_a_worker_says_that_it_was_the_deadline_that_cancelled_an_execution(fleet, client):
     flows.hold("late 1")
     worker = fleet.start()

@@ -34,6 +34,7 @@ def everything_stored(exec_id):
     return record, executions.checkpoints(record.number), executions.entries(record.number)
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @both_stores
 def test_after_a_kill_another_worker_repeats_only_the_call_in_flight(fleet, ledger):
@@ -46,6 +47,7 @@ def test_after_a_kill_another_worker_repeats_only_the_call_in_flight(fleet, ledg
     assert ledger.calls == calls("A", *ORDER_CALLS[:4], *ORDER_CALLS[3:])
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @both_stores
 def test_a_worker_that_was_stopped_and_replaced_starts_no_call_and_writes_nothing(fleet, ledger, monkeypatch):
@@ -70,6 +72,7 @@ def test_a_worker_that_was_stopped_and_replaced_starts_no_call_and_writes_nothin
     assert flows.steps.submit("B").wait(timeout=15) == 2  # it is still a worker
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @both_stores
 def test_an_approval_given_while_every_worker_is_down_is_acted_on_when_one_returns(fleet, client, ledger):
@@ -85,6 +88,7 @@ def test_an_approval_given_while_every_worker_is_down_is_acted_on_when_one_retur
     assert ledger.calls == calls("A", *ORDER_CALLS)
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @both_stores
 @pytest.mark.parametrize("in_flight", ["charge", "model 2"])
@@ -130,6 +134,7 @@ def test_a_second_signal_ends_the_worker_at_once(fleet, client):
     assert client.executions.get(handle.exec_id).crashed
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 @both_stores
 def test_an_execution_that_kills_its_workers_fails_and_takes_no_other_with_it(fleet, ledger):
@@ -155,6 +160,7 @@ def test_an_execution_that_kills_its_workers_fails_and_takes_no_other_with_it(fl
     assert ledger.counts["P kill"] == 5
 
 
+@pytest.mark.costly
 def test_a_busy_worker_stops_holding_its_door_for_a_suspect_that_has_gone(fleet, client, ledger):
     suspect = flows.poison.submit("P")
     for _ in range(2):

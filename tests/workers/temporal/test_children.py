@@ -1,8 +1,11 @@
+import pytest
+
 from tests.support.processes import wait_until
 from tests.workers import flows
 from tests.workers.temporal.conftest import submit
 
 
+@pytest.mark.costly
 def test_signals_alone_start_children_and_wake_their_parent(no_sweep, fleet, tell, reaches, client, ledger):
     flows.hold("C.0 1")
     fleet.start("--concurrency", 2)

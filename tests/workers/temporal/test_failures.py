@@ -20,6 +20,7 @@ def with_twice(repeated):
     return [call for call in flows.ORDER_CALLS for _ in range(1 + (call == repeated))]
 
 
+@pytest.mark.costly
 def test_another_machine_continues_within_15_seconds_of_a_kill(fleet, tell, reaches, ledger, no_sweep, monkeypatch):
     monkeypatch.setattr(liveness, "is_gone", lambda token: False)  # so the whole lease has to run out
     fleet.start_many(3)
@@ -96,6 +97,7 @@ def test_an_execution_that_kills_every_worker_ends_as_failed(fleet, tell, client
     assert f"died {CRASH_LIMIT} times" in client.executions.get("A").failure.message
 
 
+@pytest.mark.costly
 def test_sigterm_hands_an_execution_to_another_worker(fleet, tell, reaches, ledger, no_sweep):
     fleet.start_many(3)
     flows.hold("A charge")

@@ -33,6 +33,7 @@ def fails_once(tag: str) -> None:
         raise RuntimeError("a private reason")
 
 
+@pytest.mark.costly
 def test_only_ids_pass_through_temporal(fleet, tell, reaches, client, temporal):
     fleet.start(modules=[flows.__name__, __name__])
     tell(lambda: (flows.question.with_options(exec_id="A").submit("a private input"), submit(fails_once, "B")))
@@ -51,6 +52,7 @@ def test_only_ids_pass_through_temporal(fleet, tell, reaches, client, temporal):
         }
 
 
+@pytest.mark.costly
 def test_parked_executions_hold_no_worker_and_cancel_ends_their_workflow(fleet, tell, reaches, client, temporal):
     fleet.start("--concurrency", 1)
     tell(lambda: (submit(flows.question, "A"), submit(flows.nap, "B", 3600), submit(flows.nap, "C", 0.5)))
@@ -109,6 +111,7 @@ def test_a_worker_is_given_only_its_own_flows_store_prefix_and_namespace(
     wait_until(lambda: KitaruClient(other_store).executions.get("A").status == "completed")
 
 
+@pytest.mark.costly
 def test_heartbeats_go_on_while_a_call_blocks_the_event_loop(fleet, tell, temporal, short_silence):
     fleet.start(modules=[__name__])
     flows.hold("A")
@@ -138,6 +141,7 @@ def test_a_retry_submitted_as_the_workflow_ends_is_not_lost(fleet, tell, reaches
     reaches("completed", "A")
 
 
+@pytest.mark.costly
 def test_a_long_history_is_left_behind(fleet, tell, reaches, client, temporal, monkeypatch):
     monkeypatch.setattr(workflow, "_EVENTS_PER_RUN", 5)
     fleet.start(modules=[flows.__name__])
@@ -147,6 +151,7 @@ def test_a_long_history_is_left_behind(fleet, tell, reaches, client, temporal, m
     assert started["continuedExecutionRunId"]
 
 
+@pytest.mark.costly
 def test_a_flow_can_be_submitted_from_an_event_loop(tell, temporal):
     async def handler():
         submit(flows.order, "A")
@@ -155,6 +160,7 @@ def test_a_flow_can_be_submitted_from_an_event_loop(tell, temporal):
     assert histories.has(temporal, "A", "workflowExecutionSignaled")
 
 
+@pytest.mark.costly
 def test_without_temporal_a_submission_warns_and_a_worker_says_why_it_cannot_start(monkeypatch, caplog):
     def warning():
         monkeypatch.setenv("KITARU_ADK_TEMPORAL", address)

@@ -74,6 +74,7 @@ def holding(tag, ledger):
     return holder
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 def test_no_span_holds_more_starts_than_the_limit_across_processes(mode):
     limit = RateLimit("api", calls=3, per=0.25)
@@ -113,6 +114,7 @@ def test_no_more_gathered_calls_run_at_once_than_the_limit_allows():
     assert (max(seen), sorted(order), places()) == (2, list(range(8)), 0)
 
 
+@pytest.mark.costly
 @pytest.mark.thorough(but=1)
 def test_a_long_wait_parks_until_the_window_has_room(mode, executions, ledger):
     @mode.checkpoint(rate_limit=HOURLY, on_interrupt="ask")
