@@ -93,7 +93,7 @@ def backtest(
         model=model,
         stubs={} if stubs is None else stubs,
         live=checked_names(live, "live"),
-        comparer=Comparer(checked_names(ignore_args, "ignore_args")),
+        ignore_args=checked_names(ignore_args, "ignore_args"),
         scorers=scoring.named_scorers(scorers),
         repeats=repeats,
         control=control,
@@ -115,6 +115,8 @@ def backtest(
         running = _Backtest(ScratchStore(place.path / "store.db", source), terms)
         cases = on_new_loop(running.all_of(chosen, lambda done: show("Backtesting", done, len(chosen))))
         place.is_kept = running.budget.has_refused
+    for option, name in running.unmet():
+        logger.warning("%s names %r, which no call in these cases has. Check its spelling.", option, name)
     if running.control_errors:
         logger.warning(
             "The control failed %d times, first with %s", len(running.control_errors), running.control_errors[0]
@@ -137,7 +139,7 @@ class _Terms:
     model: str | BaseLlm | None
     stubs: Mapping[str, Callable[..., Any]]
     live: tuple[str, ...]
-    comparer: Comparer
+    ignore_args: tuple[str, ...]
     scorers: dict[str, scoring.Scorer]
     repeats: int
     control: bool
@@ -205,6 +207,10 @@ class _Backtest:
     def __init__(self, store: ScratchStore, terms: _Terms) -> None:
         self._store = store
         self._terms = terms
+        self._comparer = Comparer(terms.ignore_args)
+        self._called: set[str] = set()
+        self._arguments: set[str] = set()
+        """Those of all calls so far, in both of the ways in which `ignore_args` may name one."""
         self._leaving = threading.Event()
         self._models: dict[str, object] = {}
         self._rate_limits: dict[str, Any] = {}
@@ -227,6 +233,18 @@ class _Backtest:
         finally:
             self._leaving.set()  # after Ctrl-C, a sync flow's thread starts no further call
         return [cases[choice.exec_id] for choice in chosen]
+
+    def unmet(self) -> list[tuple[str, str]]:
+        """Each option with a name in it that has had no effect, since no case has such a call."""
+        terms, called = self._terms, self._called
+        options = (("stubs", terms.stubs, called), ("live", terms.live, called))
+        named = (*options, ("ignore_args", terms.ignore_args, self._arguments))
+        return [(option, name) for option, names, met in named for name in names if name not in met]
+
+    def _note_calls(self, *runs: Run) -> None:
+        for call in (call for run in runs for call in (*run.tool_calls, *run.checkpoints)):
+            self._called.add(call.name)
+            self._arguments.update(call.arguments, (f"{call.name}.{name}" for name in call.arguments))
 
     async def _case(self, choice: Choice) -> Case:
         """Whatever goes wrong here fails this case alone."""
@@ -260,6 +278,8 @@ class _Backtest:
         )
         replayed = await subject.definition.run_async(replay)
         after = dataclasses.replace(reader.read(replayed.outcome.execution), model_seconds=trial.model_seconds)
+        self._called.update(trial.called)
+        self._note_calls(before, after)
         case = self._judged(choice.exec_id, before, after, trial, replayed, reader)
         if case.was_run and terms.scorers:
             judge = self._trial(f"{choice.exec_id} {number} scores")
@@ -271,7 +291,7 @@ class _Backtest:
     def _judged(
         self, exec_id: str, before: Run, after: Run, trial: Trial, replayed: sandbox.Replayed, reader: RunReader
     ) -> Case:
-        comparer, fields = self._terms.comparer, dict[str, Any]()
+        comparer, fields = self._comparer, dict[str, Any]()
         has_stopped = replayed.outcome.execution.status not in ("completed", "failed")
         if trial.ran_out:
             outcome, changes = Outcome.STOPPED, [Change("not_run")]
@@ -298,7 +318,7 @@ class _Backtest:
         found: list[Outcome | None] = []
 
         async def resend() -> None:
-            found.append(await controls.resend(self._store, source, self._models, self._terms.comparer))
+            found.append(await controls.resend(self._store, source, self._models, self._comparer))
 
         host = self._host(self._trial(f"{source.exec_id} {number} control"))
         if (error := await sandbox.metered(self._store, host, resend)) is not None:

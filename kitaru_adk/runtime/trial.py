@@ -50,6 +50,8 @@ class Trial:
     rate_limits: dict[str, Any] = field(default_factory=dict)
     """By name, the `RateLimit` that those models are called under, which a control and a judge keep to as well."""
     notes: list[Note] = field(default_factory=list)
+    called: set[str] = field(default_factory=set)
+    """The names of all its calls, however deep."""
     model_seconds: float = 0.0
     """How long its models took to answer. A reused answer counts as long as it took when it was made."""
     occurrences: dict[str, list[tuple[str, str]]] = field(default_factory=dict)

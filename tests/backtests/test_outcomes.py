@@ -94,6 +94,18 @@ def test_ignored_arguments_are_not_compared(ignored, outcome):
     assert only(backtest(changed, ignore_args=ignored)).outcome == outcome
 
 
+def test_a_name_that_no_call_has_is_pointed_out(caplog):
+    changed = Support().record("A").change(steps(look, call("refund", order="A", reason="Broken"), "Done."))
+    backtest(
+        changed, stubs={"refnd": dict}, live=["look_up", "lookup"], ignore_args=["refund.reason", "order", "resaon"]
+    )
+    assert [message.partition(", which")[0] for message in caplog.messages if "spelling" in message] == [
+        "stubs names 'refnd'",
+        "live names 'lookup'",
+        "ignore_args names 'resaon'",
+    ]
+
+
 def test_a_call_that_is_made_once_too_often_stops_the_case(ledger):
     case = only(backtest(Support().record("A").change(steps(look, pay, pay, "Done."))))
     assert (case.outcome, case.stopped_at.name, ledger.counts["refund"]) == ("stopped", "refund", 0)

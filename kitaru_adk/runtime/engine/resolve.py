@@ -170,6 +170,8 @@ class _Decision:
         """Content rules: the call runs only if something that it depends on has changed."""
         record, call = self.record, self.call
         record.origin = record.reason = record.idempotency_key = record.influence = None
+        if (trial := self.scope.host.trial) is not None:
+            trial.called.add(call.name)
         original = source.pair(record)
         is_replaced, output = source.output_for(record)
         if is_replaced:
