@@ -1,7 +1,7 @@
 """A shortcut for plain values, which nearly all are: JSON's types, bytes, enums and pydantic models, with no secret.
 
-`Encoder` defines the format. This writes the same bytes in one step for each container, and gives up at the first
-thing that needs more: a secret, another type, a cycle, a great size. `Encoder` then takes the whole value.
+`Encoder` defines the format. This writes the same bytes in one step for each container or model, and gives up at
+the first thing that needs more: a secret, another type, a cycle, a great size. `Encoder` then takes the whole value.
 """
 
 import enum
@@ -100,17 +100,11 @@ class PlainEncoder:
         self.size += size
 
         if is_model:
-            if value.__pydantic_extra__:
-                raise _NotPlain
             self.is_also_key = False
             if not self.for_key:
                 classes.known[shape.name] = kind
-            tree = ["$model", shape.name, tree, *shape.extras]
-            if private := getattr(value, "__pydantic_private__", None):
-                self.size += len("private") + 4
-                tree[3:] = [
-                    {"private": self.container(private, depth + 1), **(shape.extras[0] if shape.extras else {})}
-                ]
+            has_more = value.__pydantic_extra__ or getattr(value, "__pydantic_private__", None)
+            tree = ["$model", shape.name, tree, *([self.extras(value, shape, depth)] if has_more else shape.extras)]
         elif kind is list and tree:
             if type(items[0]) is Packed:
                 raise _NotPlain  # its text could pass for a tag
@@ -122,6 +116,12 @@ class PlainEncoder:
             return tree
         self.is_also_key = False
         return self.cut(tree, start)
+
+    def extras(self, model: Any, shape: _Shape, depth: int) -> dict[str, Any]:
+        if model.__pydantic_extra__:
+            raise _NotPlain
+        self.size += len("private") + 4
+        return {"private": self.container(model.__pydantic_private__, depth + 1), **next(iter(shape.extras), {})}
 
     def leaf(self, value: Any) -> Any:
         kind, start = type(value), self.size
@@ -199,9 +199,8 @@ def _shape(kind: type, stored: tuple[str, ...], were_set: frozenset[str], for_ke
     extras = encoder.container({"flipped": flipped}, 0)
     if encoder.blobs:
         raise _NotPlain
-    return _Shape(
-        classes.class_name(kind), size + encoder.size - CONTAINER_BYTES, (extras,)
-    )  # they count as more fields
+    size += encoder.size - CONTAINER_BYTES  # they count as more fields
+    return _Shape(classes.class_name(kind), size, (extras,))
 
 
 def plain_copy(value: Any) -> Any:
@@ -216,16 +215,12 @@ def plain_copy(value: Any) -> Any:
         fields = objects.model_fields(value)  # without what a cached property has left on it
         return objects.build_model(kind, *plain_copy([fields, objects.model_extras(value, fields, for_key=False)]))
     else:
-        copy, items, private = object.__new__(kind), value.__dict__.copy(), value.__pydantic_private__
-        put = object.__setattr__
+        copy, items, put = object.__new__(kind), value.__dict__.copy(), object.__setattr__
+        private = plain_copy(value.__pydantic_private__ or {}) if kind.__private_attributes__ else None
         put(copy, "__dict__", items)
         put(copy, "__pydantic_fields_set__", value.__pydantic_fields_set__.copy())
         put(copy, "__pydantic_extra__", None if value.__pydantic_extra__ is None else {})
-        put(
-            copy,
-            "__pydantic_private__",
-            plain_copy(private) if private else {} if kind.__private_attributes__ else None,
-        )
+        put(copy, "__pydantic_private__", private)
     for place, item in items.items() if type(items) is dict else enumerate(items):
         if type(item) not in _IMMUTABLE:
             items[place] = item.copy() if type(item) in (dict, list, set) and not item else plain_copy(item)

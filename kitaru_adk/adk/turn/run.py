@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import operator
 from typing import Any
 
 from kitaru_adk.adk.attempt_state import adk_state
@@ -129,7 +130,7 @@ def _state_delta(stored: list[StoredEvent]) -> dict[str, Any]:
 def _calls(turn: Turn, outcome: dict[str, Any]) -> list[ADKCallRecord]:
     assert turn.record is not None
     scope = turn.scope
-    records = sorted(scope.history.descendants(turn.record.slot), key=lambda record: record.position)
+    records = sorted(scope.history.descendants(turn.record.slot), key=operator.attrgetter("position"))
     listed = [record for record in records if record.kind in ("model", "tool") or record.is_denied]
     calls = [_call(record, scope.has_run(record.slot)) for record in listed]
     return calls + [ADKCallRecord(**call) for call in outcome["untracked"]]

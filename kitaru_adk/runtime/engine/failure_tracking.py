@@ -40,7 +40,7 @@ class FailureTracker:
 
     def _last_error_behind_thread(self) -> BaseException | None:
         """A thread cannot see what the task that started it is handling. That task's last error stands in."""
-        if current_task() is not None or (task := responsible_task()) is None:
+        if not self._raised or current_task() is not None or (task := responsible_task()) is None:
             return None
         return next((raised.error for raised in reversed(self._raised) if raised.task is task), None)
 

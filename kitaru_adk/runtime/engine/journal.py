@@ -1,6 +1,7 @@
 """An attempt's one way to the store."""
 
 import dataclasses
+import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +13,6 @@ from kitaru_adk.runtime.engine.lifecycle import Lifecycle
 from kitaru_adk.runtime.interruptions import Cancelled, Parked
 from kitaru_adk.runtime.sync_async import IOMode
 from kitaru_adk.store import Store
-from kitaru_adk.store.attempts import WasCancelled
 from kitaru_adk.store.database import Busy, this_thread
 from kitaru_adk.store.records import (
     Batch,
@@ -51,6 +51,8 @@ class Journal:
         self._unflushed = 0
         self._commits_seen = 0
         self._has_started_flush = False
+        self._syncs_often = False
+        """As for a persistent session, before each event. A flush that began earlier would only be one more."""
         self._batch = Batch()
         self._stored: set[str] = set()
         """The blobs that it need not write again: the execution holds them."""
@@ -170,12 +172,13 @@ class Journal:
         if self._lifecycle.closed:
             raise Parked
         database = self.store.database
-        await self.ask_store(io, self._commit, starting, ending)
+        if await self.ask_store(io, self._write, self._commit, starting, ending):
+            raise self._lifecycle.interrupt(Cancelled())
         # Executions that commit in turns share their syncs, and keep the loop busy meanwhile.
         is_alone, self._commits_seen = database.commits == self._commits_seen + 1, database.commits
         if durable:
             self._unflushed = database.commits
-            self._has_started_flush = is_alone and not io.blocking
+            self._has_started_flush = is_alone and not (io.blocking or self._syncs_often)
             if self._has_started_flush:
                 database.start_flush()  # the disk works while ADK prepares the next call
 
@@ -189,7 +192,8 @@ class Journal:
     async def sync(self, io: IOMode) -> None:
         """`commit` and `flush` at once."""
         await self.commit(io, durable=False)
-        self._unflushed, self._has_started_flush = self.store.database.commits, False
+        self._unflushed = self.store.database.commits
+        self._has_started_flush, self._syncs_often = False, True
         await self.flush(io)
 
     async def flush(self, io: IOMode) -> None:
@@ -204,27 +208,23 @@ class Journal:
         """A killed owner may have left commits unsynced. Sync before acting on them."""
         self._unflushed = self.store.database.commits
 
-    def _commit(self, starting: CheckpointRecord | None, ending: CheckpointRecord | None) -> None:
-        def write(batch: Batch) -> bool:
-            if ending is not None:
-                ending.ended_at = time.time()  # at each try, because other calls may end while the store is busy
-                batch.checkpoints[ending.position] = ending
-                if self._has_crashed and ending.status == CheckpointStatus.COMPLETED:  # others may run at each attempt
-                    batch.ends_crashes, self._has_crashed = True, False
-            status = self.store.attempts.write(self.lease, batch, starting)
-            return bool(batch.children) and status == ExecutionStatus.CANCELLED
-
-        were_children_too_late = self._write(write)
+    def _commit(self, batch: Batch, starting: CheckpointRecord | None, ending: CheckpointRecord | None) -> bool:
+        """True if the batch has children, and the execution was cancelled before they were queued."""
+        if ending is not None:
+            ending.ended_at = time.time()  # at each try, because other calls may end while the store is busy
+            batch.checkpoints[ending.position] = ending
+            if self._has_crashed and ending.status == CheckpointStatus.COMPLETED:  # others may run at each attempt
+                batch.ends_crashes, self._has_crashed = True, False
+        status = self.store.attempts.write(self.lease, batch, starting)
         with self._lock:
             for record in filter(None, (starting, ending)):
                 self._history.add(record)
-        if were_children_too_late:
-            raise WasCancelled
+        return bool(batch.children) and status == ExecutionStatus.CANCELLED
 
     def end(self, ending: Ending) -> ExecutionRecord:
-        return self._write(lambda batch: self.store.attempts.end(self.lease, batch, ending))
+        return self._write(functools.partial(self.store.attempts.end, self.lease), ending)
 
-    def _write(self, write: Callable[[Batch], T]) -> T:
+    def _write(self, write: Callable[..., T], *arguments: Any) -> T:
         """One batch at a time and in order. The next is gathered meanwhile, so a slow store holds up no event loop."""
         is_slow, must_not_wait = self.store.database.threads is not None, this_thread.must_not_wait
         if (is_slow and must_not_wait) or not self._writing.acquire(blocking=not must_not_wait):
@@ -234,7 +234,7 @@ class Journal:
             if is_slow:  # a call may end meanwhile, and its row would name blobs that are only in the next batch
                 batch.checkpoints = {at: dataclasses.replace(record) for at, record in batch.checkpoints.items()}
         try:
-            written = write(batch)
+            written = write(batch, *arguments)
             self._stored.update(batch.blobs)
             return written
         except BaseException:

@@ -8,8 +8,10 @@ import sqlite3
 import time
 
 import pytest
-from google.adk.agents import LlmAgent
-from google.adk.runners import InMemoryRunner
+from google.adk.agents import BaseAgent, LlmAgent, ParallelAgent
+from google.adk.events import Event
+from google.adk.runners import InMemoryRunner, Runner
+from google.adk.sessions.sqlite_session_service import SqliteSessionService
 
 from kitaru_adk import ADKRunRequest, KitaruADKRunner, KitaruBackendError, checkpoint, flow
 from kitaru_adk.store.sqlite import write_ahead_log
@@ -62,6 +64,43 @@ async def test_each_call_of_a_turn_is_on_disk_before_the_next_starts(disk):
 
     await turn.run_async()
     assert seen == [0, 1, 2, 3, 4, 5]
+
+
+async def test_an_event_that_comes_during_another_branchs_sync_reaches_the_session_only_once_it_is_on_disk(
+    store, monkeypatch
+):
+    on_disk, is_on_disk = [""], []
+
+    def sync(descriptor):
+        with contextlib.closing(sqlite3.connect(store)) as db:
+            committed = str(db.execute("SELECT data FROM entries").fetchall())
+        time.sleep(0.1)
+        on_disk.append(committed)
+
+    class Sessions(SqliteSessionService):
+        async def append_events(self, session, events):
+            is_on_disk.extend(event.id in on_disk[-1] for event in events)
+            return await super().append_events(session, events)
+
+    class Speaker(BaseAgent):
+        async def _run_async_impl(self, ctx):
+            await asyncio.sleep(0.03 if self.name == "second" else 0)
+            event = Event(author=self.name, invocation_id=ctx.invocation_id, branch=ctx.branch)
+            if self.name == "second":  # the runner appends what is yielded one event at a time
+                await ctx.session_service.append_event(ctx.session, event)
+            else:
+                yield event
+
+    monkeypatch.setattr(write_ahead_log, "sync_file", sync)
+    agent = ParallelAgent(name="both", sub_agents=[Speaker(name="first"), Speaker(name="second")])
+    runner = KitaruADKRunner(Runner(app_name="a", agent=agent, session_service=Sessions("sessions.db")))
+
+    @flow
+    async def turn():
+        await runner.run(ADKRunRequest(user_id="u", session_id="s", message="go"))
+
+    await turn.run_async()
+    assert is_on_disk == [True] * 3
 
 
 @pytest.mark.parametrize(("on_interrupt", "held"), [("ask", [("charge", "running")]), ("retry", [])])

@@ -7,6 +7,7 @@ a task that has changed its mind (a divergence) from tasks that merely arrive in
 import asyncio
 import collections
 import contextvars
+import functools
 import sys
 import weakref
 from collections.abc import Callable
@@ -117,16 +118,16 @@ def name_tasks_on(loop: asyncio.AbstractEventLoop) -> None:
 
 class _NamingFactory:
     def __init__(self, previous: Any) -> None:
-        self._previous = previous
+        self._create: Any = asyncio.Task if previous is None else functools.partial(_made_by, previous)
 
     def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> Any:
         creator = current_name.get()
         if creator is None or options.get("context") is not None:
-            return self._create(loop, coroutine, options)
+            return self._create(coroutine, loop=loop, **options)
         child = creator.child(coroutine)
         token = current_name.set(child)  # the new task copies this context
         try:
-            task = self._create(loop, coroutine, options)
+            task = self._create(coroutine, loop=loop, **options)
         finally:
             current_name.reset(token)
         child.task = weakref.ref(task)
@@ -134,7 +135,6 @@ class _NamingFactory:
         task.add_done_callback(lambda _: child.tasks.alive.discard(child.name))
         return task
 
-    def _create(self, loop: asyncio.AbstractEventLoop, coroutine: Any, options: dict[str, Any]) -> Any:
-        if self._previous is None:
-            return asyncio.Task(coroutine, loop=loop, **options)
-        return self._previous(loop, coroutine, **options)
+
+def _made_by(factory: Any, coroutine: Any, *, loop: asyncio.AbstractEventLoop, **options: Any) -> Any:
+    return factory(loop, coroutine, **options)

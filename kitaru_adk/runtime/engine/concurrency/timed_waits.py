@@ -85,20 +85,26 @@ def _may_make_calls(futures: Collection[Any]) -> bool:
     return any(isinstance(part, asyncio.Task | TaskName) for future in futures for part in _parts(future))
 
 
-async def wait_for_tasks(
+def wait_for_tasks(
     wait: Callable[..., Awaitable[tuple[_Futures, _Futures]]],
     futures: _Futures,
     timeout: float | None,
     return_when: str,
     loop: asyncio.AbstractEventLoop,
-) -> tuple[_Futures, _Futures]:
+) -> Awaitable[tuple[_Futures, _Futures]]:
     """In place of `wait`, the function that does the work of `asyncio.wait`."""
     waiter = current_name.get()
     if waiter is None or timeout is None or not _may_make_calls(futures):
-        return await wait(futures, timeout, return_when, loop)
+        return wait(futures, timeout, return_when, loop)
     timed = TimedWait(waiter, futures, timeout)
+    return _in_slices(timed, lambda seconds: wait(futures, seconds, return_when, loop), return_when)
+
+
+async def _in_slices(
+    timed: TimedWait, wait: Callable[[float], Awaitable[tuple[_Futures, _Futures]]], return_when: str
+) -> tuple[_Futures, _Futures]:
     for seconds in timed.slices():
-        done, pending = await wait(futures, seconds, return_when, loop)
+        done, pending = await wait(seconds)
         if not pending or (done and return_when == asyncio.FIRST_COMPLETED):
             return done, pending
         if return_when == asyncio.FIRST_EXCEPTION and any(not each.cancelled() and each.exception() for each in done):
