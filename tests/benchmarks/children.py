@@ -5,6 +5,7 @@ Each run has a process and a database of its own, and its worker is in that proc
 
 import asyncio
 import secrets
+import statistics
 import time
 from typing import NamedTuple
 
@@ -98,6 +99,9 @@ async def measure():
         yield beside_dbos("PostgreSQL", own, await asyncio.to_thread(apart, dbos, postgres.url().split("?")[0], FEW))
     finally:
         postgres.remove()
-    many = await asyncio.to_thread(apart, ours, None, MANY)
-    for what, small, large in zip(("time", "CPU time"), few, many, strict=True):
+    # A run of a few seconds may meet only a fast or a slow spell of the machine, so there are several around the long.
+    runs = [await asyncio.to_thread(apart, ours, None, count) for count in (FEW, FEW, MANY, FEW, FEW)]
+    many = runs.pop(2)
+    typical = map(statistics.median, zip(few, *runs, strict=True))
+    for what, small, large in zip(("time", "CPU time"), typical, many, strict=True):
         yield Figure(f"Ten times the children: {what}", large / small, f"{ms(large)} against {ms(small)}")

@@ -10,7 +10,7 @@ from tests.benchmarks.figures import Figure, medians, ms
 from tests.benchmarks.turns import case_name, dbos_launched, dbos_turn, fetch_step, our_turn, runners
 from tests.support.postgres import Postgres
 
-CASES = [(1, 16, 40), (10, 16, 15), (100, 16, 3)]
+CASES = [(1, 16, 40), (10, 16, 15), (100, 16, 7)]
 
 
 @contextlib.contextmanager
