@@ -24,8 +24,10 @@ _IF_FOREIGN: Final = (
     ") AS needed WHERE (SELECT home FROM blobs WHERE address = column1) != column2 "
     "AND coalesce((SELECT home FROM blobs WHERE address = column3), column2) = column2 ON CONFLICT DO NOTHING"
 )
-"""Each row has an address, its holder, and the blob that names it, if any. Of the blobs that have another home it
-shares only the outermost, such as the last link of a long history."""
+"""For rows of an address, its holder, and the blob that names it, if any.
+
+Of the blobs that have another home it shares only the outermost, such as the last link of a long history.
+"""
 
 
 def write(

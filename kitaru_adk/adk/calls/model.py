@@ -254,12 +254,8 @@ class ModelCall(GatedCheckpoint):
 
     def usage(self, result: Any) -> dict[str, Any] | None:
         last = usage.of_responses(result, self.request.model)
-        counts = [*self.wasted, last] if last else self.wasted
-        return (
-            usage.with_cost(usage.total(counts) if self.wasted else counts[0], self.turn_context.cost_calculator)
-            if counts
-            else None
-        )
+        count = usage.total([*self.wasted, last] if last else self.wasted) if self.wasted else last
+        return count and usage.with_cost(count, self.turn_context.cost_calculator)
 
     def check_substitute(self, value: Any) -> Any:
         if isinstance(value, str):
