@@ -21,9 +21,11 @@ from kitaru_adk.adk.serialization import keyed_form
 from kitaru_adk.adk.served import flows
 from kitaru_adk.adk.served.checking import check_with_adk
 from kitaru_adk.adk.served.live import LiveTurn, live_turns
+from kitaru_adk.adk.sessions.publisher import ASSIGNED_ID
+from kitaru_adk.adk.sessions.services import is_persistent
 from kitaru_adk.client.retention import Cleanup
 from kitaru_adk.errors import KitaruStateError, KitaruUsageError
-from kitaru_adk.runtime import ASYNC, Launcher, Options
+from kitaru_adk.runtime import ASYNC, Launcher, Options, recorded_events
 from kitaru_adk.store import served
 from kitaru_adk.store.records import ExecutionRecord, ExecutionStatus
 
@@ -57,6 +59,8 @@ class Admission:
             else:
                 exec_id, is_known = await ASYNC.run(self._store.database, self._named, name)
             if is_known:
+                if name is not None:
+                    await self._refuse_if_session_was_replaced(name, exec_id)
                 return Admitted(exec_id)
             self._refuse_reconnection()
             await self._check()
@@ -93,6 +97,34 @@ class Admission:
                 "Give each message a name of its own."
             )
         return exec_id, True
+
+    async def _refuse_if_session_was_replaced(self, name: str, exec_id: str) -> None:
+        """Its old answer would be another chat's. Yet if the session was only lost, running it would repeat it."""
+        runner, request = self._runner, self._request
+        if not is_persistent(runner.session_service):
+            return
+        if not (made := await ASYNC.run(self._store.database, self._published_by, exec_id)):
+            return
+        session = await runner.session_service.get_session(
+            app_name=runner.app_name, user_id=request.user_id, session_id=request.session_id
+        )
+        held = {mark for event in (session.events if session else ()) for mark in (event.id, event.invocation_id)}
+        if made.isdisjoint(held):
+            raise Conflict(
+                f"Request {name!r} was answered in session {request.session_id!r}, which no longer holds that turn: "
+                "it has been deleted or replaced outside this server. Nothing was run. To send it as a new message, "
+                "give it a name that was never used in that session."
+            )
+
+    def _published_by(self, exec_id: str) -> set[str]:
+        """The ids of the events and invocations that a turn is sure to have left in its session."""
+        store = self._store
+        if (execution := store.executions.get(exec_id)) is None or execution.status != ExecutionStatus.COMPLETED:
+            return set()
+        if any(entry.kind == ASSIGNED_ID for entry in store.executions.entries(execution.number)):
+            return set()
+        events = recorded_events(store, exec_id, None)
+        return {mark for event in events for mark in (event.id, event.invocation_id) if mark}
 
     def _left_behind(self) -> tuple[str, bool]:
         database = self._store.database
