@@ -7,8 +7,10 @@ import pytest
 from google.adk.agents import LlmAgent, ParallelAgent
 from google.adk.agents.run_config import RunConfig, StreamingMode
 from google.adk.errors.session_not_found_error import SessionNotFoundError
+from google.adk.events import Event
 from google.adk.plugins import BasePlugin
-from google.adk.tools import AgentTool
+from google.adk.sessions.sqlite_session_service import SqliteSessionService
+from google.adk.tools import AgentTool, LongRunningFunctionTool
 from google.genai import types
 
 from kitaru_adk import ADKRunRequest, Durable, KitaruADKRunner, KitaruStateError, KitaruUsageError, flow
@@ -210,6 +212,43 @@ async def test_a_rewound_or_deleted_session_has_its_turns_cancelled_and_its_ques
     else:
         assert await chat.session() is None
         assert story(await chat.send("hi", **named("r1"))) == ["You said hi"]
+
+
+async def test_a_request_that_was_answered_in_a_session_deleted_elsewhere_is_refused(ledger):
+    chat, elsewhere = Chat(sessions=SqliteSessionService("chats.db")), SqliteSessionService("chats.db")
+    for _ in range(2):
+        assert story(await chat.send("buy tea", **named("r1"))) == bought("tea")
+    await elsewhere.delete_session(app_name="shop", **chat.ids)
+    for name in ("r2", "r3"):  # without the session, and with a new one of its id
+        with pytest.raises(KitaruStateError, match="no longer holds that turn"):
+            await chat.send("buy tea", **named("r1"))
+        assert story(await chat.send("hi", **named(name))) == ["You said hi"]
+    assert ledger.counts["charge"] == 1
+
+
+async def test_a_reader_that_stops_at_a_request_finds_it_in_a_session_that_stands_still(client):
+    chat = Chat(sessions=SqliteSessionService("chats.db"))
+    async for event in chat.stream("refund jam"):
+        if event.long_running_tool_ids:
+            break
+    seen = await chat.session()
+    assert event.id in [stored.id for stored in seen.events]
+    await until(lambda: statuses(client) == ["waiting"])
+    await chat.runner.session_service.append_event(seen, Event(author="user"))  # refused if the session has moved
+
+
+async def test_a_long_running_tool_may_wait_for_the_reader_to_see_its_call():
+    async def ask():
+        await is_seen.wait()
+        return {}
+
+    is_seen = asyncio.Event()
+    model = ScriptedModel([call("ask"), "Done."])
+    chat = Chat(agent=LlmAgent(name="shop", model=model, tools=[LongRunningFunctionTool(ask)]))
+    async for event in chat.stream("go"):
+        if event.long_running_tool_ids:
+            is_seen.set()
+    assert (await chat.story())[:2] == ["go", "call ask"] and is_seen.is_set()
 
 
 @pytest.mark.parametrize("message", [None, shop.confirmation("no-such-call")])

@@ -21,6 +21,12 @@ NOTICE: Final = "kitaru_adk"
 """The key in `custom_metadata` of an event that tells a reader how the turn stands, and is in no session."""
 _WAITING: Final = "This is waiting for a person's answer, and goes on once it is given."
 _PAUSED: Final = "This has to wait for a while, and goes on later."
+_SETTLING_SECONDS: Final = 1.0
+"""How long a request to the client waits for its turn to end or park.
+
+A reader may stop at such an event and write to the session, as ag-ui-adk does. Plain ADK would stand still then.
+The wait has a limit, since the turn may need the reader to act first.
+"""
 
 
 class Reader:
@@ -89,8 +95,11 @@ class Reader:
         turn.readers.add(queue)
         try:
             while (event := await queue.get()) is not None:
-                if self._is_new(event):
-                    yield event
+                if not self._is_new(event):
+                    continue
+                if event.long_running_tool_ids and not event.partial:
+                    await asyncio.wait([turn.task], timeout=_SETTLING_SECONDS)
+                yield event
         finally:
             turn.readers.discard(queue)
         with contextlib.suppress(Overtaken):
