@@ -220,13 +220,16 @@ def cancel(output: Output, exec_id: str) -> None:
 
 @command.command()
 @_flow
+@_code
 @pass_output
-def recover(output: Output, flow: str | None) -> None:
+def recover(output: Output, flow: str | None, code: str | None) -> None:
     """Continue all executions that are queued, that crashed or whose wait is over."""
     if (store := store_to_list(output)) is None:
         return None
     began = datetime.now(UTC)
     with output.users_code():
+        if code is not None:
+            flows_of([code])
         recovered = Executions(store).recover(flow=flow)
 
     def needs_help(execution: Execution) -> bool:

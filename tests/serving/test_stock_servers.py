@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -182,4 +183,19 @@ def test_a_turn_of_no_agent_folder_is_retried_with_its_code(serve, client, ledge
     assert "--code" in executions("retry", turn).err
     assert executions("retry", turn, "--code", "main.py").code == 0
     assert "TASK_STATE_COMPLETED" in asyncio.run(ask(server.url, "m1", "buy tea"))
+    assert ledger.counts == shop.ONE_PURCHASE | {"ship": 2}
+
+
+@pytest.mark.costly
+def test_a_crashed_turn_of_no_agent_folder_is_recovered_with_its_code(serve, client, ledger):
+    server = serve(to_a2a)
+    hold("ship")
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(asyncio.run, ask(server.url, "m1", "buy tea"))
+        wait_until(lambda: ledger.counts["ship"])
+        server.kill()
+    shop.release("ship")
+    assert "--code" in executions("recover").err
+    assert executions("recover", "--code", "main.py").code == 0
+    assert client.executions.latest().status == "completed"
     assert ledger.counts == shop.ONE_PURCHASE | {"ship": 2}
