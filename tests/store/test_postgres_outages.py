@@ -121,6 +121,7 @@ def test_an_outage_that_lasts_is_named_and_loses_nothing(store, proxy, ledger, c
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KitaruBackendError, match="no connection") as raised:
         steps(cut_off).run()
     assert PASSWORD not in "".join(traceback.format_exception(raised.value)) + caplog.text
+    assert caplog.text.count("error connecting") <= 1
     query(store, "UPDATE executions SET lease_until = 1, lease_seconds = 0")
     configure(store=store, lease_seconds=0.1)
     assert steps().run().get() == 3

@@ -34,6 +34,8 @@ from kitaru_adk.store.records import Batch, Ending, ExecutionRecord, ExecutionSt
 logger = logging.getLogger("kitaru_adk")
 
 DRY_RUN_STOPPED = "The dry run stopped where "
+_UNTOLD_SLEEP_SECONDS = 5.0
+"""After the first attempt, a sleep this short is not logged: a polling loop would flood the log."""
 
 
 @dataclass(frozen=True)
@@ -244,6 +246,8 @@ class Driver:
             logger.warning("Execution %s is waiting for %d of its children. To see them: %s", exec_id, count, listing)
         for wait in self._attempt.waits.open.values():
             if wait.timer and wait.expires_at is not None:
+                if execution.epoch > 1 and wait.expires_at - wait.opened_at <= _UNTOLD_SLEEP_SECONDS:
+                    continue
                 until = moment(wait.expires_at).isoformat(" ", "seconds")
                 resume = hints.command(store, "resume", exec_id)
                 logger.warning("Execution %s sleeps until %s. After that: %s", exec_id, until, resume)

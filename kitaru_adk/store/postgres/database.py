@@ -6,6 +6,8 @@ loop hands it to a thread. One that loses its connection is tried again, once it
 
 import contextlib
 import functools
+import logging
+import math
 import os
 import secrets
 import threading
@@ -40,6 +42,8 @@ OUTAGE_SECONDS: Final = 60.0
 """How long an operation waits for a server that has gone away."""
 POOL_SIZE: Final = 8
 
+_POOL_NAME: Final = "kitaru-adk-store"
+_COMPLAINT_SECONDS: Final = 30.0
 _CLOCK_SECONDS: Final = 5.0
 _CONNECTION_WAIT_SECONDS: Final = 2.0
 _FORGET_OLD_RECEIPTS: Final = "DELETE FROM receipts WHERE written_at < now() - interval '1 day'"
@@ -51,6 +55,22 @@ _ADVICE: Final = {
     "42501": "this role may not use it. Grant the role CREATE on the database, or all rights on the schema",
     "XX001": "it is corrupt. Restore it from a backup",
 }
+
+
+class _OccasionalComplaints(logging.Filter):
+    """The pool logs each try to connect, which is several lines a second in an outage."""
+
+    _logged_at = -math.inf
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno < logging.WARNING or not isinstance(record.args, tuple) or _POOL_NAME not in record.args:
+            return True
+        if is_due := time.monotonic() - self._logged_at > _COMPLAINT_SECONDS:
+            self._logged_at = time.monotonic()
+        return is_due
+
+
+logging.getLogger("psycopg.pool").addFilter(_OccasionalComplaints())
 
 
 class _Pool(ConnectionPool[Connection]):
@@ -92,6 +112,7 @@ class PostgresDatabase:
         self._counting, self._writing = threading.Lock(), threading.local()
         self.threads: ThreadPoolExecutor | None = ThreadPoolExecutor(POOL_SIZE, "kitaru-adk-store")
         self._pool = _Pool(
+            name=_POOL_NAME,
             connection_class=Connection,
             kwargs={**self._address.parameters, "autocommit": True},
             configure=functools.partial(connections.configure, self._address.schema),
