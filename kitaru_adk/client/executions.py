@@ -226,7 +226,8 @@ class Executions:
             return KitaruStateError(f"Cannot {verb} execution {exec_id}: it was imported. Use `{instead}`.")
         better = {"failed": "retry", "completed": "replay", "cancelled": "replay"}.get(execution.status, "resume")
         instead = hints.command(self._store, better, exec_id)
-        return KitaruStateError(f"Cannot {verb} execution {exec_id}: it is {execution.status}. Use `{instead}`.")
+        stands = "has crashed" if execution.status == ExecutionStatus.RUNNING else f"is {execution.status}"
+        return KitaruStateError(f"Cannot {verb} execution {exec_id}: it {stands}. Use `{instead}`.")
 
     def _launcher(self, execution: ExecutionRecord) -> Launcher:
         if execution.imported and not is_flow_loaded(execution.flow):
