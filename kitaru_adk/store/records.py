@@ -349,7 +349,7 @@ class Batch:
     waits: dict[int, WaitRecord] = field(default_factory=dict)
     metadata: Value | None = None
     ends_crashes: bool = False
-    """It holds the first call to finish since an owner died."""
+    """The execution has shown that it does not kill its owners, as by finishing a call."""
     children: list[QueuedChild] = field(default_factory=list)
     messages: dict[int, MessageRecord] = field(default_factory=dict)
 

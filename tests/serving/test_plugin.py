@@ -20,6 +20,8 @@ from tests.serving import shop
 from tests.serving.conftest import Chat, leave, until
 from tests.serving.shop import ONE_PURCHASE, bought, hold, release, story
 from tests.support.leaks import places_holding
+from tests.support.ledger import Ledger
+from tests.support.processes import KILLED, die, in_child
 
 pytestmark = pytest.mark.both_stores
 
@@ -224,6 +226,24 @@ async def test_a_request_that_was_answered_in_a_session_deleted_elsewhere_is_ref
             await chat.send("buy tea", **named("r1"))
         assert story(await chat.send("hi", **named(name))) == ["You said hi"]
     assert ledger.counts["charge"] == 1
+
+
+@pytest.mark.costly
+def test_a_message_that_only_waits_is_not_blamed_for_the_turn_that_kills_its_servers(client):
+    async def serve_both():
+        chat = Chat(sessions=SqliteSessionService("chats.db"))
+        charges = Ledger().counts["charge"]
+        first = chat.begin("buy tea", **named("r1"))
+        await until(lambda: first.done() or Ledger().counts["charge"] > charges)
+        second = chat.begin("hi", **named("r2"))
+        if not first.done():
+            await asyncio.sleep(0.3)
+            die()
+        return story(await second)
+
+    hold("charge")
+    assert [in_child(lambda: asyncio.run(serve_both())) for _ in range(6)] == [*[KILLED] * 5, ["You said hi"]]
+    assert statuses(client) == ["failed", "completed"]
 
 
 async def test_a_reader_that_stops_at_a_request_finds_it_in_a_session_that_stands_still(client):

@@ -145,6 +145,7 @@ class _Line:
         while earlier := await scope.journal.ask_store(ASYNC, self._earlier):
             if not scope.admits_calls:  # the server is shutting down
                 raise scope.park()
+            await scope.journal.forget_crashes(ASYNC)
             if is_first_attempt and self._on_busy == "interrupt":
                 await self._interrupt([each for each in earlier if self._is_busy_with(each)])
             await self._see_to(earlier[0])

@@ -189,6 +189,14 @@ class Journal:
         if execution is not None and execution.status == ExecutionStatus.CANCELLED:
             raise self._lifecycle.interrupt(Cancelled())
 
+    async def forget_crashes(self, io: IOMode) -> None:
+        """The execution only waits for another, so it is not what has killed its owners."""
+        with self._lock:
+            has_crashed, self._has_crashed = self._has_crashed, False
+            self._batch.ends_crashes |= has_crashed
+        if has_crashed:
+            await self.commit(io, durable=False)
+
     async def sync(self, io: IOMode) -> None:
         """`commit` and `flush` at once."""
         await self.commit(io, durable=False)
