@@ -1,6 +1,7 @@
 """A request is answered by ADK's `functionResponse` or through its wait. The first answer wins, and settles both."""
 
 import asyncio
+from pathlib import Path
 
 import pytest
 from google.adk.events import RequestInput
@@ -11,6 +12,7 @@ from google.genai import types
 from kitaru_adk import (
     ADKRunRequest,
     KitaruADKRunner,
+    KitaruExecutionError,
     KitaruStateError,
     KitaruUsageError,
     configure,
@@ -66,6 +68,39 @@ async def test_our_answer_settles_the_session_and_a_late_one_runs_nothing(client
     assert story(await chat.send(confirmation(request))) == REFUNDED
     assert ledger.counts == {"model": 2, "refund": 1}
     assert (await chat.story()).count("result adk_request_confirmation") == 1
+
+
+@pytest.mark.parametrize("strategy", ["calls", "runner_call"])
+@pytest.mark.parametrize("succeeds", ["a third answer", "the first retry", "the second retry"])
+async def test_an_approval_whose_turns_have_failed_takes_effect_once(client, ledger, strategy, succeeds):
+    chat = Chat(checkpoint_strategy=strategy)
+    [request] = requests_in(await chat.send("refund tea"))
+    Path("refund.fails").touch()
+    for _ in range(2):
+        with pytest.raises(ConnectionError):
+            await chat.send(confirmation(request))
+    Path("refund.fails").unlink()
+    await chat.send("hi")
+    failed = [execution.exec_id for execution in client.executions.list(status="failed")]
+    if succeeds == "a third answer":
+        assert story(await chat.send(confirmation(request))) == REFUNDED
+    for exec_id in failed if succeeds == "the second retry" else failed[::-1]:
+        retried = await asyncio.to_thread(client.executions.retry, exec_id)
+        assert retried.result == REFUNDED[1]
+    assert story(await chat.send(confirmation(request))) == REFUNDED
+    assert ledger.counts["refund"] == 3  # of which two raised
+
+
+async def test_a_retry_leaves_an_approval_to_the_answer_that_was_given_after_it_failed(client, ledger):
+    chat = Chat()
+    [request] = requests_in(await chat.send("refund tea"))
+    Path("refund.fails").touch()
+    with pytest.raises(KitaruExecutionError):
+        await asyncio.to_thread(client.executions.resume, asker := answer(client, True))
+    Path("refund.fails").unlink()
+    assert story(await chat.send(confirmation(request))) == REFUNDED
+    assert (await asyncio.to_thread(client.executions.retry, asker)).result == REFUNDED[1]
+    assert ledger.counts["refund"] == 2
 
 
 async def test_two_requests_may_be_answered_by_different_routes(client, ledger):

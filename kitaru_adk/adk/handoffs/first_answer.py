@@ -4,7 +4,6 @@ The first answer wins, and settles both. A turn whose message answers a request 
 have open for it. If the session shows that the request has been dealt with, the turn does not deal with it again.
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -57,13 +56,24 @@ class _Reply:
             ) from None
 
     @property
-    def earlier_turn(self) -> list[Event]:
-        """The last turn in the session that answered the same request, from its message on."""
-        for position in reversed(range(len(self.since))):
-            event = self.since[position]
-            if event.author == "user" and any(each.id == self.response.id for each in event.get_function_responses()):
-                return [event, *itertools.takewhile(lambda later: later.author != "user", self.since[position + 1 :])]
-        return []
+    def earlier_answers(self) -> int:
+        """How many of the session's messages answer the same request."""
+        return sum(map(self._is_in, self.since))
+
+    @property
+    def sequel(self) -> list[Event]:
+        """What the turns of those messages went on to do. A retried turn's events may follow other messages."""
+        found = []
+        is_last, by_invocation = False, dict[str, bool]()
+        for event in self.since:
+            if event.author == "user":
+                is_last = by_invocation[event.invocation_id] = self._is_in(event)
+            elif by_invocation.get(event.invocation_id, is_last):
+                found.append(event)
+        return found
+
+    def _is_in(self, event: Event) -> bool:
+        return event.author == "user" and any(each.id == self.response.id for each in event.get_function_responses())
 
 
 def _replies(message: types.Content | None, history: Sequence[Event]) -> Iterator[_Reply]:
@@ -113,6 +123,7 @@ class Settlement:
     """One turn's look at the requests that its message answers. The turn has the session's lock."""
 
     scope: Scope
+    slot: str
     user_id: str
     session_id: str
 
@@ -135,14 +146,15 @@ class Settlement:
         parts = [p for p in message.parts or () if not any(p.function_response is reply.response for reply in done)]
         if parts:
             return Remainder(message.model_copy(update={"parts": parts}))
-        return Remainder(None, done[-1].earlier_turn[1:])
+        return Remainder(None, done[-1].sequel)
 
     def _is_done(self, reply: _Reply, waits: list[WaitRecord]) -> bool:
         """A request that no one has waited for is left to ADK, and so is a flow's own second try."""
-        has_failed = any(call.kind == "turn" and call.failure for call in self.scope.history.checkpoints.values())
-        if not waits or has_failed or not (earlier := reply.earlier_turn):
+        calls = self.scope.history.checkpoints.values()
+        own_failures = sum(call.kind == "turn" and call.slot != self.slot and bool(call.failure) for call in calls)
+        if not waits or reply.earlier_answers <= own_failures:
             return False
-        if any(not event.error_code for event in earlier[1:]):
+        if any(not event.error_code for event in reply.sequel):
             return True
         store = self.scope.journal.store
         givers = {passed_on_by(store, wait) for wait in waits} - {self.scope.exec_id}

@@ -40,6 +40,7 @@ from kitaru_adk.adk.sessions.publisher import SessionPublisher
 from kitaru_adk.adk.sessions.recording_service import RecordingSessionService
 from kitaru_adk.adk.sessions.rescue import hold_session
 from kitaru_adk.adk.sessions.services import Services
+from kitaru_adk.adk.sessions.settling import RESCUED_PREFIX
 from kitaru_adk.adk.sessions.snapshot import START, SessionSnapshot
 from kitaru_adk.adk.sessions.transcript import Transcript
 from kitaru_adk.adk.turn import agent_tree, whole
@@ -258,9 +259,11 @@ class Turn(EnclosingTurn):
         assert self.record is not None and self.publication is not None
         if self.message is None or not first_answer.answers_in(self.message):
             return first_answer.Remainder(self.message)
-        has_acted = bool(self.scope.history.children.get(self.record.slot))
-        since = [] if has_acted or self.scope.source_history else self.publication.others()
-        settlement = first_answer.Settlement(self.scope, self.request.user_id, self.request.session_id)
+        slot = self.record.slot
+        since = [] if self.scope.source_history else self.publication.others()
+        if any(call.kind != "model" and not call.failure for call in self.scope.history.descendants(slot)):
+            since = [event for event in since if not event.id.startswith(RESCUED_PREFIX)]  # those tell of its own calls
+        settlement = first_answer.Settlement(self.scope, slot, self.request.user_id, self.request.session_id)
         return await settlement.settle(self.message, [*session.events, *since])
 
     def _withdraw_abort(self, transcript: Transcript) -> None:
