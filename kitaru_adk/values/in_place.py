@@ -41,12 +41,12 @@ def refill(target: Any, source: Any) -> None:
         for old, new in zip(target, source, strict=False):
             refill(old, new)
     elif isinstance(target, dict):
-        merged = {key: _either(target.get(key), item) for key, item in source.items()}
+        merged = {key: either(target.get(key), item) for key, item in source.items()}
         target.clear()
         for key, item in merged.items():
             target[key] = item
     elif isinstance(target, list):
-        target[:] = [*map(_either, target, source), *source[len(target) :]]
+        target[:] = [*map(either, target, source), *source[len(target) :]]
     elif isinstance(target, set):
         target.clear()
         target.update(source)
@@ -57,11 +57,19 @@ def refill(target: Any, source: Any) -> None:
         target[...] = source
     elif _has_fields(target):
         for name, item in _fields(source).items():
-            object.__setattr__(target, name, _either(getattr(target, name, None), item))
+            object.__setattr__(target, name, either(getattr(target, name, None), item))
 
 
-def _either(old: Any, new: Any) -> Any:
+def either(old: Any, new: Any) -> Any:
+    """The old object if it is mutable and equal to the new, since others may hold it."""
     return old if type(old) is type(new) and is_mutable(old) and checksum(old) == checksum(new) else new
+
+
+def public_fields(value: Any) -> dict[str, Any]:
+    """Those of a dataclass or a pydantic model. Nothing else has any."""
+    if not _has_fields(value):
+        return {}
+    return objects.dataclass_fields(value) if dataclasses.is_dataclass(type(value)) else vars(value)
 
 
 def _is_array(value: Any) -> bool:

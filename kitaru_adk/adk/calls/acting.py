@@ -54,6 +54,7 @@ def adopted(result: Any, effects: dict[str, Any] | None, *, has_same_state: bool
         return Adopted(result, kept)
     left_out = {*kept.pop("state", ()), *kept.pop("in_place", ())}
     kept.pop("overwrote", None)
+    kept.pop("aliases", None)
 
     def without_writes(item: Any) -> Any:
         if not isinstance(item, Event):

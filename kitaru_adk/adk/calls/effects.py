@@ -66,6 +66,7 @@ class Watch:
             changed = (key for key in delta if key not in self.pending or rewritten[key] != self.pending[key])
             found["state"] = {key: delta[key] for key in changed}
         found["in_place"] = self.live.changed(besides=delta)
+        found["aliases"] = self.live.aliases_of(found.get("state", {}) | found["in_place"])
         if (now := list(_plain_actions(actions))) != self._actions:
             compared = zip(_PLAIN_ACTIONS, self._actions, now, strict=True)
             found["actions"] = {name: new for name, old, new in compared if new != old}
@@ -89,6 +90,7 @@ async def apply_effects(effects: dict[str, Any], context: Any) -> None:
         await invocation.session_service.append_event(invocation.session, renewed(event))
     context.state.update(effects.get("state", {}))
     live_state.change_again(effects.get("in_place", {}), context)
+    live_state.join_again(effects.get("aliases", ()), context)
     for name, value in effects.get("actions", {}).items():
         setattr(context.actions, name, value)
     for name, request in effects.get("requests", {}).items():

@@ -5,7 +5,7 @@ the turn see the change all the same, so a restored call makes it again, and aga
 """
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from google.adk.agents.context import Context
@@ -13,7 +13,7 @@ from google.adk.sessions.state import State
 
 from kitaru_adk import values
 from kitaru_adk.runtime import Scope, current_scope
-from kitaru_adk.values import Withheld, in_place
+from kitaru_adk.values import Withheld, aliases, in_place
 
 _running: dict[int, "StateWatch"] = {}
 """By the id of its context's `State`, the watch of each call that is running."""
@@ -68,6 +68,12 @@ class StateWatch:
             and in_place.checksum(value) != checksum
         }
 
+    def aliases_of(self, written: Mapping[str, Any]) -> list[aliases.Alias]:
+        """The objects in these values that the state also holds elsewhere, as after `state["a"] = state["b"][0]`."""
+        if not written:
+            return []
+        return aliases.find(written, {key: value for key, value in self._live.items() if key not in written})
+
     def found(self, changed: Collection[str]) -> dict[str, str]:
         """The fingerprints of the containers that it read, which its key may not reflect: that is of committed state.
 
@@ -101,6 +107,14 @@ def change_again(changed: Mapping[str, Any], context: Context) -> None:
             in_place.refill(live[key], value)
         else:
             live[key] = value
+
+
+def join_again(found: Sequence[aliases.Alias], context: Context) -> None:
+    """Make the live state share what `StateWatch.aliases_of` found."""
+    if found:
+        live, delta = context.session.state, context.actions.state_delta
+        aliases.join(live, found)
+        delta.update({key: in_place.either(live.get(key), value) for key, value in delta.items()})
 
 
 def sealed(state: Mapping[str, Any]) -> dict[str, Any]:

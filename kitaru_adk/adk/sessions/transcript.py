@@ -12,6 +12,7 @@ from kitaru_adk.adk.sessions.events import StoredEvent
 from kitaru_adk.adk.sessions.newer_state import NewerState
 from kitaru_adk.adk.sessions.state import CommittedState, Frozen
 from kitaru_adk.runtime import ASYNC, Scope
+from kitaru_adk.values import in_place
 from kitaru_adk.values.plain import plain_copy
 
 
@@ -58,9 +59,12 @@ class Transcript:
             recorded, actions = earlier.event, event.actions
             event.id, event.timestamp, event.custom_metadata = recorded.id, recorded.timestamp, recorded.custom_metadata
             actions.agent_state = recorded.actions.agent_state
-            actions.state_delta = recorded.actions.state_delta | {
+            live = actions.state_delta
+            actions.state_delta = {
+                key: in_place.either(live.get(key), value) for key, value in recorded.actions.state_delta.items()
+            } | {
                 key: value
-                for key, value in actions.state_delta.items()
+                for key, value in live.items()
                 if key.startswith(State.TEMP_PREFIX) or key in earlier.loose_keys
             }
         return earlier

@@ -6,7 +6,7 @@ import inspect
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Final, Literal, TypeVar, overload
 
 from kitaru_adk.runtime.engine.call import Call
 from kitaru_adk.runtime.engine.concurrency.processes import refuse_in_child_process
@@ -17,12 +17,14 @@ from kitaru_adk.runtime.failures import is_storable
 from kitaru_adk.runtime.options import Cache, RateLimit, Retries, checked_config
 from kitaru_adk.runtime.sync_async import ASYNC, BLOCKING, complete
 from kitaru_adk.settings import checked_name
-from kitaru_adk.values import Packed, in_place
+from kitaru_adk.values import Packed, Sealer, aliases, in_place
 from kitaru_adk.values.classes import module_name
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 logger = logging.getLogger("kitaru_adk")
+
+_RESULT: Final = "return"  # no argument has this name
 
 
 @overload
@@ -124,6 +126,7 @@ class _FunctionCall(Call):
     mutable: dict[str, Any]
     """The arguments that it could change in place, where its caller would see it."""
     checksums: dict[str, int] = field(default_factory=dict)
+    result: Any = None
 
     @property
     def label(self) -> str:
@@ -135,6 +138,10 @@ class _FunctionCall(Call):
     async def run(self) -> Any:
         self.checksums = self.checksums or {name: in_place.checksum(value) for name, value in self.mutable.items()}
         return await self.invoke() if self.is_async else self.invoke()
+
+    def pack(self, result: Any, sealer: Sealer) -> tuple[Packed, Any]:
+        packed, self.result = super().pack(result, sealer)
+        return packed, self.result
 
     def effects(self) -> Any:
         changed = {}
@@ -150,7 +157,9 @@ class _FunctionCall(Call):
                     self.label,
                     name,
                 )
-        return {"in_place": changed} if changed else None
+        unchanged = {name: value for name, value in self.mutable.items() if name not in changed}
+        found = {"in_place": changed, "aliases": aliases.find(changed | {_RESULT: self.result}, unchanged)}
+        return {name: effect for name, effect in found.items() if effect} or None
 
     async def apply(self, effects: Any) -> None:
         changed = (effects or {}).get("in_place", {})
@@ -158,6 +167,11 @@ class _FunctionCall(Call):
             await asyncio.sleep(0)  # the calls that started beside it took their arguments before it changed them
         for name, value in changed.items():
             in_place.refill(self.mutable.get(name), value)
+
+    def restored(self, result: Any, effects: Any) -> Any:
+        named = self.mutable | {_RESULT: result}
+        aliases.join(named, (effects or {}).get("aliases", ()))
+        return named[_RESULT]
 
     def check_substitute(self, value: Any) -> Any:
         return self.function_signature.typed("return", value)

@@ -209,3 +209,7 @@ class Call(abc.ABC):
 
     async def apply(self, effects: Any) -> None:  # noqa: B027
         """Do again what `effects` recorded."""
+
+    def restored(self, result: Any, effects: Any) -> Any:
+        """A recorded result as the caller gets it, once its effects have been applied."""
+        return result

@@ -157,7 +157,7 @@ class _Decision:
         attempt.note_reuse(record)
         if record.failure is not None:
             raise rebuild_error(await attempt.journal.load(self.io, record.failure))
-        return await attempt.journal.load(self.io, record.result)
+        return self.call.restored(await attempt.journal.load(self.io, record.result), effects)
 
     async def restore_effects(self) -> None:
         """For a call that was cancelled: what it had done by then."""
@@ -247,7 +247,7 @@ class _Decision:
         attempt.note_reuse(record)
         if record.failure is not None:
             raise rebuild_error(await attempt.journal.load(self.io, record.failure))
-        return result
+        return self.call.restored(result, effects)
 
     async def adopt(self, source: Source, reuse: Reuse) -> Any:
         """Take what can be taken of a call of the source whose inputs were others."""

@@ -114,6 +114,38 @@ def test_later_calls_see_state_that_was_changed_in_place(options, ledger):
     assert ledger.calls == ["crash"]
 
 
+@pytest.mark.costly
+@pytest.mark.parametrize("how", ["an old object", "a new object", "a callback"])
+def test_keys_that_hold_one_object_still_do_after_a_crash(ledger, how):
+    def begin(tool_context):
+        tool_context.state["orders"] = {"A": {"status": "open"}}
+        if how == "a new object":
+            choose(tool_context)
+
+    def choose(tool_context, **_):
+        tool_context.state["current"] = tool_context.state["orders"]["A"]
+
+    def pick(tool_context):
+        if how == "an old object":
+            choose(tool_context)
+
+    def after_tool(tool, tool_context, **_):
+        if how == "a callback" and tool.name == "pick":
+            choose(tool_context)
+
+    def pay(tool_context):
+        tool_context.state["current"]["status"] = "paid"
+        return repr(tool_context.state["orders"])
+
+    def build():
+        steps = [call("begin"), call("pick"), call("crash"), call("pay"), echo]
+        return agent("clerk", steps, tools=[begin, pick, crash, pay], after_tool_callback=after_tool)
+
+    assert "paid" in as_on_plain_adk(build, ledger).final_text
+    assert "paid" in replayed(build).final_text
+    assert ledger.calls == ["crash"]
+
+
 def test_a_replay_runs_the_tool_that_reads_what_another_now_changes_otherwise(ledger):
     def build(day):
         def begin(tool_context):

@@ -141,6 +141,26 @@ def test_changing_a_result_or_an_argument_in_place_changes_no_record(mode, execu
     assert answer(executions, job.run([]).exec_id, None).result == (["body"], ["call", "body"])
 
 
+def test_a_restored_result_shares_what_it_shared_with_its_arguments_and_within_itself(mode, executions):
+    @mode.checkpoint
+    async def pick(jobs):
+        notes = []
+        return jobs["open"][1], {"mine": notes, "all": notes}
+
+    @mode.flow
+    async def job():
+        jobs = {"open": [{}, {}]}
+        picked, notes = await pick(jobs)
+        wait()
+        picked["done"] = True
+        notes["mine"].append("late")
+        return jobs, notes
+
+    expected = {"open": [{}, {"done": True}]}, {"mine": ["late"], "all": ["late"]}
+    assert answer(executions, exec_id := job.run().exec_id, None).result == expected
+    assert job.replay(exec_id).get() == expected
+
+
 def test_a_sync_flow_may_run_async_checkpoints(executions, ledger):
     @checkpoint
     async def step():
