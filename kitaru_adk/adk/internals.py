@@ -11,6 +11,7 @@ from google.adk.auth.auth_credential import _redact_credential_secrets
 from google.adk.events._internal_metadata import public_event
 from google.adk.events.event import Event
 from google.adk.runners import Runner
+from google.adk.sessions._session_util import make_json_safe_state
 from google.adk.tools._confirmation_utils import apply_confirmation_gate
 from google.adk.tools._node_tool import NodeTool
 from google.adk.tools.agent_tool import AgentTool, _get_input_schema, _SingleTurnAgentTool, _TaskAgentTool
@@ -173,6 +174,11 @@ async def storage_of(service: Any, app_name: str) -> Any:
     """The service that holds an app's sessions. The default of ADK's commands hands it only one event at a time."""
     is_router = type(service).__name__ == "PerAgentDatabaseSessionService" and "append_event" not in vars(service)
     return await service._get_service(app_name) if is_router else service
+
+
+def as_stored_in_state(value: Any) -> Any:
+    """What ADK's SQL session services give back for a value of the state."""
+    return make_json_safe_state({"value": value})["value"]
 
 
 def server_of(app: Any) -> Any:

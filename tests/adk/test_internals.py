@@ -12,6 +12,7 @@ from google.adk.auth.auth_schemes import CustomAuthScheme
 from google.adk.events import Event, RequestInput
 from google.adk.models.base_llm import BaseLlm
 from google.adk.runners import InMemoryRunner
+from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.adk.tools import BaseTool, FunctionTool
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.workflow import FunctionNode, Workflow, node
@@ -260,3 +261,13 @@ async def test_the_default_service_of_adks_commands_keeps_an_apps_sessions_in_an
     await storage.append_event(session, Event(author="user"))
     assert storage is not service
     assert len((await service.get_session(**ids, session_id=session.id)).events) == 1
+
+
+async def test_a_sql_service_gives_a_state_value_back_in_its_stored_form():
+    class Address(BaseModel):
+        floor: int | None = None
+
+    service, place = SqliteSessionService("s.db"), {"app_name": "a", "user_id": "u", "session_id": "s"}
+    value = [Address(), b"text", (1, 2)]
+    await service.create_session(**place, state={"key": value})
+    assert (await service.get_session(**place)).state["key"] == internals.as_stored_in_state(value)

@@ -10,7 +10,7 @@ from google.adk.sessions.base_session_service import GetSessionConfig
 from google.adk.sessions.session import Session
 
 from kitaru_adk import values
-from kitaru_adk.adk.serialization import json_form
+from kitaru_adk.adk import internals
 from kitaru_adk.adk.sessions import artifacts
 from kitaru_adk.adk.sessions.lock import Queue, TurnLocks
 from kitaru_adk.adk.sessions.publisher import SessionPublisher
@@ -101,7 +101,8 @@ class BacktestedSession(SessionPublisher):
         state = start.state
         if start.created:  # with today's initial state
             given = {
-                key: json_form(value) if self.is_persistent else value for key, value in (initial_state or {}).items()
+                key: internals.as_stored_in_state(value) if self.is_persistent else value
+                for key, value in (initial_state or {}).items()
             }
             state = {key: value for key, value in state.items() if is_shared(key)} | given
         elif start.loose_keys and (live := await self._get()):

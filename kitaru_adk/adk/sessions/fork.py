@@ -10,7 +10,8 @@ from google.adk.sessions.base_session_service import GetSessionConfig
 from google.adk.sessions.session import Session
 
 from kitaru_adk import values
-from kitaru_adk.adk.serialization import json_form, keyed_form
+from kitaru_adk.adk import internals
+from kitaru_adk.adk.serialization import keyed_form
 from kitaru_adk.adk.sessions import artifacts, events
 from kitaru_adk.adk.sessions.lock import Queue, TurnLocks
 from kitaru_adk.adk.sessions.publisher import PublishedTurn, SessionPublisher
@@ -20,6 +21,7 @@ from kitaru_adk.adk.sessions.state import is_shared
 from kitaru_adk.runtime import ASYNC, Scope
 from kitaru_adk.store.coordination.turn_queue import QueuedTurn
 from kitaru_adk.store.records import EntryRecord, ExecutionStatus
+from kitaru_adk.values import Withheld
 
 _VALID_ID: Final = re.compile(r"[a-z][a-z0-9-]{0,62}")
 """Vertex AI's Agent Engine is the strictest."""
@@ -234,10 +236,16 @@ class ReplayedSession(SessionPublisher):
         state = copy.deepcopy(start.state)
         for event in history:
             if event.id not in before:
-                state.update(copy.deepcopy(event.actions.state_delta))
+                state.update(copy.deepcopy(self._written_by(event, made.get(event.id))))
         if real is not None:
             state |= {key: real.state[key] for key in start.loose_keys if key in real.state}
         return self._private_session(history, state)
+
+    def _written_by(self, stored: Event, made: Event | None) -> dict[str, Any]:
+        """A SQL service keeps a model or bytes in one form in an event, and in another in the state."""
+        delta = stored.actions.state_delta
+        own = made.actions.state_delta.items() if made and self.is_persistent else ()
+        return delta | {key: self._as_kept(new) for key, new in own if key in delta and not isinstance(new, Withheld)}
 
     def _with_shared_writes(self, stored: Event, made: Event) -> Event:
         """An event of the session, with the `user:` and `app:` writes that were kept out of it."""
@@ -346,4 +354,4 @@ class ReplayedSession(SessionPublisher):
         self._source.written.update(self.app, self.user, kept)
 
     def _as_kept(self, value: Any) -> Any:
-        return json_form(value) if self.is_persistent else value
+        return internals.as_stored_in_state(value) if self.is_persistent else value

@@ -1,5 +1,6 @@
 import pytest
 from google.adk.events import Event, EventActions
+from pydantic import BaseModel, Field
 
 from kitaru_adk import KitaruExecutionError, KitaruUsageError, checkpoint, flow
 from kitaru_adk.testing import ScriptedModel, call
@@ -289,3 +290,21 @@ def test_a_mutation_is_not_reused_over_state_that_no_event_holds_yet(ledger, cal
     [result] = shop_at(2).replay()
     assert result.state_delta["price"] == 20
     assert f"state key {key!r} differs" in [record.reason for record in result.calls]
+
+
+class Address(BaseModel):
+    city: str = Field("Oslo", alias="City")
+    floor: int | None = None
+
+
+@pytest.mark.parametrize("value", [Address(), b"\xff\x00a", b"text"], ids=repr)
+def test_an_unchanged_replay_finds_state_in_the_form_that_the_service_gave_it(ledger, service, value):
+    def note(item: str, tool_context):
+        tool_context.state["noted"] = value
+
+    shop = Shop(ledger, service)
+    shop.agent.instruction, shop.agent.tools = "Noted: {noted?}", [note]
+    shop.run("note it", "hello")
+    ledger.clear()
+    shop.replay()
+    assert ledger.calls == []
