@@ -35,15 +35,6 @@ class Turn(BaseModel):
     started_at: float = Field(serialization_alias="startedAt")
     ended_at: float | None = Field(serialization_alias="endedAt")
 
-    @classmethod
-    def of(cls, execution: ExecutionRecord) -> "Turn":
-        return cls(
-            id=execution.exec_id,
-            status=ExecutionStatus(execution.status),
-            started_at=execution.started_at,
-            ended_at=execution.ended_at,
-        )
-
 
 @dataclass(frozen=True)
 class _Session:
@@ -56,6 +47,18 @@ class _Session:
         if execution is None or execution.session_key != self.key:
             raise HTTPException(404, f"Turn not found: {turn_id}")
         return execution
+
+    async def successor(self, execution: ExecutionRecord) -> ExecutionRecord:
+        """The execution that has a turn's work: its own, or the replay that has repaired it."""
+        if execution.taken_over_by is None:
+            return execution
+        launcher = self.app.launcher()
+        return await ASYNC.run(launcher.store.database, launcher.last_to_take_over, execution)
+
+    async def describe(self, execution: ExecutionRecord) -> Turn:
+        latest = await self.successor(execution)
+        status = ExecutionStatus(latest.status)
+        return Turn(id=execution.exec_id, status=status, started_at=execution.started_at, ended_at=latest.ended_at)
 
 
 async def _session(request: Request, app_name: str, user_id: str, session_id: str) -> _Session:
@@ -74,7 +77,7 @@ async def list_turns(app_name: str, user_id: str, session_id: str, session: _InS
         app_name=app_name, user_id=user_id, session_id=session_id, config=GetSessionConfig(num_recent_events=0)
     ):
         raise HTTPException(404, "Session not found")
-    return [Turn.of(execution) for execution in found]
+    return [await session.describe(execution) for execution in found]
 
 
 @router.get("/{turn_id}/events")
@@ -95,9 +98,9 @@ async def follow_turn(
 @router.post("/{turn_id}/cancel")
 async def cancel_turn(turn_id: str, session: _InSession) -> Turn:
     """Stop the turn, without waiting for a tool in flight. One that has ended is left as it is."""
-    if (execution := await session.turn(turn_id)).ended_at is None:
+    if (execution := await session.successor(await session.turn(turn_id))).ended_at is None:
         await live_turns(open_store(session.app.store)).cancel(execution)
-    return Turn.of(await session.turn(turn_id))
+    return await session.describe(await session.turn(turn_id))
 
 
 async def _stream(reader: Reader) -> AsyncIterator[bytes]:

@@ -171,6 +171,17 @@ async def test_a_failed_turn_raises_adks_error_frees_the_session_and_can_be_retr
     assert ledger.counts["charge"] == 1
 
 
+async def test_a_request_whose_turn_a_replay_has_repaired_gets_the_replays_events(client, ledger):
+    chat = Chat(sessions=SqliteSessionService("chats.db"))
+    Path("ship.fails").touch()
+    with pytest.raises(ConnectionError):
+        await chat.send("buy tea", **named("r1"))
+    Path("ship.fails").unlink()
+    await asyncio.to_thread(client.executions.replay, client.executions.list()[0].exec_id)
+    assert story(await chat.send("buy tea", **named("r1"))) == bought("tea")
+    assert ledger.counts["charge"] == 1
+
+
 async def test_a_policy_that_asks_parks_the_turn_and_its_reader_is_told(client, ledger):
     Path("policy.yaml").write_text(POLICY)
     chat = Chat(Governance("policy.yaml"), Durable())

@@ -96,3 +96,16 @@ def test_an_answer_with_resume_succeeds_when_the_server_goes_on_first(serve, led
     assert (run.code, run.json.get("error")) == (0, None)
     wait_until(lambda: session.statuses() == ["completed"])
     assert ledger.counts[asker] == 1
+
+
+def test_a_turn_that_a_replay_has_repaired_has_the_replays_status_and_events(serve, client):
+    session = serve().session().create()
+    Path("ship.fails").touch()
+    session.send("buy tea", "m1")
+    Path("ship.fails").unlink()
+    [turn] = session.turns()
+    client.executions.replay(turn["id"])
+    assert [(each["id"], each["status"]) for each in session.turns()] == [(turn["id"], "completed")]
+    events = read(session.follow(turn["id"]))
+    assert story(events) == bought("tea")
+    assert read(session.follow(turn["id"], events[1]["cursor"])) == events[2:]

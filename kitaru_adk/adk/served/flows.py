@@ -183,6 +183,8 @@ class _Line:
             if any(entry.kind == EVENT for entry in entries):
                 with self._scope.journal.guarded():
                     await asyncio.to_thread(store.attempts.cancel, execution)
+            elif execution is running[0]:
+                self._began_at = time.monotonic()  # it is about to begin, so look again soon
 
     async def _see_to(self, execution: ExecutionRecord) -> None:
         turn = self.turns.get(execution.exec_id)

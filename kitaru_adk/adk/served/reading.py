@@ -46,6 +46,7 @@ class Reader:
 
     async def skip_to(self, event_id: str) -> None:
         """Begin after this event. `UnknownEvent` if the turn has no such event."""
+        await self._execution()
         self._cursor = event_id
         try:
             later = {event.id for event in await self._recorded(event_id)}
@@ -125,6 +126,9 @@ class Reader:
         execution = await ASYNC.run(self._store.database, self._store.executions.get, self._exec_id)
         if execution is None:
             raise KitaruStateError(f"The turn {self._exec_id} has been deleted from the store.")
+        if execution.taken_over_by is not None:  # a replay has repaired it
+            execution = await ASYNC.run(self._store.database, self._launcher.last_to_take_over, execution)
+            self._exec_id, self._cursor = execution.exec_id, None
         return execution
 
     async def _recorded(self, after: str | None) -> list[Event]:
