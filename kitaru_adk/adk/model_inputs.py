@@ -45,7 +45,7 @@ class ModelInputs:
             )
             for keeps in (True, False)
         }
-        self._settings: dict[bytes, dict[str, Packed]] = {}
+        self._settings: dict[tuple[bytes, str | None], dict[str, Packed]] = {}
 
     async def inputs(self, request: LlmRequest, asker: str, *, keeps_contents: bool) -> dict[str, Any]:
         """All that a call's key covers. `asker` names whose last request this one is likely to continue."""
@@ -69,14 +69,17 @@ class ModelInputs:
 
     def _settings_of(self, config: types.GenerateContentConfig | None) -> dict[str, Packed]:
         config = config or types.GenerateContentConfig()
+        # Text may quote half a surrogate pair from the state, which pydantic refuses.
+        text = config.system_instruction if type(config.system_instruction) is str else None
+        left_out = _UNSEEN if text is None else _UNSEEN | {"system_instruction"}
         dumped = config.__pydantic_serializer__.to_json(
-            config, exclude=_UNSEEN, exclude_none=True, fallback=keyed_form, warnings=False
+            config, exclude=left_out, exclude_none=True, fallback=keyed_form, warnings=False
         )
         schema = orjson.dumps(keyed_form(config.response_schema)) if config.response_schema else b"null"
-        if (known := self._settings.get(dumped + schema)) is None:
+        if (known := self._settings.get((dumped + schema, text))) is None:
             settings = orjson.loads(dumped)
             parts = {
-                "instruction": settings.pop("system_instruction", None),
+                "instruction": settings.pop("system_instruction", text),
                 "tools": settings.pop("tools", None),
                 "response schema": orjson.loads(schema),
                 "generation settings": settings,
@@ -85,7 +88,7 @@ class ModelInputs:
                 self._settings.clear()
             frozen = frozen_arguments(parts, self._scope.journal.sealer, "a model request")
             known = {name: values.shared(part) for name, part in frozen.items()}
-            self._settings[dumped + schema] = known
+            self._settings[dumped + schema, text] = known
         return known
 
     def _step(self, keeps_contents: bool, head: Head, content: types.Content, blobs: dict[str, bytes]) -> Head:
