@@ -1,6 +1,6 @@
 """The events that ADK was about to make of a turn's finished calls, when that turn stopped."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final
 
@@ -36,13 +36,19 @@ class FinishedCall:
     inside: list[str] = field(default_factory=list)
 
 
-def finished_calls(store: Store, records: Sequence[CheckpointRecord], turn_slot: str) -> list[FinishedCall]:
-    """Those of the turn in this slot."""
+def finished_calls(
+    store: Store, records: Sequence[CheckpointRecord], turn_slot: str, with_events: Collection[str]
+) -> list[FinishedCall]:
+    """Those of the turn in this slot. The tools in the slots `with_events` are `AgentTool`s, which pass state on."""
+    sharing_state: set[str | None] = {turn_slot}
     calls: list[FinishedCall] = []
     unfinished: dict[str | None, FinishedCall] = {}
     """By the slot of each call that has not finished, the turn's own call that it is or lies in."""
     for record in records:
         is_finished = record.status in _FINISHED
+        shares_state = record.parent in sharing_state and record.kind == "tool"
+        if shares_state and record.slot in with_events:
+            sharing_state.add(record.slot)
         if record.parent == turn_slot and record.kind == "tool":
             if is_finished:
                 calls.append(FinishedCall(record, store.load(record.result), store.load(record.effects) or {}))
@@ -55,6 +61,9 @@ def finished_calls(store: Store, records: Sequence[CheckpointRecord], turn_slot:
                 if not outer.inside:
                     calls.append(outer)
                 outer.inside.append(record.name)
+                if shares_state:
+                    written = (store.load(record.effects) or {}).get("state", {})
+                    outer.effects.setdefault("state", {}).update(written)
     parents = {record.parent for record in records}
     own = [record for record in records if record.parent == turn_slot and record.kind == "tool"]
     return calls + [FinishedCall(record) for record in own if _is_in_doubt(record) and record.slot not in parents]

@@ -4,8 +4,8 @@ import asyncio
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Final
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, Final, TypeAlias
 
 from google.adk.errors import StaleSessionError
 from google.adk.events.event import Event
@@ -25,12 +25,16 @@ _RACES: Final = 5
 """How often in a row someone else may get an append in first, before that counts as an error."""
 _TICK_SECONDS: Final = 1e-5  # SQL services keep microseconds, and order events by them
 
+_Choice: TypeAlias = Callable[[list[Event]], list[Event]]
+_Read: TypeAlias = Callable[[], Awaitable[None]]
+
 
 class Publication:
     """Owns which of a turn's events the session still lacks, and appends each of them once.
 
     An event goes out only after its record is on disk, and a function call only with its answer. No write replaces a
-    newer one. While no one else writes to the session an event costs one append, and the session is not read.
+    newer one. While no one else writes to the session an event costs one append, or one look at the session's last
+    event if it asks for tools and so is held back.
     """
 
     def __init__(
@@ -74,7 +78,8 @@ class Publication:
         """The running turn has appended an event."""
         self._note(event)
         if at_once:
-            await self._publish(settling.settled_so_far)
+            starts_tools = event.id not in self._published and bool(event.get_function_calls())
+            await self._publish(settling.settled_so_far, self._catch_up if starts_tools else None)
 
     async def finish(self, made: Sequence[Event], *, is_whole: bool) -> None:
         """The turn has ended with these events. Unless it is whole, those with an open call stay out."""
@@ -84,7 +89,7 @@ class Publication:
             self._note(event)
         publisher.note_turn(self)
         if publisher.lacks(self._lacking):
-            await self._publish(list if is_whole else settling.settled, looks_again=True)
+            await self._publish(list if is_whole else settling.settled, self._refresh)
         if await publisher.leaves_after(self, is_whole=is_whole):
             await self._publish(list)
 
@@ -205,13 +210,22 @@ class Publication:
         last_id = self.start.last_id
         return not self.publisher.is_persistent and last_id is not None and last_id not in (self._seen or ())
 
-    async def _publish(self, choose: Callable[[list[Event]], list[Event]], *, looks_again: bool = False) -> None:
+    async def _refresh(self) -> None:
+        self._seen = None
+        await self.publisher.refresh()
+
+    async def _catch_up(self) -> None:
+        """Where plain ADK would append a call, and so learn that its tool is about to act on stale state."""
+        publisher = self.publisher
+        if publisher.is_persistent and publisher.scope.source_history is None:
+            await publisher.catch_up()
+            await publisher.ensure_exists(self.start)
+
+    async def _publish(self, choose: _Choice, read: _Read | None = None) -> None:
         publisher = self.publisher
         try:
             async with self._appending:
-                if looks_again:
-                    self._seen = None
-                await with_retries(functools.partial(self._publish_once, choose, looks_again), _RETRIES, ASYNC)
+                await with_retries(functools.partial(self._publish_once, choose, read), _RETRIES, ASYNC)
         except Exception as cause:
             # A handler in the flow would take it for the turn's failure, and lose or repeat what the turn has done.
             error = KitaruStateError(
@@ -222,10 +236,10 @@ class Publication:
             error.__cause__ = cause
             raise publisher.scope.refuse(error) from None
 
-    async def _publish_once(self, choose: Callable[[list[Event]], list[Event]], looks_again: bool) -> None:
+    async def _publish_once(self, choose: _Choice, read: _Read | None) -> None:
         publisher = self.publisher
-        if looks_again:
-            await publisher.refresh()
+        if read is not None:
+            await read()
         for tries_left in reversed(range(_RACES)):
             await self.look()
             if not self._lacking:

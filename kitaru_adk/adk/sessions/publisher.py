@@ -19,6 +19,7 @@ from kitaru_adk import values
 from kitaru_adk.adk import internals
 from kitaru_adk.adk.sessions import window
 from kitaru_adk.adk.sessions.lock import Queue, TurnLocks
+from kitaru_adk.adk.sessions.outages import Patience
 from kitaru_adk.adk.sessions.pending import Pending
 from kitaru_adk.adk.sessions.services import Place, Services, is_persistent
 from kitaru_adk.adk.sessions.snapshot import Opened, SessionSnapshot, Snapshots
@@ -57,7 +58,7 @@ class SessionPublisher:
 
     Nothing is appended before its record is on disk, or after the attempt has lost its lease. A session that was
     deleted from a persistent service is not made again. The session is read when a turn starts on it, and after that
-    only if someone else has written to it.
+    as a whole only if someone else has written to it.
 
     A `Publication` decides what to append. A replay's `ReplayedSession` also decides where.
     """
@@ -87,6 +88,7 @@ class SessionPublisher:
         self.artifacts_ahead: dict[str, dict[int, types.Part]] = collections.defaultdict(dict)
         """By file name, the versions that were recorded and that this attempt has not yet come to."""
         self.known_agents: set[str] = set()
+        self._patience = Patience(self.service)
         self._session: Session | None = None
         """The service's own object, through which events are appended."""
         self._held: dict[str, Event] | None = None
@@ -173,11 +175,19 @@ class SessionPublisher:
 
     async def refresh(self) -> None:
         """Read the state again, and the events too if there is a new one."""
-        tail = await self._get(GetSessionConfig(num_recent_events=1)) if self._held else None
-        if tail is not None and tail.events and tail.events[-1].id in (self._held or ()):
-            self._session = tail
-        else:
+        if (tail := await self._known_tail()) is None:
             await self._fetch()
+        else:
+            self._session = tail
+
+    async def catch_up(self) -> None:
+        """Read the session again if it has a new event."""
+        if await self._known_tail() is None:
+            await self._fetch()
+
+    async def _known_tail(self) -> Session | None:
+        tail = await self._get(GetSessionConfig(num_recent_events=1)) if self._held else None
+        return tail if tail and tail.events and tail.events[-1].id in (self._held or ()) else None
 
     async def ensure_exists(self, start: SessionSnapshot) -> None:
         """Make a lost session again, as the turn found it."""
@@ -325,7 +335,8 @@ class SessionPublisher:
         return session
 
     async def _get(self, config: GetSessionConfig | None = None) -> Session | None:
-        return await self.service.get_session(app_name=self.app, user_id=self.user, session_id=self.id, config=config)
+        place = {"app_name": self.app, "user_id": self.user, "session_id": self.id}
+        return await self._patience.read(lambda: self.service.get_session(**place, config=config))
 
     def _private_session(self, history: list[Event], state: dict[str, Any]) -> Session:
         return Session.model_construct(

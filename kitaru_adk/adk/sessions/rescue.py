@@ -75,7 +75,8 @@ async def _rescue(publisher: SessionPublisher, turn: QueuedTurn, locks: TurnLock
 
 def _read(store: Store, turn: QueuedTurn) -> _Remains | None:
     records = store.executions.checkpoints(turn.execution)
-    entries = [entry for entry in store.executions.entries(turn.execution) if entry.slot == turn.slot]
+    all_entries = store.executions.entries(turn.execution)
+    entries = [entry for entry in all_entries if entry.slot == turn.slot]
     own = next((record for record in records if record.slot == turn.slot), None)
     inside = [record for record in records if record.parent == turn.slot]
     try:
@@ -86,7 +87,8 @@ def _read(store: Store, turn: QueuedTurn) -> _Remains | None:
         if own.status == CheckpointStatus.COMPLETED:
             by_id = {event.id: event for event in made}
             return _Remains(start, [by_id[name] for name in store.load(own.result)["events"]], [], informed, True)
-        calls = finished_calls(store, records, turn.slot)
+        with_events = {entry.slot for entry in all_entries if entry.kind == events.EVENT}
+        calls = finished_calls(store, records, turn.slot, with_events)
     except KitaruBackendError:
         raise
     except KitaruError as error:  # such as a class that this program lacks; it must not close the session for good

@@ -67,6 +67,25 @@ def test_the_next_turn_learns_of_a_call_that_finished_inside_an_agent_tool(ledge
     assert [answer["finished_calls"] for answer in results(shop.session())] == [["pay"]]
 
 
+@pytest.mark.parametrize("ending", ["continued", "cancelled"])
+def test_the_next_turn_sees_the_state_that_a_call_wrote_inside_an_agent_tool(ledger, client, ending):
+    def boss():
+        shop = Shop(ledger, "sqlite", hooks={"model#2": die_once})
+        steps = [call("clerk", request="add tea, add oats"), "Done."]
+        shop.runner.agent = LlmAgent(name="boss", model=ScriptedModel(steps), tools=[AgentTool(shop.agent)])
+        shop.run("go")
+
+    assert in_child(boss) == KILLED
+    if ending == "cancelled":
+        client.executions.cancel("x")
+    (shop := Shop(ledger, "sqlite")).run("add jam", exec_id="y")
+    assert shop.session().state == {"cart": ["tea", "jam"]}
+    if ending == "continued":
+        boss()
+        assert shop.session().state == {"cart": ["tea", "jam", "oats"]}
+    assert ledger.counts["add tea"] == 1
+
+
 def paying_node(kind, ledger):
     def pay(tool_context):
         if not tool_context.state.get("paid"):

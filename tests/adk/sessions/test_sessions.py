@@ -3,11 +3,13 @@ import contextlib
 import os
 import signal
 import sqlite3
+import threading
 
 import pytest
 from google.adk.artifacts import FileArtifactService
 from google.adk.events import Event, EventActions
 from google.adk.runners import Runner
+from google.adk.sessions import DatabaseSessionService
 
 from kitaru_adk import KitaruADKRunner, KitaruClient, KitaruExecutionError, KitaruStateError, configure, flow, recover
 from kitaru_adk.store import open_store
@@ -311,3 +313,27 @@ def test_the_store_grows_linearly_with_the_turns_of_a_session(strategy, executio
             return sum(map(len, database.iterdump()))
 
     assert size_after(40) < 4.2 * size_after(10)
+
+
+def test_an_instruction_may_quote_half_a_surrogate_pair(ledger):
+    shop = Shop(ledger)
+    shop.agent.instruction = "Serve {name}."
+    assert shop.run("hello", state={"name": "cut \ud83d"})[0].final_text == "turn 1: []"
+
+
+@pytest.mark.costly
+async def test_a_turn_outlasts_an_outage_of_its_session_database(ledger, postgres):
+    def outage():
+        postgres.stop()
+        back.start()
+
+    back, shop = threading.Timer(3, postgres.start), Shop(ledger, hooks={"add tea": outage})
+    url = postgres.url().partition("?")[0].replace("postgresql", "postgresql+asyncpg")
+    shop.runner.session_service = shop.sessions = DatabaseSessionService(url)
+    try:
+        await shop.visit.run_async("add tea, add jam")
+    finally:
+        back.join()
+    assert (await shop.fetch()).state == {"cart": ["tea", "jam"]}
+    assert ledger.counts["add tea"] == 1
+    await shop.sessions.close()

@@ -6,7 +6,7 @@ import contextlib
 import pytest
 from google.adk.agents import BaseAgent, LlmAgent, ParallelAgent
 from google.adk.artifacts import FileArtifactService
-from google.adk.events import Event
+from google.adk.events import Event, EventActions
 from google.adk.tools.agent_tool import AgentTool
 from google.genai import types
 
@@ -45,16 +45,35 @@ def test_a_call_is_in_the_session_with_its_state_before_the_next_starts(ledger, 
     assert [(len(each.events), each.state["user:likes"]) for each in seen] == [(3, "tea")] * 2
 
 
-def test_a_turn_reads_its_session_no_more_often_for_making_more_calls(ledger):
+def test_a_turn_reads_its_whole_session_no_more_often_for_making_more_calls(ledger):
     def reads(message):
         shop, count = Shop(ledger, "sqlite"), []
         get = shop.sessions.get_session
-        shop.sessions.get_session = lambda **arguments: count.append(1) or get(**arguments)
+        shop.sessions.get_session = lambda **arguments: count.append(arguments["config"] is None) or get(**arguments)
         shop.run(message, exec_id=message)
-        return len(count)
+        return sum(count)
 
     reads("hello")
     assert reads("add a") == reads("add a, add b, add c, add d") == 1
+
+
+def test_a_tool_sees_what_was_written_to_the_session_while_its_model_thought(ledger, service):
+    async def patch():
+        update = Event(author="user", actions=EventActions(state_delta={"cart": ["jam"]}))
+        await shop.sessions.append_event(await shop.fetch(), update)
+
+    shop = Shop(ledger, service, hooks={"model#1": patch})
+    shop.run("add tea")
+    assert shop.session().state == {"cart": ["jam", "tea"]}
+
+
+def test_no_tool_runs_for_a_session_that_was_deleted_while_its_model_thought(ledger):
+    def delete():
+        return Shop(None, "sqlite").sessions.delete_session(app_name="shop", user_id="u", session_id="s")
+
+    with pytest.raises(KitaruExecutionError, match="was deleted"):
+        Shop(ledger, "sqlite", hooks={"model#1": delete}).run("pay now")
+    assert ledger.calls == ["model"]
 
 
 def test_a_finished_branch_does_not_wait_behind_another_branchs_long_call(ledger, service):
@@ -189,7 +208,7 @@ def test_a_recorded_write_inside_an_agent_tool_replaces_no_newer_value(ledger):
     assert in_child(run) == KILLED
     (shop := Shop(ledger, "sqlite")).run("add jam", exec_id="y")
     assert any("'cart' was withheld" in warning for warning in run())
-    assert shop.session().state == {"cart": ["jam"]}
+    assert shop.session().state == {"cart": ["tea", "jam"]}
 
 
 def test_a_whole_turn_that_runs_again_sees_the_current_state(ledger):
