@@ -64,6 +64,11 @@ def frozen_arguments(arguments: Mapping[str, Any], sealer: Sealer, owner: str) -
     }
 
 
+def answered_ids(message: types.Content | None) -> list[str | None]:
+    """The ids of the calls that a message answers."""
+    return [part.function_response.id for part in (message and message.parts) or () if part.function_response]
+
+
 def as_message(message: Any) -> types.Content | None:
     if isinstance(message, str):
         return types.Content(role="user", parts=[types.Part(text=message)])

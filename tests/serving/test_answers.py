@@ -4,8 +4,11 @@ import asyncio
 from pathlib import Path
 
 import pytest
+from google.adk.agents.run_config import RunConfig
 from google.adk.events import RequestInput
 from google.adk.plugins import BasePlugin
+from google.adk.sessions.base_session_service import GetSessionConfig
+from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.adk.workflow import FunctionNode, Workflow
 from google.genai import types
 
@@ -111,6 +114,21 @@ async def test_two_requests_may_be_answered_by_different_routes(client, ledger):
     await asyncio.to_thread(client.executions.resume, answer(client, True))
     assert ledger.counts["refund"] == 2
     assert open_waits(client) == []
+
+
+@pytest.mark.parametrize("route", ["adk", "ours"])
+async def test_a_request_can_be_answered_after_it_has_left_the_window(client, ledger, route):
+    chat = Chat(sessions=SqliteSessionService("chats.db"))
+    window = {"run_config": RunConfig(get_session_config=GetSessionConfig(num_recent_events=4))}
+    [request] = requests_in(await chat.send("refund tea", **window))
+    for _ in range(3):
+        await chat.send("hi", **window)
+    if route == "adk":
+        await chat.send(confirmation(request), **window)
+    else:
+        await asyncio.to_thread(client.executions.resume, answer(client, True))
+    assert (await chat.story())[-2:] == REFUNDED
+    assert ledger.counts["refund"] == 1
 
 
 async def test_a_malformed_answer_leaves_the_request_open(client):

@@ -11,6 +11,8 @@ from google.adk.sessions.in_memory_session_service import InMemorySessionService
 from google.adk.sessions.session import Session
 
 from kitaru_adk.adk.results import ADKRunRequest
+from kitaru_adk.adk.serialization import answered_ids
+from kitaru_adk.adk.sessions.window import reaching_back
 
 
 class _Accepted(BaseException):
@@ -30,7 +32,8 @@ async def check_with_adk(runner: Runner, session: Session | None, request: ADKRu
     trial.session_service = sessions
     trial.artifact_service = None
     trial.plugin_manager = PluginManager(plugins=[_Stopper(name="kitaru_adk")])
-    run_kwargs: dict[str, Any] = {**request.run_kwargs, "yield_user_message": False}
+    run_kwargs = reaching_back(request.run_kwargs, session.events if session else [], answered_ids(request.message))
+    run_kwargs = {**run_kwargs, "yield_user_message": False}
     events = trial.run_async(
         user_id=request.user_id,
         session_id=request.session_id,

@@ -140,7 +140,8 @@ class Snapshots:
             journal.keep_blobs(blobs)
             outside, whole = heads[before], heads[-1]
         if before and outside.link is not None:
-            anchor = Anchor(history[before - 1].id, history[before - 1].timestamp, outside.length, outside.link)
+            last, read_by = history[before - 1], anchor.read_by if anchor else self._scope.exec_id
+            anchor = Anchor(last.id, last.timestamp, outside.length, outside.link, read_by)
         if anchor is not None:
             anchor.record(journal, slot)
         return whole

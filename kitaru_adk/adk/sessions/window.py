@@ -2,13 +2,14 @@
 
 The turn still records the whole history. It leaves an *anchor* just before its window, and the next turn reads the
 session back to that anchor, and takes the chain up to there from the store. So what a runner sees is always read from
-the service. An older event that was edited or deleted there leaves the records at the next whole reading.
+the service. An older event that was edited or deleted there leaves the records at the next whole reading, which
+comes at once if the execution that made the last one is deleted.
 """
 
 import dataclasses
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
-from typing import Final
+from typing import Any, Final
 
 from google.adk.events.event import Event
 from google.adk.sessions.base_session_service import GetSessionConfig
@@ -39,6 +40,8 @@ class Anchor:
     timestamp: float
     length: int
     link: Link
+    read_by: str = ""
+    """The execution that last read the session whole."""
     secret_keys: str = dataclasses.field(default_factory=_secret_keys)
     """A digest of the state keys that were sealed in that chain."""
 
@@ -85,5 +88,22 @@ def _last_anchor(journal: Journal, place: Place) -> Anchor | None:
     if (data := store.database.read(lambda db: search.last_entry_on_session(db, place, ANCHOR))) is None:
         return None
     anchor = Anchor(**store.load(data))
-    is_usable = anchor.secret_keys == _secret_keys() and store.attempts.hold(journal.lease, anchor.link.address)
-    return anchor if is_usable else None
+    is_current = anchor.secret_keys == _secret_keys() and store.executions.get(anchor.read_by) is not None
+    return anchor if is_current and store.attempts.hold(journal.lease, anchor.link.address) else None
+
+
+def reaching_back(run_kwargs: dict[str, Any], history: list[Event], answered: Collection[str | None]) -> dict[str, Any]:
+    """A runner's arguments, with a window that holds the calls which its message answers. ADK would raise otherwise."""
+    config = run_kwargs.get("run_config")
+    if not answered or config is None or (window := config.get_session_config) is None:
+        return run_kwargs
+    asking = {
+        event.invocation_id
+        for event in history[: count_before(history, window)]
+        if any(call.id in answered for call in event.get_function_calls())
+    }
+    first = next((at for at, event in enumerate(history) if event.invocation_id in asking), None)
+    if first is None:
+        return run_kwargs
+    wider = GetSessionConfig(num_recent_events=len(history) - first)
+    return run_kwargs | {"run_config": config.model_copy(update={"get_session_config": wider})}

@@ -24,6 +24,7 @@ from kitaru_adk.adk.gates.base import is_governed, without_results
 from kitaru_adk.adk.handoffs import first_answer, reapproval
 from kitaru_adk.adk.results import ADKRunRequest, ADKRunResult
 from kitaru_adk.adk.serialization import (
+    answered_ids,
     as_message,
     chosen_settings,
     frozen_arguments,
@@ -43,6 +44,7 @@ from kitaru_adk.adk.sessions.services import Services
 from kitaru_adk.adk.sessions.settling import RESCUED_PREFIX
 from kitaru_adk.adk.sessions.snapshot import START, SessionSnapshot
 from kitaru_adk.adk.sessions.transcript import Transcript
+from kitaru_adk.adk.sessions.window import reaching_back
 from kitaru_adk.adk.turn import agent_tree, whole
 from kitaru_adk.adk.turn.report import note_unrecorded
 from kitaru_adk.adk.turn_context import EnclosingTurn
@@ -102,8 +104,7 @@ class Turn(EnclosingTurn):
 
     @property
     def answered_ids(self) -> list[str | None]:
-        parts = (self.message and self.message.parts) or ()
-        return [part.function_response.id for part in parts if part.function_response]
+        return answered_ids(self.message)
 
     async def inputs(self) -> dict[str, Any]:
         assert self.record is not None
@@ -233,9 +234,8 @@ class Turn(EnclosingTurn):
         artifact_service = await self._artifacts(session.events)
         dataclasses.replace(self.services, sessions=sessions, artifacts=artifact_service).give_to(runner)
         message = remainder.message and remainder.message.model_copy(deep=True)  # plugins may edit it
-        events = runner.run_async(
-            user_id=session.user_id, session_id=session.id, new_message=message, **self.request.run_kwargs
-        )
+        run_kwargs = reaching_back(self.request.run_kwargs, session.events, self.answered_ids)
+        events = runner.run_async(user_id=session.user_id, session_id=session.id, new_message=message, **run_kwargs)
         try:
             async with contextlib.aclosing(events):
                 async for event in events:

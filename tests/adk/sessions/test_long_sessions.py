@@ -153,7 +153,7 @@ def test_a_window_is_all_that_is_read_and_the_record_is_whole(monkeypatch, forge
             patch.setattr(chat.sessions, "get_session", counted)
             exec_id = chat.send("add tea")
         assert recorded(exec_id) == before
-    assert read == [14, 14]
+    assert read == [14, 1, 14, 1]  # its last event is looked at again before a tool runs
 
 
 @pytest.mark.thorough
@@ -283,6 +283,17 @@ def test_old_events_that_were_deleted_stay_deleted_and_leave_the_records(ledger,
     for _ in range(4):
         before, exec_id = chat.lines(), chat.send()
     assert recorded(exec_id) == before
+
+
+def test_an_erased_message_is_in_no_execution_that_follows_the_deletion_of_those_that_saw_it(client, ledger):
+    chat = Chat(ledger, recent=LAST_SIX)
+    saw_it = [chat.send(), chat.send()]
+    chat.rewrite([said(0, "erased"), *chat.session().events[1:]])
+    chat.send()
+    for exec_id in saw_it:
+        client.executions.delete(exec_id)
+    fork = chat.reply.replay(chat.send(), flow_overrides={"message": "other"}, live=True).get().session_id
+    assert chat.lines(fork)[0] == "erased"
 
 
 def test_a_large_state_is_stored_once_for_all_tool_calls_and_exported_whole(client):
