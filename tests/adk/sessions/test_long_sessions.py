@@ -293,7 +293,7 @@ def test_an_erased_message_is_in_no_execution_that_follows_the_deletion_of_those
     for exec_id in saw_it:
         client.executions.delete(exec_id)
     fork = chat.reply.replay(chat.send(), flow_overrides={"message": "other"}, live=True).get().session_id
-    assert chat.lines(fork)[0] == "erased"
+    assert chat.lines(fork)[0] == ("e0", "erased")
 
 
 def test_a_large_state_is_stored_once_for_all_tool_calls_and_exported_whole(client):
