@@ -33,20 +33,21 @@ def checksum(value: Any) -> int:
             return 0
 
 
-def refill(target: Any, source: Any) -> None:
-    """Make an object equal to another of its type, so that all who hold it see the change. Equal parts are kept."""
+def refill(target: Any, source: Any, *, keeps_equal_parts: bool = True) -> None:
+    """Make an object equal to another of its type, so that all who hold it see the change."""
     if type(target) is not type(source):
         return
+    choose = either if keeps_equal_parts else lambda old, new: new
     if isinstance(target, tuple):
         for old, new in zip(target, source, strict=False):
             refill(old, new)
     elif isinstance(target, dict):
-        merged = {key: either(target.get(key), item) for key, item in source.items()}
+        merged = {key: choose(target.get(key), item) for key, item in source.items()}
         target.clear()
         for key, item in merged.items():
             target[key] = item
     elif isinstance(target, list):
-        target[:] = [*map(either, target, source), *source[len(target) :]]
+        target[:] = [*map(choose, target, source), *source[len(target) :]]
     elif isinstance(target, set):
         target.clear()
         target.update(source)
@@ -57,7 +58,7 @@ def refill(target: Any, source: Any) -> None:
         target[...] = source
     elif _has_fields(target):
         for name, item in _fields(source).items():
-            object.__setattr__(target, name, either(getattr(target, name, None), item))
+            object.__setattr__(target, name, choose(getattr(target, name, None), item))
 
 
 def either(old: Any, new: Any) -> Any:

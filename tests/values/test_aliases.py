@@ -52,6 +52,28 @@ def test_joining_restores_what_was_shared_and_changes_no_value(seed):
     assert sharing(named, {}) == sharing(kept | stored, {})
 
 
+@pytest.mark.parametrize("seed", range(50))
+def test_a_recorded_change_is_made_to_the_objects_that_it_was_made_to(seed):
+    def build():
+        chance, made = random.Random(seed), [0, 1]
+        for _ in range(6):
+            made.append(chance.choice(MAKERS)(*chance.choices(made, k=2)))
+        return chance, made, {"root": [made[-1], made[-2]]}
+
+    chance, made, named = build()
+    before = aliases.objects_in(named)
+    for value in before.values():
+        if isinstance(value, list) and chance.random() < 0.7:
+            value.reverse()
+    named["root"][0] = [named["root"][0], 7]
+    copies, moves, shared = {"root": copied(named["root"])}, aliases.moves(before, named, {}), aliases.find(named, {})
+    _, made_again, named_again = build()
+    aliases.reinstate(copies, aliases.objects_in(named_again), moves)
+    aliases.join(named_again, shared)
+    assert [named_again["root"], made_again] == [named["root"], made]
+    assert sharing([named_again["root"], made_again], {}) == sharing([named["root"], made], {})
+
+
 def test_places_that_now_hold_other_values_are_left_apart():
     found = aliases.find({"current": (order := {"id": 1})}, {"orders": [[], order]})
     for orders in ([[], {"id": 2}], [], None):

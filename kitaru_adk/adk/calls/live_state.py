@@ -53,7 +53,9 @@ class StateWatch:
         if key in self._read or not in_place.is_mutable(value):
             return
         is_as_found = key in self._before and self._before[key][0] is value
-        self._read[key] = digest_of(key, self._live) if is_as_found else None
+        # It may already have changed the value, through another key that holds it.
+        is_unchanged = is_as_found and (self._has_company or self._before[key][1] == in_place.checksum(value))
+        self._read[key] = digest_of(key, self._live) if is_unchanged else None
         if self._has_company or not is_as_found:
             self._before[key] = _marked(value)
 

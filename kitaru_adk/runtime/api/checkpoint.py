@@ -126,7 +126,12 @@ class _FunctionCall(Call):
     mutable: dict[str, Any]
     """The arguments that it could change in place, where its caller would see it."""
     checksums: dict[str, int] = field(default_factory=dict)
+    objects: aliases.Objects = field(init=False)
+    """Those in its arguments as it was called. Its caller may hold any of them."""
     result: Any = None
+
+    def __post_init__(self) -> None:
+        self.objects = aliases.objects_in(self.mutable) if self.mutable else {}
 
     @property
     def label(self) -> str:
@@ -158,19 +163,28 @@ class _FunctionCall(Call):
                     name,
                 )
         unchanged = {name: value for name, value in self.mutable.items() if name not in changed}
-        found = {"in_place": changed, "aliases": aliases.find(changed | {_RESULT: self.result}, unchanged)}
+        stored = changed | {_RESULT: self.result}
+        moves = aliases.moves(self.objects, stored, unchanged) if changed else None
+        found = {"in_place": changed, "moves": moves, "aliases": aliases.find(stored, unchanged)}
         return {name: effect for name, effect in found.items() if effect} or None
 
     async def apply(self, effects: Any) -> None:
         changed = (effects or {}).get("in_place", {})
         if changed and self.is_async:
             await asyncio.sleep(0)  # the calls that started beside it took their arguments before it changed them
-        for name, value in changed.items():
-            in_place.refill(self.mutable.get(name), value)
+        if changed and "moves" in effects:
+            aliases.reinstate(dict(changed), self.objects, effects["moves"])
+            aliases.join(dict(self.mutable), effects.get("aliases", ()))
+        else:  # a record of format 1 has only the values
+            for name, value in changed.items():
+                in_place.refill(self.mutable.get(name), value)
 
     def restored(self, result: Any, effects: Any) -> Any:
-        named = self.mutable | {_RESULT: result}
-        aliases.join(named, (effects or {}).get("aliases", ()))
+        if not effects:
+            return result
+        aliases.reinstate(copies := {_RESULT: result}, self.objects, effects.get("moves", []))
+        named = self.mutable | copies
+        aliases.join(named, effects.get("aliases", ()))
         return named[_RESULT]
 
     def check_substitute(self, value: Any) -> Any:

@@ -161,6 +161,29 @@ def test_a_restored_result_shares_what_it_shared_with_its_arguments_and_within_i
     assert job.replay(exec_id).get() == expected
 
 
+def test_a_restored_call_changes_the_very_objects_that_its_caller_holds(mode, executions):
+    @mode.checkpoint
+    async def ship(order):
+        order["lines"][2]["count"] += 1
+        order["notes"] = []
+        first = order["lines"].pop(0)
+        first["shipped"] = True
+        return first
+
+    @mode.flow
+    async def job():
+        lines, notes = [{"count": 1}, {"count": 1}, {"count": 1}], []
+        order = {"lines": list(lines), "notes": notes}
+        shipped = await ship(order)
+        wait()
+        lines[1]["count"] = 5
+        notes.append("old")
+        return shipped is lines[0], lines, order
+
+    lines = [{"count": 1, "shipped": True}, {"count": 5}, {"count": 2}]
+    assert answer(executions, job.run().exec_id, None).result == (True, lines, {"lines": lines[1:], "notes": []})
+
+
 def test_a_sync_flow_may_run_async_checkpoints(executions, ledger):
     @checkpoint
     async def step():
