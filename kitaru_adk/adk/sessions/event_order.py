@@ -70,10 +70,10 @@ class ExpectedEvents:
         self.restore_call_ids(event)
         self._progressed_at = time.monotonic()
         stored = self._counterpart(event)
-        if stored is not None:
-            lane = self._lanes[Lane.of_event(event)]
-            while stored in self.remaining:
-                del self.remaining[lane.popleft()]
+        lane = self._lanes[Lane.of_event(event)]
+        # Nor is an error waited for, once its node has done something else.
+        while stored in self.remaining or (stored is None and lane and events.is_error(lane[0].event)):
+            del self.remaining[lane.popleft()]
         if stored is not None and self._stands_for(event, stored):
             return stored
         self._has_parted = True

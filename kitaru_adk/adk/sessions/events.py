@@ -1,7 +1,7 @@
 """Events as a turn's entries in the store, and the lanes that they come from."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
@@ -77,6 +77,18 @@ def digest(event: Event, ignored_keys: Collection[str]) -> str:
 def is_error(event: Event) -> bool:
     """Whether it is what ADK adds when a node raises."""
     return bool(event.error_code) and event.content is None
+
+
+def count_before_failure(made: Sequence[Event], tells_of_error: Callable[[Event], object] = is_error) -> int:
+    """How many events precede ADK's last words on an error. A resumable workflow adds the states of its nodes."""
+    count = len(made)
+    for at in reversed(range(count)):
+        event = made[at]
+        if tells_of_error(event):
+            count = at
+        elif event.actions.agent_state is None or event.content or event.actions.state_delta:
+            break
+    return count
 
 
 class Lane(NamedTuple):

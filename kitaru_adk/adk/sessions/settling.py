@@ -7,7 +7,7 @@ from typing import Any, Final
 from google.adk.events.event import Event
 
 from kitaru_adk.adk.serialization import json_form, keyed_form
-from kitaru_adk.adk.sessions.events import Lane
+from kitaru_adk.adk.sessions.events import Lane, count_before_failure
 
 RESCUED_PREFIX: Final = "rescued-"
 """Before the id of an event that a later turn made, of a call that finished just before a crash."""
@@ -40,10 +40,7 @@ def settled(events: list[Event]) -> list[Event]:
 
 def settled_so_far(events: list[Event]) -> list[Event]:
     """`settled`, while the turn runs. ADK's last words on an error wait too: they are taken back if the turn fails."""
-    end = len(events)
-    while end and events[end - 1].error_code:
-        end -= 1
-    return settled(events[:end])
+    return settled(events[: count_before_failure(events, operator.attrgetter("error_code"))])
 
 
 def is_copy(stored: Event, event: Event) -> bool:

@@ -114,5 +114,6 @@ class Transcript:
 
     def fail(self) -> None:
         """Take back what ADK says of the error, so that a retry leaves the session of a run that never failed."""
-        while self.events and events.is_error(self.events[-1].event):
+        count = events.count_before_failure([stored.event for stored in self.events])
+        while len(self.events) > count:
             self.events.pop().withdraw(self._scope.journal)
