@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from google.adk.agents.run_config import RunConfig
+from google.adk.apps import ResumabilityConfig
 from google.adk.events import RequestInput
 from google.adk.plugins import BasePlugin
 from google.adk.sessions.base_session_service import GetSessionConfig
@@ -26,7 +27,7 @@ from kitaru_adk.testing import call
 from tests.adk.handoffs import desk
 from tests.adk.handoffs.test_credentials import API_KEY, PROOF, SECRET, asking_tool
 from tests.serving.conftest import Chat
-from tests.serving.shop import confirmation, requests_in, story
+from tests.serving.shop import confirmation, requests_in, step, story
 from tests.support.leaks import places_holding
 
 pytestmark = pytest.mark.both_stores
@@ -104,6 +105,51 @@ async def test_a_retry_leaves_an_approval_to_the_answer_that_was_given_after_it_
     assert story(await chat.send(confirmation(request))) == REFUNDED
     assert (await asyncio.to_thread(client.executions.retry, asker)).result == REFUNDED[1]
     assert ledger.counts["refund"] == 2
+
+
+@pytest.mark.parametrize("is_resumable", [False, True])
+@pytest.mark.parametrize("failing", ["ship", "mail"])
+@pytest.mark.parametrize("remedy", ["answer", "retry"])
+async def test_a_workflow_that_failed_after_its_input_runs_each_remaining_step_once(
+    client, ledger, is_resumable, failing, remedy
+):
+    def ask():
+        yield RequestInput(message="Go ahead?")
+
+    def node(name):
+        async def run(node_input):
+            await step(name)
+            return name
+
+        return FunctionNode(func=run, name=name)
+
+    chat = Chat(agent=Workflow(name="order", edges=[("START", ask, node("ship"), node("mail"))]))
+    chat.runner.resumability_config = ResumabilityConfig(is_resumable=is_resumable)
+    [request] = requests_in(await chat.send("go"))
+    yes = types.FunctionResponse(id=request, name="adk_request_input", response={"result": "yes"})
+    yes = types.UserContent([types.Part(function_response=yes)])
+    Path(f"{failing}.fails").touch()
+    for _ in range(2):
+        with pytest.raises(ConnectionError):
+            await chat.send(yes)
+    Path(f"{failing}.fails").unlink()
+    if remedy == "answer":
+        assert [event.output for event in await chat.send(yes) if event.output][-2:] == ["ship", "mail"]
+    while failed := client.executions.list(status="failed"):
+        assert (await asyncio.to_thread(client.executions.retry, failed[0].exec_id)).status == "completed"
+    assert ledger.counts == {"ship": 1, "mail": 1} | {failing: 3}
+    assert not any(event.error_code for event in (await chat.session()).events)
+
+
+async def test_a_repeated_approval_gets_the_reply_that_a_failed_model_call_withheld(ledger):
+    chat = Chat()
+    [request] = requests_in(await chat.send("refund tea"))
+    chat.runner.agent.before_model_callback = lambda **_: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        await chat.send(confirmation(request))
+    chat.runner.agent.before_model_callback = None
+    assert story(await chat.send(confirmation(request))) == REFUNDED
+    assert ledger.counts["refund"] == 1
 
 
 async def test_two_requests_may_be_answered_by_different_routes(client, ledger):

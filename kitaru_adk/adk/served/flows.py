@@ -86,6 +86,8 @@ async def _converse(scope: Scope, runner: KitaruADKRunner, request: ADKRunReques
     """The request's turn, and one more for each set of answers that comes through the waits."""
     result = await runner.run(request)
     if first_answer.answers_in(as_message(request.message)):
+        if runner.checkpoint_strategy == "calls" and await line.retry_turn_that_made(result.events):
+            result = await runner.run(request)  # for the rest of that turn's events
         await line.finish_earlier_turns()
     settings = {name: value for name, value in request.run_kwargs.items() if name == "run_config"}
     asked: set[str] = set()
@@ -164,6 +166,24 @@ class _Line:
         for execution in await self._scope.journal.ask_store(ASYNC, self._earlier):
             if self._has_only_to_end(execution):
                 await asyncio.wait([self.turns.resume(execution, self._launcher, contextvars.Context()).task])
+
+    async def retry_turn_that_made(self, events: list[dict[str, Any]]) -> bool:
+        """A repeated answer gets the events of the turn that gave it first. If that one failed midway, it goes on."""
+        failed = await self._scope.journal.ask_store(ASYNC, self._failed_with, {event["id"] for event in events})
+        if failed is None:
+            return False
+        outcome = await asyncio.shield(self.turns.resume(failed, self._launcher, contextvars.Context()).task)
+        if outcome is not None and outcome.error is not None:
+            raise outcome.error
+        return True
+
+    def _failed_with(self, event_ids: set[str]) -> ExecutionRecord | None:
+        own, executions = self._execution, self._store.executions
+        for each in served.of_session(self._store.database, own.session_key) if own.session_key else ():
+            is_candidate = each.status == ExecutionStatus.FAILED and each.number < own.number
+            if is_candidate and any(entry.event_id in event_ids for entry in executions.entries(each.number)):
+                return each
+        return None
 
     def _has_only_to_end(self, execution: ExecutionRecord) -> bool:
         return execution.status == ExecutionStatus.WAITING and not self._scope.host.leaving.is_set()
