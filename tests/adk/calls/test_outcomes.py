@@ -135,7 +135,9 @@ def test_keys_that_hold_one_object_still_do_after_a_crash(ledger, how):
 
     def pay(tool_context):
         tool_context.state["current"]["status"] = "paid"
-        return repr(tool_context.state["orders"])  # first read after it has changed
+        for key in ("current", "orders"):  # or ADK 2.12 would not commit the change
+            tool_context.state[key] = tool_context.state[key]
+        return repr(tool_context.state["orders"])
 
     def build():
         steps = [call("begin"), call("pick"), call("crash"), call("pay"), echo]

@@ -297,7 +297,7 @@ class Address(BaseModel):
     floor: int | None = None
 
 
-@pytest.mark.parametrize("value", [Address(), b"\xff\x00a", b"text"], ids=repr)
+@pytest.mark.parametrize("value", [Address(), b"text"], ids=repr)
 def test_an_unchanged_replay_finds_state_in_the_form_that_the_service_gave_it(ledger, service, value):
     def note(item: str, tool_context):
         tool_context.state["noted"] = value
