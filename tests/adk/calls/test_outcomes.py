@@ -135,15 +135,14 @@ def test_keys_that_hold_one_object_still_do_after_a_crash(ledger, how):
 
     def pay(tool_context):
         tool_context.state["current"]["status"] = "paid"
-        for key in ("current", "orders"):  # or ADK 2.12 would not commit the change
-            tool_context.state[key] = tool_context.state[key]
-        return repr(tool_context.state["orders"])
+        return repr(tool_context.state["orders"])  # first read after it has changed
 
     def build():
         steps = [call("begin"), call("pick"), call("crash"), call("pay"), echo]
         return agent("clerk", steps, tools=[begin, pick, crash, pay], after_tool_callback=after_tool)
 
-    assert "paid" in as_on_plain_adk(build, ledger).final_text
+    assert talk(build) == KILLED
+    assert "paid" in talk(build).result.final_text
     assert "paid" in replayed(build).final_text
     assert ledger.calls == ["crash"]
 
