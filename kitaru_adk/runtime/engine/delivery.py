@@ -197,12 +197,7 @@ class Delivery:
     def _note_cancellation(self, error: asyncio.CancelledError | None = None) -> None:
         """The record goes out with the next commit, so before anything that the flow does about it."""
         scope, call, record = self._scope, self._call, self._call.record
-        if record is None:
-            return
-        if not scope.is_cancelled_by_own_code():
-            if record.failure is not None and scope.has_run(record.slot):
-                record.rerun = True  # its caller never saw the error, so cannot have handled it
-                scope.journal.put(record)
+        if record is None or not scope.is_cancelled_by_own_code():
             return
         is_repeat = record.cancellation is not None
         if not is_repeat:

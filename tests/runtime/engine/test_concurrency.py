@@ -337,3 +337,34 @@ async def test_a_cancelled_task_leaves_its_execution_to_be_continued(executions,
     await asyncio.wait([task])
     assert executions.get("job").crashed
     assert (await job.with_options(exec_id="job").run_async()).get() == "done"
+
+
+@pytest.mark.parametrize("loop_turns", range(6))
+def test_a_call_that_fails_just_as_another_branch_parks_runs_once(together, loop_turns, executions, ledger):
+    @flow
+    async def order():
+        is_failing = asyncio.Event()
+
+        @checkpoint
+        async def charge():
+            ledger.note("charge")
+            is_failing.set()
+            raise ConnectionError("no reply")
+
+        async def pay():
+            try:
+                await charge()
+            except ConnectionError as error:
+                is_failing.set()
+                return str(error)
+
+        async def ask():
+            await is_failing.wait()
+            for _ in range(loop_turns):
+                await asyncio.sleep(0)
+            return await approval()
+
+        return await together(pay(), ask())
+
+    assert answer(executions, order.run().exec_id, True).result == ["no reply", True]
+    assert ledger.calls == ["charge"]
