@@ -111,6 +111,18 @@ def no_app_is_known():
         folders._named_folders.clear()
 
 
+@pytest.fixture(autouse=True)
+def own_modules_are_forgotten(tmp_path):
+    """One test's agent folder has the name of another's, whose forked server would find the wrong one imported."""
+    known = set(sys.modules)
+    yield
+    for name in sys.modules.keys() - known:
+        found = getattr(sys.modules[name], "__dict__", {})
+        if any(str(tmp_path) in str(found.get(place)) for place in ("__file__", "__path__")):
+            del sys.modules[name]
+    sys.path[:] = [entry for entry in sys.path if not entry.startswith(str(tmp_path))]
+
+
 @pytest.fixture
 def client(store):
     return kitaru_adk.KitaruClient()

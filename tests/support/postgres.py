@@ -8,6 +8,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import psycopg
+
 from tests.support.servers import free_port, require
 
 PASSWORD = "hunter2-of-the-tests"
@@ -30,6 +32,13 @@ class Postgres:
         """A store that no other test uses."""
         schema = schema or f"s{secrets.token_hex(6)}"
         return f"postgresql://kitaru:{PASSWORD}@127.0.0.1:{self.port}/postgres?schema={schema}"
+
+    def sessions_url(self, driver="asyncpg"):
+        """For ADK's `DatabaseSessionService`: a database that no other test uses."""
+        server, name = self.url().partition("?")[0], f"d{secrets.token_hex(6)}"
+        with psycopg.connect(server, autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return f"{server.rpartition('/')[0]}/{name}".replace(":", f"+{driver}:", 1)
 
     def start(self, fsync="off"):
         options = f"-p {self.port} -h 127.0.0.1 -k '' -c fsync={fsync} -c max_connections=300"

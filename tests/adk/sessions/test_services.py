@@ -74,7 +74,7 @@ def test_vertex_ai_takes_a_turn_its_retry_and_its_fork(ledger, monkeypatch, sess
 def test_sync_flows_on_many_threads_share_one_database_service(request, ledger, driver):
     url = "sqlite+aiosqlite:///sessions.db"
     if driver != "aiosqlite":
-        url = request.getfixturevalue("postgres").url().partition("?")[0].replace(":", f"+{driver}:", 1)
+        url = request.getfixturevalue("postgres").sessions_url(driver)
     others_are_done = threading.Event()
     hooks = {"pay slowly": lambda: others_are_done.wait(60)}
     shop = shop_on(DatabaseSessionService(url), ledger, hooks=hooks)

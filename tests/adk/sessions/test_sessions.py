@@ -328,8 +328,7 @@ async def test_a_turn_outlasts_an_outage_of_its_session_database(ledger, postgre
         back.start()
 
     back, shop = threading.Timer(3, postgres.start), Shop(ledger, hooks={"add tea": outage})
-    url = postgres.url().partition("?")[0].replace("postgresql", "postgresql+asyncpg")
-    shop.runner.session_service = shop.sessions = DatabaseSessionService(url)
+    shop.runner.session_service = shop.sessions = DatabaseSessionService(postgres.sessions_url())
     try:
         await shop.visit.run_async("add tea, add jam")
     finally:
