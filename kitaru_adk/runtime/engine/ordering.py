@@ -50,6 +50,7 @@ class Place:
     caller: TaskName
     is_resumed: bool
     """It was in flight when the last attempt died, so no recorded outcome depends on its own."""
+    has_turn: bool = False
     wake: Future[None] | None = None
 
 
@@ -117,8 +118,10 @@ class FinishOrder:
         loan: Future[None] | None = None
         while True:
             with self._lock:
+                self._line_up_again(place.record)
                 awaited = self._awaited(place)
                 if awaited is None and (not self._is_early(place.record, arrived_at) or is_unwinding()):
+                    place.has_turn = True
                     break
                 idle = time.monotonic() - max(arrived_at, self._progressed_at)
                 if awaited is not None and idle > _GRACE_SECONDS:
@@ -154,6 +157,13 @@ class FinishOrder:
                 self._note_delivery(place)
             self._new.pop(record.slot, None)
             self._wake_next()
+
+    def _line_up_again(self, record: CheckpointRecord) -> None:
+        """An outcome that was dropped goes to the back. Else several could be delivered at once, but never again."""
+        is_dropped = record.sequence == 0 and record.has_outcome and record.slot not in self._recorded
+        if is_dropped and (self._was_overtaken or not self._recorded):
+            self.number(record)
+            self._put(record)
 
     def _awaited(self, place: Place) -> CheckpointRecord | None:
         """The outcome that must be delivered before this one."""
@@ -201,9 +211,12 @@ class FinishOrder:
         return record.slot in self._places or waiting.caller.runs_beside(record.task)
 
     def _overtake_all_before(self, place: Place) -> None:
+        """A cancellation cannot be held back, nor can a sync call on an event loop."""
         if place.record.slot in self._new:
             while (first := next(iter(self._new.values()))) is not place:
                 self._drop(first.record)
+                if first.has_turn:  # it is past asking, and is delivered next
+                    self._line_up_again(first.record)
             if not self._awaits_recorded(place):
                 self._overtake_recorded()
 

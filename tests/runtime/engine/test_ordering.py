@@ -179,3 +179,44 @@ def test_holding_a_result_back_does_not_make_it_time_out(executions, ledger):
     exec_id = job.run().exec_id
     seconds.update(delay=0.8, timeout=0.4)
     assert answer(executions, exec_id, 1).result == ("second", 1)
+
+
+@pytest.mark.parametrize("overtaker", ["a sync call", "a cancellation"])
+def test_a_race_whose_outcomes_were_overtaken_has_the_same_winners_again(overtaker, executions, ledger):
+    seen, all_have_begun = [], asyncio.Barrier(4)
+
+    @checkpoint
+    async def quote(vendor):
+        await all_have_begun.wait()
+        return ledger.note(vendor)
+
+    @checkpoint
+    async def hang():
+        await all_have_begun.wait()
+        await asyncio.sleep(60)
+
+    @checkpoint
+    def audit():
+        return "seen"
+
+    async def overtake():
+        hanging = asyncio.create_task(hang())
+        while len(ledger.calls) < 3:
+            await asyncio.sleep(0)
+        if overtaker == "a sync call":
+            audit()
+        hanging.cancel()
+        await asyncio.wait([hanging])
+
+    @flow
+    async def purchase():
+        other = asyncio.create_task(overtake())
+        quotes = [asyncio.create_task(quote(vendor), name=vendor) for vendor in "abc"]
+        winners, _ = await asyncio.wait(quotes, return_when=asyncio.FIRST_COMPLETED)
+        seen.append(sorted(winner.get_name() for winner in winners))
+        await asyncio.gather(other, *quotes)
+        wait()
+
+    answer(executions, purchase.run().exec_id, None)
+    assert seen[0] == seen[1]
+    assert len(seen[0]) == 1
