@@ -38,7 +38,9 @@ def finished_tools(exec_id):
 
 
 def answers(session):
-    return [response.name for event in session.events for response in event.get_function_responses()]
+    """The tools whose results the session has. A call that was in flight at a kill is answered with an error."""
+    responses = [response for event in session.events for response in event.get_function_responses()]
+    return [each.name for each in responses if "error" not in each.response]
 
 
 @pytest.mark.costly
@@ -76,11 +78,16 @@ def test_a_shape_repeats_no_call_and_keeps_the_second_messages_writes(name, serv
 
     def stamp(tool_context):
         """It writes every key that the session has, so that each of the first message's old values would show."""
-        tool_context.state.update(dict.fromkeys(["visited", *tool_context.state.to_dict()], "second"))
+        for key, old in {"visited": None, **tool_context.state.to_dict()}.items():
+            tool_context.state[key] = 1000 + old if isinstance(old, int) else "second"  # a later node may add to it
+
+    def script(request):
+        """Not a list, since a summary of the first message's turns would count as one of its steps."""
+        return "Bye." if request.contents[-1].parts[0].function_response else call("stamp")
 
     @flow
     async def visit():
-        visitor = LlmAgent(name="visitor", model=ScriptedModel([call("stamp"), "Bye."]), tools=[stamp])
+        visitor = LlmAgent(name="visitor", model=ScriptedModel(script), tools=[stamp])
         runner = Runner(app_name="shop", agent=visitor, session_service=session_service(service))
         return (await KitaruADKRunner(runner).run(ADKRunRequest(message="Hello?", **WHO))).state_delta
 
@@ -96,7 +103,9 @@ def test_a_shape_repeats_no_call_and_keeps_the_second_messages_writes(name, serv
             assert known <= {event.id for event in after.events}
             later = [event for event in after.events if event.id not in known]
             rewritten = {key for event in later for key in event.actions.state_delta}
-            assert {after.state[key] for key in written.keys() - rewritten} == {"second"}
+            kept = {key: value for key, value in written.items() if key not in rewritten}
+            assert "visited" in kept
+            assert {key: after.state[key] for key in kept} == kept
 
         return check
 
