@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import logging
 import shlex
 import time
@@ -25,14 +26,15 @@ _OUTAGE_RECHECK_SECONDS: Final = 10.0
 
 async def settled(authority: Authority, request: DecisionRequest, step: Step) -> DecisionResponse:
     """The response on a call, once it is no longer an ask."""
-    response = await authority.decide(request)
+    decide = authority.decide if step.scope is not None else functools.partial(_decide_unless_cancelled, authority)
+    response = await decide(request)
     while response.decision.verdict == Verdict.ASK:
         try:
             if step.scope is None:
                 await _hold(authority, request, response)
             else:
                 await _park(authority, request, response, step.scope, step)
-            response = await authority.decide(request)
+            response = await decide(request)
         except Unreachable as outage:  # even an open gate: it is known that this call needs a person
             return DecisionResponse(decision=Decision(Verdict.DENY, f"The call needs an approval, and {outage}"))
     return response
@@ -58,6 +60,19 @@ def without_authority(decisions: list[Decision]) -> DecisionResponse:
     decision = combined(decisions)
     verdict = Verdict.DENY if decision.verdict == Verdict.ASK else decision.verdict
     return DecisionResponse(decision=dataclasses.replace(decision, verdict=verdict))
+
+
+async def _decide_unless_cancelled(authority: Authority, request: DecisionRequest) -> DecisionResponse:
+    """A decision that is on its way is made all the same, and may open a request that no call would wait for."""
+    deciding = asyncio.create_task(authority.decide(request))
+    try:
+        return await asyncio.shield(deciding)
+    except asyncio.CancelledError:
+        with contextlib.suppress(Exception):  # then it expires
+            response = await deciding
+            if response.decision.verdict == Verdict.ASK and response.approval_id is not None:
+                await authority.withdraw(response.approval_id)
+        raise
 
 
 async def _hold(authority: Authority, request: DecisionRequest, response: DecisionResponse) -> None:

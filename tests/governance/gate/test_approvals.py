@@ -5,7 +5,7 @@ import pytest
 from google.adk.tools import FunctionTool
 from google.genai import types
 
-from kitaru_adk import ADKCallCheckpointPolicy, KitaruStateError
+from kitaru_adk import ADKCallCheckpointPolicy, KitaruStateError, probes
 from kitaru_adk.governance.authority import DecisionRequest, LocalAuthority
 from kitaru_adk.governance.decisions import GatedCall
 from kitaru_adk.governance.evidence.log import EvidenceLog
@@ -260,6 +260,21 @@ async def test_a_held_call_is_skipped_when_no_one_answers(ledger):
     flow = desk(lambda: governed(clerk(500), ASK, hold_seconds=0.05), checkpoint_strategy="runner_call")
     assert "expired unanswered" in (await flow.run_async()).get()
     assert approvals().list() == [] and not ledger.counts["refund 500"]
+
+
+async def test_cancelling_a_run_as_its_ask_is_committed_withdraws_it(monkeypatch):
+    loop, asked = asyncio.get_running_loop(), approvals()
+
+    def cancel_once_asked(point):
+        if point == "after commit" and not turn.cancelling() and asked.list():
+            loop.call_soon_threadsafe(turn.cancel)
+            time.sleep(0.05)  # on PostgreSQL, the loop goes on meanwhile
+
+    monkeypatch.setattr(probes, "observer", cancel_once_asked)
+    turn = asyncio.create_task(say(governed(clerk(500), ASK)))
+    await asyncio.wait([turn])
+    assert turn.cancelled()
+    assert asked.list() == []
 
 
 async def test_cancelling_a_run_withdraws_its_ask():
